@@ -1,0 +1,199 @@
+//! A chunk of C tokens as three matrix products, with Q = φ(q) and K = φ(k):
+//!
+//! ```text
+//! scores = [K; z] · Qᵀ                          [C + 1, C]
+//! out    = (lower(scoresᵀ) · V + Q · S) / normaliser
+//! S     += Kᵀ · V
+//! ```
+//!
+//! Scores have a column per query, so the normalisers are sums of whole vectors. The scores of
+//! keys that a query cannot see are never used, so a NaN reaches no earlier token.
+
+use super::{Rule, Stage, StateMut, StateRef, normalizer, recurrent::store_scaled};
+use crate::{
+    HeadsMut, MatMut, MatRef, PANEL, padded,
+    simd::{Simd, transpose},
+    tile::{Left, Panels, Product, TileJob, for_each_tile, panel_offset, store_row},
+};
+
+/// Answers every head's queries, and then adds the chunk to the state.
+#[inline(always)]
+pub(super) fn scan<S: Simd>(
+    s: S,
+    rule: Rule,
+    q: MatRef<'_>,
+    stage: &mut Stage<'_>,
+    state: &mut StateMut<'_>,
+    mut out: HeadsMut<'_>,
+) {
+    for head in 0..out.shape()[1] {
+        stage.load_queries(s, rule.feature_map, q, head);
+        query(s, rule, stage, true, state.as_ref(), out.head(head));
+    }
+    update(s, stage, state);
+}
+
+/// Adds the staged keys and values to the state.
+#[inline(always)]
+pub(super) fn update<S: Simd>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>) {
+    let (shape, tokens) = (stage.shape, stage.tokens);
+    state.add_keys(s, stage.key_rows());
+    let keys = MatRef::strided(stage.keys, tokens, shape.key_dim, padded(shape.key_dim));
+    let product = Product { left: Left::transposed(keys), right: stage.value_panels(), depth: tokens };
+    for_each_tile(s, shape.key_dim, shape.value_dim, &mut Carry { product, state });
+}
+
+/// Answers the staged queries from the state and, if `causal`, from the staged keys.
+#[inline(always)]
+pub(super) fn query<S: Simd>(
+    s: S,
+    rule: Rule,
+    stage: &mut Stage<'_>,
+    causal: bool,
+    state: StateRef<'_>,
+    out: MatMut<'_>,
+) {
+    let (shape, tokens) = (stage.shape, stage.tokens);
+    let keys = if causal { tokens } else { 0 };
+    if causal || rule.eps.is_some() {
+        score(s, stage, keys, state.key_sum());
+    }
+    let stride = padded(tokens);
+    let (scores, factors) = stage.scores.split_at_mut(keys * stride);
+    match rule.eps {
+        Some(eps) => sum_scores(s, scores, rule.strict, eps, &mut factors[..tokens.next_multiple_of(S::LANES)]),
+        None => factors[..tokens].fill(1.0),
+    }
+
+    let queries = MatRef::strided(stage.queries, tokens, shape.key_dim, padded(shape.key_dim));
+    let mut job = Output {
+        scores: MatRef::strided(scores, keys, tokens, stride),
+        values: Panels { data: stage.values, stride: tokens * PANEL },
+        strict: rule.strict,
+        from_state: Product { left: Left::new(queries), right: state.matrix(), depth: shape.key_dim },
+        factors,
+        out,
+    };
+    for_each_tile(s, tokens, shape.value_dim, &mut job);
+}
+
+/// Scores every query against the first `keys` staged keys and, in the row after them, `key_sum`.
+#[inline(always)]
+fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize, key_sum: &[f32]) {
+    let (key_dim, key_width, tokens) = (stage.shape.key_dim, key_sum.len(), stage.tokens);
+    let (queries, panel_len) = (tokens.next_multiple_of(S::LANES), key_width * PANEL);
+    // Stale rows would only reach lanes that nothing reads, but subnormal ones would be slow.
+    stage.queries[tokens * key_width..queries * key_width].fill(0.0);
+    for token in (0..queries).step_by(S::LANES) {
+        let from = &stage.queries[token * key_width..][..S::LANES * key_width];
+        for channel in (0..key_dim).step_by(S::LANES) {
+            let mut square = [s.zero(); PANEL];
+            for (i, row) in square[..S::LANES].iter_mut().enumerate() {
+                *row = s.load(&from[i * key_width + channel..]);
+            }
+            let at = panel_offset::<S>(panel_len, token, 0) + channel * PANEL;
+            let to = &mut stage.queries_by_channel[at..][..(S::LANES - 1) * PANEL + S::LANES];
+            for (i, &row) in transpose(s, square)[..S::LANES].iter().enumerate() {
+                s.store(&mut to[i * PANEL..], row);
+            }
+        }
+    }
+
+    stage.keys[keys * key_width..][..key_width].copy_from_slice(key_sum);
+    let left = Left::new(MatRef::strided(stage.keys, keys + 1, key_dim, key_width));
+    let mut job = Scores {
+        product: Product { left, right: Panels { data: stage.queries_by_channel, stride: panel_len }, depth: key_dim },
+        out: MatMut::strided(stage.scores, keys + 1, queries, padded(tokens)),
+    };
+    for_each_tile(s, keys + 1, queries, &mut job);
+}
+
+/// Turns `factors` from each query's `φ(q)·z` into the inverse of its normaliser.
+#[inline(always)]
+fn sum_scores<S: Simd>(s: S, scores: &[f32], strict: bool, eps: f32, factors: &mut [f32]) {
+    let stride = padded(factors.len());
+    for (vector, factors) in factors.chunks_exact_mut(S::LANES).enumerate() {
+        let first = vector * S::LANES;
+        // How many keys each query has yet to see.
+        let mut visible = s.add(s.lane_numbers(), s.splat((first + usize::from(!strict)) as f32));
+        let mut total = s.zero();
+        for row in scores.chunks_exact(stride).take(first + S::LANES) {
+            total = s.add(total, s.select_lt(s.zero(), visible, s.load(&row[first..]), s.zero()));
+            visible = s.sub(visible, s.splat(1.0));
+        }
+        s.store(factors, normalizer(s, s.add(total, s.load(factors)), eps));
+    }
+}
+
+struct Scores<'a> {
+    product: Product<'a>,
+    out: MatMut<'a>,
+}
+
+impl TileJob for Scores<'_> {
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        let mut sums = [[s.zero(); N]; R];
+        self.product.add_to(s, &mut sums, (row, col), || {});
+        for (r, sums) in sums.into_iter().enumerate() {
+            store_row(s, &mut self.out.row(row + r)[col..], sums);
+        }
+    }
+}
+
+struct Output<'a> {
+    /// `[keys, queries]`, with no rows when only the state answers.
+    scores: MatRef<'a>,
+    values: Panels<'a>,
+    strict: bool,
+    from_state: Product<'a>,
+    factors: &'a [f32],
+    out: MatMut<'a>,
+}
+
+impl TileJob for Output<'_> {
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        // The chunk's own small terms come first, so that the state's large ones round them once.
+        let mut sums = [[s.zero(); N]; R];
+        if self.scores.rows() > 0 {
+            let earlier = Product { left: Left::transposed(self.scores), right: self.values, depth: row };
+            earlier.add_to(s, &mut sums, (row, col), || {});
+            for key in 0..R {
+                let values = self.values.load::<S, N>(s, row + key, col);
+                let scores = &self.scores.row(row + key)[row..row + R];
+                for query in 0..R {
+                    if query > key || (query == key && !self.strict) {
+                        for n in 0..N {
+                            sums[query][n] = s.mul_add(s.splat(scores[query]), values[n], sums[query][n]);
+                        }
+                    }
+                }
+            }
+        }
+        self.from_state.add_to(s, &mut sums, (row, col), || {});
+        let factors = &self.factors[row..row + R];
+        for (r, sums) in sums.into_iter().enumerate() {
+            store_scaled(s, &mut self.out.row(row + r)[col..], sums, factors[r]);
+        }
+    }
+}
+
+struct Carry<'a, 'state> {
+    product: Product<'a>,
+    state: &'a mut StateMut<'state>,
+}
+
+impl TileJob for Carry<'_, '_> {
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        let mut terms = [[s.zero(); N]; R];
+        self.product.add_to(s, &mut terms, (row, col), || {});
+        let (stride, compensate) = (self.state.shape.panel_len(), self.state.compensates());
+        for (r, terms) in terms.into_iter().enumerate() {
+            for (n, term) in terms.into_iter().enumerate() {
+                self.state.add(s, compensate, panel_offset::<S>(stride, col, n) + (row + r) * PANEL, term);
+            }
+        }
+    }
+}

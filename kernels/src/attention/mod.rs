@@ -1,0 +1,144 @@
+//! Linear attention for one head of state and the query heads that share it.
+//!
+//! Tokens are taken a chunk at a time. A chunk of one token runs the rank-1 kernels in
+//! `recurrent`, and a longer one the small matrix products in `chunked`.
+
+mod chunked;
+mod recurrent;
+mod stage;
+mod state;
+
+use std::ops::Range;
+
+use stage::Stage;
+pub use stage::scratch_len;
+pub use state::{StateMut, StateRef, StateShape};
+
+use crate::{Activation, HeadsMut, Kernels, MatRef, backend::dispatch, simd::Simd};
+
+/// The settings that the attention kernels share.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    /// φ, applied to queries and keys.
+    pub feature_map: Activation,
+    /// Added to the normaliser, or `None` for no division.
+    pub eps: Option<f32>,
+    /// Whether a token's query leaves out that token's own key.
+    pub strict: bool,
+    /// Tokens per chunk, counted from the start of the call. At least 1.
+    pub chunk: usize,
+}
+
+/// The keys and values of one head.
+#[derive(Clone, Copy, Debug)]
+pub struct Keys<'a> {
+    /// `[tokens, K]`, before φ.
+    pub k: MatRef<'a>,
+    /// `[tokens, V]`.
+    pub v: MatRef<'a>,
+    /// True for real keys. What the others hold has no effect.
+    pub mask: Option<&'a [bool]>,
+}
+
+impl Keys<'_> {
+    /// A range of tokens.
+    #[inline(always)]
+    pub fn slice(self, tokens: Range<usize>) -> Self {
+        let mask = self.mask.map(|mask| &mask[tokens.clone()]);
+        Self { k: self.k.slice_rows(tokens.clone()), v: self.v.slice_rows(tokens), mask }
+    }
+
+    fn assert_fit(self, state: &StateMut<'_>) {
+        let (shape, tokens) = (state.shape, self.k.rows());
+        assert!(self.k.cols() == shape.key_dim && self.v.cols() == shape.value_dim && self.v.rows() == tokens);
+        assert!(self.mask.is_none_or(|mask| mask.len() == tokens));
+        assert!(state.sums.len() == shape.head_len() && state.residues.len() == shape.head_len());
+    }
+}
+
+fn assert_queries_fit(q: MatRef<'_>, shape: StateShape, out: &HeadsMut<'_>) {
+    let [tokens, heads, width] = out.shape();
+    assert!(heads > 0 && q.rows() == tokens && q.cols() == heads * shape.key_dim && width == shape.value_dim);
+}
+
+/// `0..tokens` in runs of `chunk`.
+#[inline(always)]
+fn chunks(tokens: usize, chunk: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..tokens).step_by(chunk).map(move |start| start..tokens.min(start + chunk))
+}
+
+/// `1 / (dot + eps)`, or 0 where that sum is zero or subnormal: a query that sees no key gives 0.
+#[inline(always)]
+fn normalizer<S: Simd>(s: S, dot: S::V, eps: f32) -> S::V {
+    let total = s.add(dot, s.splat(eps));
+    s.select_lt(s.abs(total), s.splat(f32::MIN_POSITIVE), s.zero(), s.div(s.splat(1.0), total))
+}
+
+impl Kernels {
+    /// Adds `keys` to `state`. `scratch` has [`scratch_len`] floats, here and below.
+    pub fn update(self, rule: Rule, keys: Keys<'_>, mut state: StateMut<'_>, scratch: &mut [f32]) {
+        keys.assert_fit(&state);
+        dispatch!(self, |s| {
+            for tokens in chunks(keys.k.rows(), rule.chunk) {
+                let mut stage = Stage::new(scratch, state.shape, tokens.len());
+                stage.load_keys(s, rule.feature_map, keys.slice(tokens.clone()));
+                if tokens.len() == 1 {
+                    recurrent::update(s, &stage, &mut state);
+                } else {
+                    chunked::update(s, &stage, &mut state);
+                }
+                state.tokens += tokens.len() as u64;
+            }
+        });
+        state.share_key_sum();
+    }
+
+    /// Answers `q` (`[tokens, heads·K]`) from `state` alone, into `out` (`[tokens, heads, V]`).
+    pub fn query(self, rule: Rule, q: MatRef<'_>, state: StateRef<'_>, mut out: HeadsMut<'_>, scratch: &mut [f32]) {
+        assert_queries_fit(q, state.shape, &out);
+        dispatch!(self, |s| {
+            for tokens in chunks(q.rows(), rule.chunk) {
+                let mut stage = Stage::new(scratch, state.shape, tokens.len());
+                let mut out = out.slice_tokens(tokens.clone());
+                for head in 0..out.shape()[1] {
+                    stage.load_queries(s, rule.feature_map, q.slice_rows(tokens.clone()), head);
+                    if tokens.len() == 1 {
+                        recurrent::query(s, rule, &stage, state, out.head(head).row(0));
+                    } else {
+                        chunked::query(s, rule, &mut stage, false, state, out.head(head));
+                    }
+                }
+            }
+        });
+    }
+
+    /// Causal attention: answers each query from `state` and the keys up to its token, and adds
+    /// `keys` to `state`. Shapes are as in [`query`](Self::query).
+    pub fn scan(
+        self,
+        rule: Rule,
+        q: MatRef<'_>,
+        keys: Keys<'_>,
+        mut state: StateMut<'_>,
+        mut out: HeadsMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        keys.assert_fit(&state);
+        assert_queries_fit(q, state.shape, &out);
+        assert_eq!(q.rows(), keys.k.rows());
+        dispatch!(self, |s| {
+            for tokens in chunks(q.rows(), rule.chunk) {
+                let mut stage = Stage::new(scratch, state.shape, tokens.len());
+                stage.load_keys(s, rule.feature_map, keys.slice(tokens.clone()));
+                let (q, out) = (q.slice_rows(tokens.clone()), out.slice_tokens(tokens.clone()));
+                if tokens.len() == 1 {
+                    vectorize!(s, recurrent::scan(s, rule, q, &mut stage, &mut state, out));
+                } else {
+                    vectorize!(s, chunked::scan(s, rule, q, &mut stage, &mut state, out));
+                }
+                state.tokens += tokens.len() as u64;
+            }
+        });
+        state.share_key_sum();
+    }
+}

@@ -1,0 +1,113 @@
+//! Projection: GEMM and, for one row, GEMV, on the same packed weights.
+
+mod pack;
+
+pub use pack::{DEPTH_BLOCK, Packed};
+
+use crate::{
+    Activation, Kernels, MatMut, MatRef, PANEL,
+    backend::dispatch,
+    simd::Simd,
+    tile::{Left, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row},
+};
+
+/// What a projection does with its product: `out = activation(product + bias + out)`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Epilogue<'a> {
+    /// One value for each output of the weights.
+    pub bias: Option<&'a [f32]>,
+    /// Whether what `out` holds is part of the sum, as in a residual connection.
+    pub accumulate: bool,
+    /// Applied last.
+    pub activation: Activation,
+}
+
+impl Kernels {
+    /// Projects `x` (`[rows, inputs]`) onto `out.cols()` outputs from `first_output`, a multiple
+    /// of [`PANEL`].
+    ///
+    /// `x` is read once per strip of weights, so callers pass as many rows as stay in cache.
+    pub fn project(
+        self,
+        x: MatRef<'_>,
+        weights: &Packed,
+        first_output: usize,
+        epilogue: Epilogue<'_>,
+        mut out: MatMut<'_>,
+    ) {
+        let (rows, cols) = (out.rows(), out.cols());
+        assert!(x.rows() == rows && x.cols() == weights.inputs());
+        assert!(first_output.is_multiple_of(PANEL) && first_output + cols <= weights.outputs());
+        for depth in weights.depth_blocks() {
+            let first = depth.start == 0;
+            let right = weights.panels(first_output, &depth);
+            let mut job = Projection {
+                product: Product { depth: depth.len(), left: Left::new(x.slice_cols(depth)), right },
+                bias: epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]),
+                accumulate: epilogue.accumulate || !first,
+                out: out.reborrow(),
+            };
+            dispatch!(self, |s| for_each_tile(s, rows, cols, &mut job));
+        }
+        self.activate(epilogue.activation, out);
+    }
+}
+
+struct Projection<'a> {
+    product: Product<'a>,
+    bias: Option<&'a [f32]>,
+    accumulate: bool,
+    out: MatMut<'a>,
+}
+
+impl TileJob for Projection<'_> {
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        let Product { right, depth, .. } = self.product;
+        let width = N * S::LANES;
+        for r in 0..R {
+            for line in 0..width.div_ceil(PANEL) {
+                s.prefetch(self.out.address(row + r, col + line * PANEL));
+            }
+        }
+
+        // The next strip of weights follows this one, and each tile fetches a share of it.
+        let next_strip = (col + width).div_ceil(PANEL) * right.stride;
+        let share = depth / STEPS_PER_LINE * PANEL;
+        let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row / S::TILE_ROWS * share);
+        let mut sums = [[s.zero(); N]; R];
+        self.product.add_to(
+            s,
+            &mut sums,
+            (row, col),
+            #[inline(always)]
+            || {
+                if R > 1 {
+                    s.prefetch(ahead);
+                    ahead = ahead.wrapping_add(PANEL);
+                }
+            },
+        );
+
+        if let Some(bias) = self.bias {
+            let bias = load_row::<S, N>(s, &bias[col..]);
+            for sums in &mut sums {
+                add_row(s, sums, bias);
+            }
+        }
+        for (r, mut sums) in sums.into_iter().enumerate() {
+            let out = &mut self.out.row(row + r)[col..];
+            if self.accumulate {
+                add_row(s, &mut sums, load_row(s, out));
+            }
+            store_row(s, out, sums);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_row<S: Simd, const N: usize>(s: S, sums: &mut [S::V; N], terms: [S::V; N]) {
+    for n in 0..N {
+        sums[n] = s.add(sums[n], terms[n]);
+    }
+}

@@ -1,0 +1,45 @@
+//! Single-threaded SIMD kernels behind `linattn`.
+//!
+//! This crate is internal: its interface changes with `linattn`, which pins its version.
+//!
+//! # Contract
+//!
+//! Every kernel is a method of [`Kernels`], is written once over a vector trait, and
+//!
+//! - takes any size, stride and alignment, and touches nothing outside its operands;
+//! - allocates nothing, and ignores what its scratch buffer holds on entry;
+//! - panics if shapes disagree, so callers validate what users give them;
+//! - gives each output the same bits however the caller splits rows or [`PANEL`]s of columns.
+
+mod activation;
+mod attention;
+mod backend;
+mod buffer;
+mod gemm;
+mod norm;
+mod peak;
+mod random;
+pub mod reference;
+mod simd;
+mod tile;
+mod view;
+
+pub use activation::{Activation, EXP_MAX_ULP};
+pub use attention::{Keys, Rule, StateMut, StateRef, StateShape, scratch_len};
+pub use backend::{Backend, Kernels};
+pub use buffer::Buffer;
+pub use gemm::{DEPTH_BLOCK, Epilogue, Packed};
+pub use norm::NormParams;
+pub use random::Random;
+pub use view::{HeadsMut, MatMut, MatRef};
+
+/// Columns per panel: one 64-byte cache line, and a whole number of vectors on every back end.
+///
+/// Weights and states are stored as `[panel][row][PANEL]`, so one layout serves all back ends.
+pub const PANEL: usize = 16;
+
+/// `columns` rounded up to whole panels.
+#[inline]
+pub const fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(PANEL)
+}

@@ -1,0 +1,93 @@
+//! Plain `f64` loops that say what each kernel should compute. They share no code with the kernels.
+
+use std::f64::consts::PI;
+
+/// Widens values for the reference.
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().map(|&value| f64::from(value)).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// `weight · x + bias` for one row, with `weight` as `[outputs, x.len()]`.
+pub fn project(x: &[f64], weight: &[f64], bias: Option<&[f64]>) -> Vec<f64> {
+    weight.chunks(x.len()).enumerate().map(|(i, row)| dot(row, x) + bias.map_or(0.0, |bias| bias[i])).collect()
+}
+
+/// `x + 1` above zero, `exp(x)` otherwise.
+pub fn elu_plus_one(x: f64) -> f64 {
+    if x > 0.0 { x + 1.0 } else { x.exp() }
+}
+
+/// `max(x, 0)`, keeping a NaN.
+pub fn relu(x: f64) -> f64 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+/// `x / (1 + exp(−x))`.
+pub fn silu(x: f64) -> f64 {
+    x / (1.0 + (-x).exp())
+}
+
+/// `x·Φ(x)`, from the series `Φ(x) = ½ + density(x)·(x + x³/3 + x⁵/(3·5) + …)`.
+pub fn gelu(x: f64) -> f64 {
+    if x.abs() > 9.0 {
+        return relu(x);
+    }
+    let (mut sum, mut term, mut odd) = (0.0f64, x, 1.0);
+    while term.abs() > 1e-17 * sum.abs() {
+        sum += term;
+        odd += 2.0;
+        term *= x * x / odd;
+    }
+    x * (0.5 + sum * (-0.5 * x * x).exp() / (2.0 * PI).sqrt())
+}
+
+/// RMSNorm of one row.
+pub fn rms_norm(x: &[f64], gain: &[f64], eps: f64) -> Vec<f64> {
+    let root = (dot(x, x) / x.len() as f64 + eps).sqrt();
+    x.iter().zip(gain).map(|(x, gain)| if root == 0.0 { 0.0 } else { x / root * gain }).collect()
+}
+
+/// LayerNorm of one row.
+pub fn layer_norm(x: &[f64], gain: &[f64], bias: Option<&[f64]>, eps: f64) -> Vec<f64> {
+    let mean = x.iter().sum::<f64>() / x.len() as f64;
+    let centered: Vec<f64> = x.iter().map(|x| x - mean).collect();
+    let scaled = rms_norm(&centered, gain, eps);
+    scaled.iter().enumerate().map(|(i, y)| y + bias.map_or(0.0, |bias| bias[i])).collect()
+}
+
+/// The state of one head.
+#[derive(Clone, Debug)]
+pub struct Head {
+    /// `[K, V + 1]`: `S`, with `z` as its last column.
+    pub sums: Vec<f64>,
+    /// V.
+    pub value_dim: usize,
+    /// φ.
+    pub feature_map: fn(f64) -> f64,
+}
+
+impl Head {
+    /// `S += φ(k) ⊗ v` and `z += φ(k)`.
+    pub fn update(&mut self, k: &[f64], v: &[f64]) {
+        for (row, &k) in self.sums.chunks_mut(self.value_dim + 1).zip(k) {
+            let key = (self.feature_map)(k);
+            row.iter_mut().zip(v).for_each(|(sum, v)| *sum += key * v);
+            row[self.value_dim] += key;
+        }
+    }
+
+    /// `φ(q)·S / (φ(q)·z + eps)`, undivided without `eps`, and 0 where the divisor is.
+    pub fn query(&self, q: &[f64], eps: Option<f64>) -> Vec<f64> {
+        let mut out = vec![0.0; self.value_dim + 1];
+        for (row, &q) in self.sums.chunks(self.value_dim + 1).zip(q) {
+            let query = (self.feature_map)(q);
+            out.iter_mut().zip(row).for_each(|(out, sum)| *out += query * sum);
+        }
+        let divisor = eps.map_or(1.0, |eps| out[self.value_dim] + eps);
+        out[..self.value_dim].iter().map(|sum| if divisor == 0.0 { 0.0 } else { sum / divisor }).collect()
+    }
+}

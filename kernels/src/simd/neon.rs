@@ -1,0 +1,44 @@
+use std::arch::aarch64::float32x4_t;
+
+use bytemuck::cast;
+use pulp::aarch64::Neon;
+
+use super::{MANTISSA_BITS, Simd, vector_ops};
+
+impl Simd for Neon {
+    type V = float32x4_t;
+    // 16 sums keep four pipes of latency 4 busy, and leave room for operands loaded early.
+    const TILE_ROWS: usize = 4;
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn enable<T>(self, f: impl FnOnce() -> T) -> T {
+        self.vectorize(f)
+    }
+
+    vector_ops! {
+        add(s, a, b) => s.neon.vaddq_f32(a, b);
+        sub(s, a, b) => s.neon.vsubq_f32(a, b);
+        mul(s, a, b) => s.neon.vmulq_f32(a, b);
+        div(s, a, b) => s.neon.vdivq_f32(a, b);
+        abs(s, a) => s.neon.vabsq_f32(a);
+        mul_add(s, a, b, c) => s.neon.vfmaq_f32(c, a, b);
+        select_lt(s, a, b, yes, no) => s.neon.vbslq_f32(s.neon.vcltq_f32(a, b), yes, no);
+        shift_to_exponent(s, a) => cast(s.neon.vshlq_n_u32::<{ MANTISSA_BITS as i32 }>(cast(a)));
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> float32x4_t {
+        self.neon.vdupq_n_f32(x)
+    }
+
+    #[inline(always)]
+    fn sum(self, a: float32x4_t) -> f32 {
+        self.neon.vaddvq_f32(a)
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+        [self.neon.vzip1q_f32(a, b), self.neon.vzip2q_f32(a, b)]
+    }
+}

@@ -1,0 +1,209 @@
+//! The register tile under every matrix product, and the walk that covers an output with tiles.
+//!
+//! Each output is one chain of multiply-adds in order of depth, so the shape of the tile that
+//! holds it does not change its bits.
+
+use crate::{
+    MatRef, PANEL,
+    simd::{Simd, vectorize},
+};
+
+/// `R` rows of `N` vectors.
+pub(crate) type Tile<S, const R: usize, const N: usize> = [[<S as Simd>::V; N]; R];
+
+/// The left operand of a product, read one value at a time.
+#[derive(Clone, Copy)]
+pub(crate) struct Left<'a> {
+    // Invariant: `row * row_step + d * depth_step` is inside `data` for `row < rows`, `d < depth`.
+    data: &'a [f32],
+    rows: usize,
+    depth: usize,
+    row_step: usize,
+    depth_step: usize,
+}
+
+impl<'a> Left<'a> {
+    /// A `[rows, depth]` matrix.
+    #[inline(always)]
+    pub fn new(matrix: MatRef<'a>) -> Self {
+        let (data, stride) = matrix.raw();
+        Self { data, rows: matrix.rows(), depth: matrix.cols(), row_step: stride, depth_step: 1 }
+    }
+
+    /// The transpose of a `[depth, rows]` matrix.
+    #[inline(always)]
+    pub fn transposed(matrix: MatRef<'a>) -> Self {
+        let (data, stride) = matrix.raw();
+        Self { data, rows: matrix.cols(), depth: matrix.rows(), row_step: 1, depth_step: stride }
+    }
+}
+
+/// The right operand of a product: `[panel][depth][PANEL]`, with panels `stride` apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels<'a> {
+    pub data: &'a [f32],
+    pub stride: usize,
+}
+
+/// Where the `n`th vector of a tile at column `col` starts, in the first row of its panel.
+#[inline(always)]
+pub(crate) fn panel_offset<S: Simd>(stride: usize, col: usize, n: usize) -> usize {
+    // Tiles start at a multiple of their own width, so `col` and `n` never carry into each other.
+    let lane = n * S::LANES;
+    (col / PANEL + lane / PANEL) * stride + col % PANEL + lane % PANEL
+}
+
+impl Panels<'_> {
+    /// `N` vectors of one row, from column `col` on.
+    #[inline(always)]
+    pub fn load<S: Simd, const N: usize>(self, s: S, row: usize, col: usize) -> [S::V; N] {
+        let mut vectors = [s.zero(); N];
+        for (n, vector) in vectors.iter_mut().enumerate() {
+            *vector = s.load(&self.data[panel_offset::<S>(self.stride, col, n) + row * PANEL..]);
+        }
+        vectors
+    }
+}
+
+/// Steps of depth per prefetched line. See [`Product::add_to`].
+pub(crate) const STEPS_PER_LINE: usize = 4;
+
+/// `left · right` over the first `depth` steps.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a> {
+    pub left: Left<'a>,
+    pub right: Panels<'a>,
+    pub depth: usize,
+}
+
+impl Product<'_> {
+    /// Adds the tile of the product at (`row`, `col`) to `sums`.
+    ///
+    /// Calls `between` after every [`STEPS_PER_LINE`] steps: prefetches issued there hide behind
+    /// the arithmetic, while a burst of them would stall it.
+    #[inline(always)]
+    pub fn add_to<S: Simd, const R: usize, const N: usize>(
+        self,
+        s: S,
+        sums: &mut Tile<S, R, N>,
+        (row, col): (usize, usize),
+        mut between: impl FnMut(),
+    ) {
+        let Self { left, right, depth } = self;
+        assert!(row + R <= left.rows && depth <= left.depth);
+        let last_vector = panel_offset::<S>(right.stride, col, N - 1);
+        assert!(last_vector + depth * PANEL + S::LANES <= right.data.len() + PANEL && right.stride >= PANEL);
+
+        let mut a = left.data.as_ptr().wrapping_add(row * left.row_step);
+        let mut b = right.data.as_ptr().wrapping_add(panel_offset::<S>(right.stride, col, 0));
+        macro_rules! step {
+            () => {
+                let mut operands = [s.zero(); N];
+                for (n, operand) in operands.iter_mut().enumerate() {
+                    let offset = panel_offset::<S>(right.stride, 0, n);
+                    // SAFETY: the second assertion covers the furthest vector of the last step.
+                    *operand = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
+                }
+                for (r, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: the first assertion keeps row and step within `Left`'s invariant.
+                    let factor = s.splat(unsafe { *a.add(r * left.row_step) });
+                    for (sum, &operand) in sums.iter_mut().zip(&operands) {
+                        *sum = s.mul_add(factor, operand, *sum);
+                    }
+                }
+                a = a.wrapping_add(left.depth_step);
+                b = b.wrapping_add(PANEL);
+            };
+        }
+        for _ in 0..depth / STEPS_PER_LINE {
+            for _ in 0..STEPS_PER_LINE {
+                step!();
+            }
+            between();
+        }
+        for _ in 0..depth % STEPS_PER_LINE {
+            step!();
+        }
+    }
+}
+
+/// Work that is done one tile at a time.
+pub(crate) trait TileJob {
+    /// Handles `R` rows from `row` and `N` vectors from `col`. Only the last vector may reach past
+    /// the last column.
+    fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize);
+}
+
+/// Covers `rows` × `cols` with tiles, down one strip of columns after another.
+#[inline(always)]
+pub(crate) fn for_each_tile<S: Simd>(s: S, rows: usize, cols: usize, job: &mut impl TileJob) {
+    let mut col = 0;
+    // A lone row needs a wider tile to hide the latency of the multiply-add.
+    while rows == 1 && col + 7 * S::LANES < cols {
+        tiles::<S, 1, 8>(s, 0, rows, col, job);
+        col += 8 * S::LANES;
+    }
+    while col < cols {
+        col += match (cols - col).div_ceil(S::LANES) {
+            4.. if const { S::TILE_VECTORS >= 4 } => strip::<S, 4>(s, rows, col, job),
+            2.. => strip::<S, 2>(s, rows, col, job),
+            _ => strip::<S, 1>(s, rows, col, job),
+        };
+    }
+}
+
+/// Covers one strip, and returns its width.
+#[inline(always)]
+fn strip<S: Simd, const N: usize>(s: S, rows: usize, col: usize, job: &mut impl TileJob) -> usize {
+    let mut row = 0;
+    if const { S::TILE_ROWS >= 6 } {
+        // Two tiles of four rows run faster than one of six and one of two.
+        let end = if rows % 6 == 2 { rows.saturating_sub(6) } else { rows };
+        row = tiles::<S, 6, N>(s, row, end, col, job);
+    }
+    row = tiles::<S, 4, N>(s, row, rows, col, job);
+    row = tiles::<S, 2, N>(s, row, rows, col, job);
+    tiles::<S, 1, N>(s, row, rows, col, job);
+    N * S::LANES
+}
+
+/// Runs as many whole tiles as fit in `start..end`, and returns the first row left over.
+#[inline(always)]
+fn tiles<S: Simd, const R: usize, const N: usize>(
+    s: S,
+    start: usize,
+    end: usize,
+    col: usize,
+    job: &mut impl TileJob,
+) -> usize {
+    let count = (end - start) / R;
+    if count > 0 {
+        vectorize!(s, {
+            for i in 0..count {
+                job.tile::<S, R, N>(s, start + i * R, col);
+            }
+        });
+    }
+    start + count * R
+}
+
+/// The first `N` vectors of `from`, of which the last may be short.
+#[inline(always)]
+pub(crate) fn load_row<S: Simd, const N: usize>(s: S, from: &[f32]) -> [S::V; N] {
+    let (whole, last) = from.split_at((N - 1) * S::LANES);
+    let mut vectors = [s.load_up_to(last); N];
+    for (n, vector) in vectors[..N - 1].iter_mut().enumerate() {
+        *vector = s.load(&whole[n * S::LANES..]);
+    }
+    vectors
+}
+
+/// Overwrites the first `N` vectors of `to`, of which the last may be short.
+#[inline(always)]
+pub(crate) fn store_row<S: Simd, const N: usize>(s: S, to: &mut [f32], vectors: [S::V; N]) {
+    let (whole, last) = to.split_at_mut((N - 1) * S::LANES);
+    for (n, &vector) in vectors[..N - 1].iter().enumerate() {
+        s.store(&mut whole[n * S::LANES..], vector);
+    }
+    s.store_up_to(last, vectors[N - 1]);
+}
