@@ -1,0 +1,90 @@
+use std::fmt;
+
+use linattn_kernels::{Buffer, StateShape, padded};
+
+use crate::{Result, limits};
+
+/// The keys and values that one sequence has seen, summed. Its size is fixed, and its accuracy
+/// does not decay with their number.
+#[derive(Clone)]
+pub struct AttentionState {
+    pub(super) heads: usize,
+    pub(super) shape: StateShape,
+    pub(super) tokens: u64,
+    /// In the kernels' layout, head after head, like `residues`.
+    pub(super) sums: Buffer,
+    /// All zero unless `StateShape::is_compensated(tokens)`.
+    pub(super) residues: Buffer,
+}
+
+impl AttentionState {
+    /// An empty state for `heads` value heads.
+    pub fn new(heads: usize, key_dim: usize, value_dim: usize) -> Result<Self> {
+        Self::check_size(heads, key_dim, value_dim)?;
+        Ok(Self::zeros(heads, StateShape { key_dim, value_dim }))
+    }
+
+    pub(crate) fn check_size(heads: usize, key_dim: usize, value_dim: usize) -> Result<()> {
+        limits::positive("the number of heads", heads, limits::MAX_WIDTH)?;
+        limits::positive("the key width", key_dim, limits::MAX_WIDTH)?;
+        limits::positive("the value width", value_dim, limits::MAX_WIDTH)?;
+        let floats = heads as u64 * key_dim as u64 * padded(value_dim) as u64;
+        limits::at_most("the number of floats in a state", floats, limits::MAX_STATE_FLOATS as u64)
+    }
+
+    pub(crate) fn zeros(heads: usize, shape: StateShape) -> Self {
+        let len = heads * shape.head_len();
+        Self { heads, shape, tokens: 0, sums: Buffer::zeros(len), residues: Buffer::zeros(len) }
+    }
+
+    /// `[heads, key width, value width]`.
+    pub fn shape(&self) -> [usize; 3] {
+        [self.heads, self.shape.key_dim, self.shape.value_dim]
+    }
+
+    /// How many tokens it has seen, masked ones included.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    /// Forgets everything.
+    pub fn reset(&mut self) {
+        self.sums.fill(0.0);
+        if StateShape::is_compensated(self.tokens) {
+            self.residues.fill(0.0);
+        }
+        self.tokens = 0;
+    }
+
+    /// The shape of the plain form: sums and then residues, with `z` as each head's last column.
+    pub(crate) fn plain_shape([heads, key_dim, value_dim]: [usize; 3]) -> [usize; 4] {
+        [2, heads, key_dim, value_dim + 1]
+    }
+
+    /// Appends the plain form to `plain`.
+    pub(crate) fn export(&self, plain: &mut Vec<f32>) {
+        let head_len = self.shape.head_len();
+        self.sums
+            .chunks(head_len)
+            .chain(self.residues.chunks(head_len))
+            .for_each(|head| self.shape.export(head, plain));
+    }
+
+    /// Replaces the state with a plain form.
+    pub(crate) fn import(&mut self, plain: &[f32], tokens: u64) {
+        self.reset();
+        self.tokens = tokens;
+        let head_len = self.shape.head_len();
+        let residues = if StateShape::is_compensated(tokens) { &mut self.residues[..] } else { &mut [] };
+        let heads = self.sums.chunks_mut(head_len).chain(residues.chunks_mut(head_len));
+        for (head, plain) in heads.zip(plain.chunks(self.shape.key_dim * (self.shape.value_dim + 1))) {
+            self.shape.import(plain, head);
+        }
+    }
+}
+
+impl fmt::Debug for AttentionState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AttentionState").field("shape", &self.shape()).field("tokens", &self.tokens).finish()
+    }
+}

@@ -1,0 +1,115 @@
+use std::path::PathBuf;
+
+use clap::{
+    Args, Parser,
+    builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
+};
+
+use crate::{Backend, Config, Engine, Loader, Model, Result, limits};
+
+/// Fast linear attention on the CPU.
+#[derive(Parser)]
+#[command(name = "linattn", version)]
+pub(super) enum Command {
+    /// Run a batch through a model.
+    Run(RunArgs),
+    /// Show the back ends, caches, threads and build, and optionally a model.
+    Info(InfoArgs),
+}
+
+#[derive(Args)]
+pub(super) struct RunArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Floats of shape [T, D] or [B, T, D] [default: a generated batch]
+    #[arg(long, value_name = "X.npy")]
+    pub input: Option<PathBuf>,
+    /// Where to write the result, as f32 in the input's shape
+    #[arg(long, value_name = "Y.npy")]
+    pub output: Option<PathBuf>,
+    /// The real length of each sequence; the rest is padding, and comes out as zeros
+    #[arg(long, value_name = "L.npy")]
+    pub lengths: Option<PathBuf>,
+    /// Resume the streams in this file, one per sequence
+    #[arg(long, value_name = "FILE")]
+    pub state_in: Option<PathBuf>,
+    /// Save the streams to this file
+    #[arg(long, value_name = "FILE")]
+    pub state_out: Option<PathBuf>,
+    /// Compare every token with the slow f64 reference, and fail if they differ
+    #[arg(long)]
+    pub verify: bool,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+#[derive(Args)]
+pub(super) struct InfoArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+#[derive(Args)]
+pub(super) struct ModelArgs {
+    /// A model folder, its config.json or a .safetensors file; without one, `run` uses a seeded layer
+    model: Option<PathBuf>,
+    /// Use this config in place of the model's config.json
+    #[arg(long, value_name = "FILE", requires = "model")]
+    config: Option<PathBuf>,
+    /// Take only the tensors whose names start with this
+    #[arg(long, value_name = "P", requires = "model")]
+    prefix: Option<String>,
+}
+
+impl ModelArgs {
+    pub fn load(&self) -> Result<Option<Model>> {
+        let mut loader = Loader::new().prefix(self.prefix.as_deref().unwrap_or_default());
+        if let Some(path) = &self.config {
+            loader = loader.config(Config::load(path)?);
+        }
+        self.model.as_ref().map(|path| loader.load(path)).transpose()
+    }
+}
+
+#[derive(Args)]
+pub(super) struct EngineArgs {
+    /// Force a back end [default: $LINATTN_BACKEND, or the fastest that the CPU has]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = backend())]
+    backend: Option<Backend>,
+    /// Threads to use [default: one per core]
+    #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_THREADS))]
+    threads: Option<usize>,
+    /// Tokens per chunk of causal attention [default: 16]
+    #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_CHUNK_SIZE))]
+    chunk_size: Option<usize>,
+}
+
+fn backend() -> impl TypedValueParser<Value = Backend> {
+    let names = PossibleValuesParser::new(Backend::ALL.iter().map(|backend| backend.name()));
+    names.try_map(|name| Backend::from_name(&name).ok_or("unknown back end"))
+}
+
+fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=limit as u64)
+}
+
+impl EngineArgs {
+    pub fn build(&self) -> Result<Engine> {
+        let mut builder = Engine::builder();
+        if let Some(backend) = self.backend {
+            builder = builder.backend(backend);
+        }
+        if let Some(threads) = self.threads {
+            builder = builder.threads(threads);
+        }
+        if let Some(tokens) = self.chunk_size {
+            builder = builder.chunk_size(tokens);
+        }
+        builder.build()
+    }
+}

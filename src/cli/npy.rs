@@ -1,0 +1,135 @@
+//! NumPy's `.npy` files. npyz parses and writes the headers; the data is streamed from here.
+
+use std::{
+    fs::File,
+    io::{BufReader, Read, Seek, Write},
+    path::Path,
+};
+
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
+
+use crate::{
+    Error, Result,
+    error::{in_file, volume},
+    files::{self, Encoding, looks_like_pickle},
+    limits,
+};
+
+/// NumPy's own limit. The header of a plain array has about a hundred bytes.
+const MAX_HEADER_BYTES: u64 = 10_000;
+
+/// An array whose header agrees with the length of its file.
+pub(super) struct Npy {
+    /// At the first value.
+    pub reader: BufReader<File>,
+    pub shape: Vec<usize>,
+    /// Whether the first axis is the fastest, and that makes a difference.
+    pub fortran_order: bool,
+    pub big_endian: bool,
+    dtype: TypeStr,
+}
+
+impl Npy {
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, file_len) = files::open(path)?;
+        let mut reader = BufReader::new(file);
+        let header = read_header(&mut reader)?;
+        let dtype = match header.dtype() {
+            DType::Plain(dtype) if !dtype.uses_pickled_array() => dtype,
+            _ => return Err(Error::format("the array holds Python objects; pad ragged sequences and pass --lengths")),
+        };
+        let shape: Vec<_> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+        let found = file_len.saturating_sub(reader.stream_position()?);
+        let promised = volume(&shape).zip(dtype.num_bytes()).and_then(|(values, size)| values.checked_mul(size));
+        if promised.map(|bytes| bytes as u64) != Some(found) {
+            return Err(Error::format(format!(
+                "the header describes a {shape:?} array of {dtype}, but {found} bytes follow"
+            )));
+        }
+        let fortran_order = header.order() == Order::Fortran && shape.iter().filter(|&&size| size > 1).count() > 1;
+        Ok(Self { reader, shape, fortran_order, big_endian: dtype.endianness() == Endianness::Big, dtype })
+    }
+
+    pub fn float_encoding(&self) -> Result<Encoding> {
+        match (self.dtype.type_char(), self.dtype.size_field()) {
+            (TypeChar::Float, 2) => Ok(Encoding::F16),
+            (TypeChar::Float, 4) => Ok(Encoding::F32),
+            (TypeChar::Float, 8) => Ok(Encoding::F64),
+            _ => Err(Error::format(format!(
+                "the array has the type {}; expected float16, float32 or float64",
+                self.dtype
+            ))),
+        }
+    }
+
+    /// The next value, which is an integer or a float, as a float.
+    fn read_number(&mut self) -> Result<f64> {
+        let (kind, size) = (self.dtype.type_char(), self.dtype.size_field() as usize);
+        if !matches!((kind, size), (TypeChar::Int | TypeChar::Uint, 1 | 2 | 4 | 8) | (TypeChar::Float, 2 | 4 | 8)) {
+            return Err(Error::format(format!("the array has the type {}; expected integers", self.dtype)));
+        }
+        let mut bytes = [0; 8];
+        self.reader.read_exact(&mut bytes[..size])?;
+        if self.big_endian {
+            bytes[..size].reverse();
+        }
+        let (bits, spare) = (u64::from_le_bytes(bytes), 64 - 8 * size);
+        Ok(match (kind, size) {
+            (TypeChar::Uint, _) => bits as f64,
+            (TypeChar::Int, _) => ((bits << spare) as i64 >> spare) as f64,
+            (_, 2) => half::f16::from_bits(bits as u16).into(),
+            (_, 4) => f32::from_bits(bits as u32).into(),
+            _ => f64::from_bits(bits),
+        })
+    }
+}
+
+/// npyz allocates whatever length a header claims and recurses into brackets, so both are bounded first.
+fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
+    let mut bytes = Vec::new();
+    reader.take(12).read_to_end(&mut bytes)?;
+    let (preamble, text_len) = match *bytes.strip_prefix(b"\x93NUMPY").unwrap_or_default() {
+        [1, _, a, b, _, _] => (10, u16::from_le_bytes([a, b]).into()),
+        [2 | 3, _, a, b, c, d] => (12, u32::from_le_bytes([a, b, c, d]).into()),
+        _ if looks_like_pickle(&bytes) => {
+            return Err(Error::format(
+                "this is a pickle or an .npz archive, not an .npy file; load it in Python and save one array \
+                 with numpy.save, converting a PyTorch tensor with .float().numpy()",
+            ));
+        }
+        _ => return Err(Error::format("not an .npy file")),
+    };
+    limits::at_most("the header's size in bytes", text_len, MAX_HEADER_BYTES)?;
+    reader.take((preamble + text_len).saturating_sub(12)).read_to_end(&mut bytes)?;
+    if bytes[preamble as usize..].iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
+        return Err(Error::format("the array has records; expected plain numbers"));
+    }
+    NpyHeader::from_reader(&bytes[..]).map_err(|error| Error::format(format!("not a valid .npy header: {error}")))
+}
+
+/// Starts a C-order file of little-endian `f32`.
+pub(super) fn write_header(writer: impl Write, shape: &[usize]) -> Result<()> {
+    let dtype = DType::Plain("<f4".parse().expect("a valid type string"));
+    let shape: Vec<_> = shape.iter().map(|&size| size as u64).collect();
+    WriteOptions::new_header_only().dtype(dtype).shape(&shape).writer(writer).write_header_only()?;
+    Ok(())
+}
+
+/// Reads one length of at most `tokens` for each of `sequences`.
+pub(super) fn read_lengths(path: &Path, sequences: usize, tokens: usize) -> Result<Vec<usize>> {
+    in_file(path, || {
+        let mut npy = Npy::open(path)?;
+        // A scalar, a row and a column are as good as a vector.
+        if npy.shape.iter().filter(|&&size| size != 1).ne([sequences].iter().filter(|&&size| size != 1)) {
+            return Err(Error::shape("the lengths", &[sequences], &npy.shape));
+        }
+        (0..sequences)
+            .map(|sequence| match npy.read_number()? {
+                length if length.fract() == 0.0 && (0.0..=tokens as f64).contains(&length) => Ok(length as usize),
+                length => Err(Error::invalid(format!(
+                    "length {length} of sequence {sequence} is not a whole number from 0 to the {tokens} tokens"
+                ))),
+            })
+            .collect()
+    })
+}

@@ -1,0 +1,225 @@
+//! `linattn run`: streams a batch through a model in windows of bounded size.
+
+use std::{
+    io::{self, Read},
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{
+    args::RunArgs,
+    info::describe,
+    input::{Input, MAX_UNSTREAMED_VALUES},
+    npy, outputs, table,
+    verify::Verifier,
+};
+use crate::{
+    Batch, Config, Engine, Model, Result, State,
+    error::{check_finite, in_file},
+    files::{AtomicFile, StateReader, StateWriter, write_floats},
+    limits,
+};
+
+/// Values in a window of input, and again of output and of states: 16 MB each.
+const WINDOW_VALUES: usize = 1 << 22;
+
+/// The reference holds many times as much per value, so its windows are smaller.
+const VERIFIED_WINDOW_VALUES: usize = WINDOW_VALUES / 16;
+
+/// Bounds the bookkeeping of a window of tiny sequences.
+const WINDOW_SEQUENCES: usize = 1 << 14;
+
+pub(super) fn run(args: &RunArgs) -> Result<String> {
+    let started = Instant::now();
+    let engine = args.engine.build()?;
+    let (model, origin) = match args.model.load()? {
+        Some(model) => (model, ""),
+        None => (Model::seeded(&Config::new(512, 8), 0)?, " (built in, with seeded weights)"),
+    };
+    let mut job = Job::new(args, &engine, &model)?;
+    let mut first = 0;
+    while first < job.input.sequences {
+        let group = job.group_from(first);
+        first = group.end;
+        job.run_group(group)?;
+    }
+
+    let verdict = job.verifier.verdict()?;
+    let state_file = job.state_out.map(StateWriter::finish).transpose()?;
+    outputs::commit(job.output.into_iter().chain(state_file).collect())?;
+
+    let (tokens, seconds) = (job.progress.position(), job.computing.as_secs_f64());
+    let rate = if tokens == 0 { 0.0 } else { tokens as f64 / seconds };
+    let mut rows = vec![
+        ("model", format!("{}{origin}", describe(&model))),
+        ("input", format!("{}: {:?}, {tokens} tokens", job.input.name.display(), job.input.shape)),
+        ("back end", engine.backend().to_string()),
+        ("threads", engine.threads().to_string()),
+        ("speed", format!("{rate:.0} tokens/s, {:.1} GFLOP/s", rate * model.flops_per_token() as f64 / 1e9)),
+        (
+            "time",
+            format!("{:.1} ms in the model, {:.1} ms in all", seconds * 1e3, started.elapsed().as_secs_f64() * 1e3),
+        ),
+    ];
+    rows.extend(verdict.map(|line| ("verified", line)));
+    Ok(table(&rows))
+}
+
+struct Job<'a> {
+    engine: &'a Engine,
+    model: &'a Model,
+    input: Input,
+    lengths: Option<Vec<usize>>,
+    state_in: Option<StateReader<'a>>,
+    state_out: Option<StateWriter<'a>>,
+    output: Option<AtomicFile>,
+    verifier: Verifier<'a>,
+    /// A whole number of chunks, so that windows do not change the result's bits.
+    window_tokens: usize,
+    x: Vec<f32>,
+    y: Vec<f32>,
+    progress: ProgressBar,
+    computing: Duration,
+}
+
+impl<'a> Job<'a> {
+    /// Opens and checks every file before any work.
+    fn new(args: &RunArgs, engine: &'a Engine, model: &'a Model) -> Result<Self> {
+        let width = model.config().d_model();
+        let input = args.input.as_ref().map_or_else(|| Ok(Input::generated(width)), |path| Input::open(path, width))?;
+        let Input { sequences, tokens, .. } = input;
+        let lengths = args.lengths.as_ref().map(|path| npy::read_lengths(path, sequences, tokens)).transpose()?;
+        let real_tokens = lengths.as_ref().map_or(sequences * tokens, |lengths| lengths.iter().sum());
+        if model.is_bidirectional() {
+            let longest =
+                lengths.as_ref().and_then(|lengths| lengths.iter().copied().max()).unwrap_or(tokens.min(real_tokens));
+            let what = "the number of values in one bidirectional sequence";
+            in_file(&input.name, || limits::at_most(what, (longest * width) as u64, MAX_UNSTREAMED_VALUES))?;
+        }
+        let state_in =
+            args.state_in.as_ref().map(|path| StateReader::open(model, path)?.expect_streams(sequences)).transpose()?;
+
+        outputs::clean_up_on_interrupt();
+        let state_out = args
+            .state_out
+            .as_ref()
+            .map(|path| StateWriter::new(model, outputs::create(path)?, sequences))
+            .transpose()?;
+        let mut output = args.output.as_deref().map(outputs::create).transpose()?;
+        output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &input.shape)))?;
+
+        let (verified, window_values) = match args.verify {
+            true => (usize::MAX, VERIFIED_WINDOW_VALUES),
+            false => (usize::from(args.input.is_none()), WINDOW_VALUES),
+        };
+        let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} tokens, {eta} left")
+            .expect("a valid template");
+        Ok(Self {
+            engine,
+            model,
+            input,
+            lengths,
+            state_in,
+            state_out,
+            output,
+            verifier: Verifier::new(model, verified),
+            window_tokens: window_values.div_ceil(width).next_multiple_of(engine.chunk_size()),
+            x: Vec::new(),
+            y: Vec::new(),
+            progress: ProgressBar::new(real_tokens as u64).with_style(style).with_finish(ProgressFinish::AndClear),
+            computing: Duration::ZERO,
+        })
+    }
+
+    fn length(&self, sequence: usize) -> usize {
+        self.lengths.as_ref().map_or(self.input.tokens, |lengths| lengths[sequence])
+    }
+
+    fn has_state_files(&self) -> bool {
+        self.state_in.is_some() || self.state_out.is_some()
+    }
+
+    /// As many whole sequences as fit in a window, or else one.
+    fn group_from(&self, first: usize) -> Range<usize> {
+        let most = if self.has_state_files() { WINDOW_VALUES / self.model.state_floats() } else { usize::MAX };
+        let mut tokens = 0;
+        let fitting = (first..self.input.sequences).take(most.min(WINDOW_SEQUENCES)).take_while(|&sequence| {
+            tokens += self.length(sequence);
+            tokens <= self.window_tokens
+        });
+        first..first + fitting.count().max(1)
+    }
+
+    fn run_group(&mut self, group: Range<usize>) -> Result<()> {
+        let first_length = self.length(group.start);
+        let in_pieces = first_length > self.window_tokens && !self.model.is_bidirectional();
+        let start_state =
+            |sequence| self.state_in.as_ref().map_or_else(|| self.model.new_state(), |file| file.read(sequence));
+        let needs_states = in_pieces || self.has_state_files();
+        let mut states =
+            needs_states.then(|| group.clone().map(start_state).collect::<Result<Vec<_>>>()).transpose()?;
+
+        if in_pieces {
+            for start in (0..first_length).step_by(self.window_tokens) {
+                self.run_window(group.clone(), start..start + self.window_tokens, states.as_deref_mut())?;
+            }
+        } else {
+            self.run_window(group, 0..self.input.tokens, states.as_deref_mut())?;
+        }
+        self.state_out.iter_mut().try_for_each(|file| states.iter().flatten().try_for_each(|state| file.push(state)))
+    }
+
+    /// Reads, computes, checks and writes the real tokens that each of `sequences` has in `tokens`.
+    fn run_window(
+        &mut self,
+        sequences: Range<usize>,
+        tokens: Range<usize>,
+        states: Option<&mut [State]>,
+    ) -> Result<()> {
+        let (engine, model, width) = (self.engine, self.model, self.model.config().d_model());
+        let (mut offsets, mut pieces) = (vec![0], Vec::new());
+        for (i, sequence) in sequences.enumerate() {
+            let tokens = tokens.start..tokens.end.min(self.length(sequence));
+            offsets.push(offsets[i] + tokens.len());
+            pieces.push((sequence, tokens, offsets[i] * width..offsets[i + 1] * width));
+        }
+        let len = offsets[pieces.len()] * width;
+        for buffer in [&mut self.x, &mut self.y] {
+            buffer.try_reserve_exact(len.saturating_sub(buffer.len())).map_err(io::Error::from)?;
+            buffer.resize(len, 0.0);
+        }
+        for (sequence, tokens, at) in pieces.iter().cloned() {
+            self.input.read(sequence, tokens, &mut self.x[at])?;
+        }
+
+        let (batch, started) = (Batch::packed(&self.x, &offsets), Instant::now());
+        match states {
+            Some(states) => model.advance_into(engine, batch, states, &mut self.y)?,
+            None => model.forward_into(engine, batch, &mut self.y)?,
+        }
+        self.computing += started.elapsed();
+
+        for (sequence, tokens, at) in pieces {
+            let (x, y) = (&self.x[at.clone()], &self.y[at]);
+            let first = self.input.offset(sequence, tokens.start);
+            in_file(&self.input.name, || {
+                check_finite("the model overflowed: its output", y, first, &self.input.shape)
+            })?;
+            if self.verifier.covers(sequence) {
+                let start = self.state_in.as_ref().map(|file| file.read(sequence)).transpose()?;
+                engine.install(|| self.verifier.compare(sequence, start.as_ref(), x, y));
+            }
+            let padding = if tokens.end == self.length(sequence) { self.input.tokens - tokens.end } else { 0 };
+            if let Some(file) = &mut self.output {
+                file.write(|writer| {
+                    write_floats(writer, y)?;
+                    Ok(io::copy(&mut io::repeat(0).take((padding * width * size_of::<f32>()) as u64), writer)?)
+                })?;
+            }
+        }
+        self.progress.inc((len / width) as u64);
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+use std::{env, io, sync::Arc};
+
+use linattn_kernels::Kernels;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::Exec;
+use crate::{Backend, Error, Result, limits};
+
+/// Chunks add arithmetic in proportion to their size, and save passes over the state.
+const DEFAULT_CHUNK_SIZE: usize = 16;
+
+/// Enough rows to hide fetching the weights, and few enough to stay in the second-level cache.
+const DEFAULT_BLOCK_SIZE: usize = 192;
+
+/// The least work that is worth waking a pool for: about 100 µs.
+const MIN_POOL_FLOPS: usize = 12_000_000;
+
+/// A back end, threads and tuning values. It is cheap to clone, and many threads may share one.
+///
+/// Output bits depend on the back end and the chunk size, and on nothing else here.
+#[derive(Clone, Debug)]
+pub struct Engine {
+    serial: Exec,
+    threads: Threads,
+}
+
+#[derive(Clone, Debug)]
+enum Threads {
+    /// The rayon pool that the caller is in, or else the global one.
+    Ambient,
+    Caller,
+    Own(Arc<ThreadPool>),
+}
+
+/// Settings for an [`Engine`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct EngineBuilder {
+    backend: Option<Backend>,
+    threads: Option<usize>,
+    chunk_size: Option<usize>,
+    block_size: Option<usize>,
+}
+
+impl EngineBuilder {
+    /// Forces a back end. The default is `LINATTN_BACKEND` if set, or else the CPU's fastest.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// Gives the engine its own pool or, with 1, keeps all work on the calling thread.
+    ///
+    /// The default is the rayon pool that each call comes from, or else rayon's global pool.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Tokens per chunk of causal attention. With 1, it runs as the plain recurrence.
+    pub fn chunk_size(self, tokens: usize) -> Self {
+        Self { chunk_size: Some(tokens), ..self }
+    }
+
+    /// Tokens that a thread takes through a model together, while they are in its cache.
+    pub fn block_size(self, tokens: usize) -> Self {
+        Self { block_size: Some(tokens), ..self }
+    }
+
+    /// Makes the engine. Fails if the CPU lacks the back end, or a size is 0 or past its limit.
+    pub fn build(self) -> Result<Engine> {
+        let kernels = match (self.backend, env::var_os("LINATTN_BACKEND")) {
+            (Some(backend), _) => kernels_named(backend.name())?,
+            (None, Some(name)) if !name.is_empty() => kernels_named(&name.to_string_lossy())?,
+            (None, _) => Kernels::best(),
+        };
+        let chunk_size = self.chunk_size.unwrap_or(DEFAULT_CHUNK_SIZE);
+        let block_size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
+        limits::positive("the chunk size", chunk_size, limits::MAX_CHUNK_SIZE)?;
+        limits::positive("the block size", block_size, limits::MAX_BLOCK_SIZE)?;
+        let threads = match self.threads {
+            None => Threads::Ambient,
+            Some(1) => Threads::Caller,
+            Some(threads) => {
+                limits::positive("the thread count", threads, limits::MAX_THREADS)?;
+                let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|i| format!("linattn-{i}"));
+                Threads::Own(Arc::new(pool.build().map_err(io::Error::other)?))
+            }
+        };
+        Ok(Engine { serial: Exec { kernels, chunk_size, block_size, threads: 1 }, threads })
+    }
+}
+
+fn kernels_named(name: &str) -> Result<Kernels> {
+    Backend::from_name(name).and_then(Kernels::new).ok_or_else(|| Error::Backend { name: name.into() })
+}
+
+impl Engine {
+    /// An engine with the default settings. Fails if `LINATTN_BACKEND` names none that the CPU has.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> EngineBuilder {
+        EngineBuilder::default()
+    }
+
+    /// The back end in use.
+    pub fn backend(&self) -> Backend {
+        self.serial.kernels.backend()
+    }
+
+    /// The most threads that a call from here would use.
+    pub fn threads(&self) -> usize {
+        match &self.threads {
+            Threads::Ambient => rayon::current_num_threads(),
+            Threads::Caller => 1,
+            Threads::Own(pool) => pool.current_num_threads(),
+        }
+    }
+
+    /// See [`EngineBuilder::chunk_size`].
+    pub fn chunk_size(&self) -> usize {
+        self.serial.chunk_size
+    }
+
+    /// See [`EngineBuilder::block_size`].
+    pub fn block_size(&self) -> usize {
+        self.serial.block_size
+    }
+
+    /// Runs `work` on a thread of the engine's pool. Put a decoding loop in it to let
+    /// [`Model::step`](crate::Model::step) use every thread.
+    pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        match &self.threads {
+            Threads::Ambient if !self.is_in_pool() => rayon::scope(|_| work()),
+            Threads::Own(pool) => pool.install(work),
+            _ => work(),
+        }
+    }
+
+    fn is_in_pool(&self) -> bool {
+        match &self.threads {
+            Threads::Ambient => rayon::current_thread_index().is_some(),
+            Threads::Caller => false,
+            Threads::Own(pool) => pool.current_thread_index().is_some(),
+        }
+    }
+
+    /// The settings for work that starts on the calling thread. Entering a pool takes time and
+    /// now and then allocates, so other threads help only if the caller is already in it.
+    pub(crate) fn here(&self) -> Exec {
+        Exec { threads: if self.is_in_pool() { self.threads() } else { 1 }, ..self.serial }
+    }
+
+    /// Runs about `flops` of work: in the pool, unless it is tiny.
+    pub(crate) fn run(&self, flops: usize, work: impl FnOnce(Exec) + Send) {
+        if flops < MIN_POOL_FLOPS { work(self.here()) } else { self.install(|| work(self.here())) }
+    }
+}

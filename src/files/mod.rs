@@ -1,0 +1,43 @@
+//! Model folders and state files.
+
+mod atomic;
+mod encoding;
+mod loader;
+mod safetensors;
+mod state;
+mod tensors;
+mod weights;
+
+use std::{fs::File, io, path::Path};
+
+#[cfg(feature = "cli")]
+pub(crate) use self::{
+    atomic::AtomicFile,
+    encoding::{Encoding, write_floats},
+    state::{StateReader, StateWriter},
+};
+pub use self::{loader::Loader, tensors::Tensors};
+use crate::Result;
+
+/// Opens a regular file, and gives its length. Sizes are checked against that length, which a
+/// pipe or device lacks.
+pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file").into());
+    }
+    Ok((File::open(path)?, metadata.len()))
+}
+
+/// Whether a file starts like one from `torch.save`: a zip archive or a bare pickle.
+pub(crate) fn looks_like_pickle(start: &[u8]) -> bool {
+    matches!(start, [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..])
+}
+
+/// `len` zeros, or an error if the system has not that much memory.
+pub(crate) fn try_zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(io::Error::from)?;
+    values.resize(len, T::default());
+    Ok(values)
+}

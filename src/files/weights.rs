@@ -1,0 +1,100 @@
+//! Finds a model's weights among the names that people save them under.
+
+use std::collections::BTreeMap;
+
+use super::Tensors;
+use crate::{Config, Error, Model, Result, model::WeightSource};
+
+/// What DataParallel and `torch.compile` put into names, at whichever depth they wrap a module.
+const WRAPPERS: [&str; 2] = ["module", "_orig_mod"];
+
+fn unwrapped(name: &str) -> String {
+    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+}
+
+/// The tensors under a prefix.
+struct Weights<'a> {
+    tensors: &'a Tensors,
+    prefix: String,
+    /// From our name to the stored one, for each tensor that has not been taken yet.
+    unused: BTreeMap<String, &'a str>,
+}
+
+impl<'a> Weights<'a> {
+    fn new(tensors: &'a Tensors, prefix: &str) -> Result<Self> {
+        let mut prefix = unwrapped(prefix);
+        // The dot is optional, but `layers.1` must not take in `layers.10`.
+        let dotted = format!("{prefix}.");
+        if tensors.names().any(|name| unwrapped(name).starts_with(&dotted)) {
+            prefix = dotted;
+        }
+        let mut unused = BTreeMap::new();
+        for stored in tensors.names() {
+            let Some(name) = unwrapped(stored).strip_prefix(&prefix).map(String::from) else { continue };
+            if let Some(twin) = unused.insert(name, stored) {
+                return Err(Error::format(format!("tensors {twin:?} and {stored:?} are the same weight")));
+            }
+        }
+        Ok(Self { tensors, prefix, unused })
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+        self.unused.remove(name).map(|stored| self.tensors.read(stored, shape)).transpose()
+    }
+
+    fn require(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.take(name, shape)?.ok_or_else(|| self.tensors.missing(&format!("{}{name}", self.prefix), shape))
+    }
+}
+
+/// kizzasi-model's name for a projection of a bare layer: `w_q` for `q_proj`.
+fn kizzasi_name(module: &str) -> Option<String> {
+    module.strip_suffix("_proj").filter(|letter| letter.len() == 1).map(|letter| format!("w_{letter}"))
+}
+
+impl WeightSource for Weights<'_> {
+    fn matrix(&mut self, module: &str, [outputs, inputs]: [usize; 2]) -> Result<Vec<f32>> {
+        let name = format!("{module}.weight");
+        // Taken tensors count too, so that a missing `w_o` is reported by that name.
+        let is_kizzasi = || {
+            let first = format!("{}w_", self.prefix);
+            !self.unused.contains_key(&name) && self.tensors.names().any(|name| unwrapped(name).starts_with(&first))
+        };
+        let Some(name) = kizzasi_name(module).filter(|_| is_kizzasi()) else {
+            return self.require(&name, &[outputs, inputs]);
+        };
+
+        // Its matrices are `[inputs, outputs]`, often flattened.
+        let is_flat =
+            self.unused.get(&name).is_some_and(|stored| self.tensors.shape(stored) == Some(&[inputs * outputs]));
+        let stored =
+            if is_flat { self.require(&name, &[inputs * outputs]) } else { self.require(&name, &[inputs, outputs]) }?;
+        Ok((0..outputs).flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect())
+    }
+
+    fn gain(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
+        self.require(&format!("{module}.weight"), &[len])
+    }
+
+    fn bias(&mut self, module: &str, len: usize) -> Result<Option<Vec<f32>>> {
+        self.take(&format!("{module}.bias"), &[len])
+    }
+}
+
+impl Model {
+    /// Builds a model from the tensors whose names start with `prefix`, which may be empty.
+    ///
+    /// `module.` and `_orig_mod.` in names are ignored. A tensor under the prefix that `config`
+    /// has no use for is an error.
+    pub fn from_tensors(config: &Config, tensors: &Tensors, prefix: &str) -> Result<Self> {
+        config.check()?;
+        tensors.naming_file(|| {
+            let mut weights = Weights::new(tensors, prefix)?;
+            let model = Self::assemble(config, &mut weights)?;
+            if !weights.unused.is_empty() {
+                return Err(Error::UnusedTensors { names: weights.unused.into_values().map(String::from).collect() });
+            }
+            Ok(model)
+        })
+    }
+}

@@ -1,0 +1,49 @@
+//! A CPU inference engine for linear attention.
+//!
+//! A [`Model`] holds weights and never changes. An [`Engine`] says where the arithmetic runs, and a
+//! [`State`] carries one stream from call to call. Tensors are flat row-major `f32` slices.
+//!
+//! ```
+//! use linattn::{Batch, Config, Engine, Model};
+//!
+//! let engine = Engine::new()?;
+//! let model = Model::seeded(&Config::new(64, 4), 7)?; // or Model::load("folder")
+//!
+//! // Two sequences of 100 tokens.
+//! let x = vec![0.5; 2 * 100 * 64];
+//! let y = model.forward(&engine, Batch::new(&x, 2, 100))?;
+//!
+//! // The first sequence again: 99 tokens at once, and then one more.
+//! let mut state = model.new_state()?;
+//! model.advance(&engine, Batch::new(&x[..99 * 64], 1, 99), &mut [&mut state])?;
+//! let last = model.step(&engine, &x[99 * 64..100 * 64], &mut state)?;
+//! assert!((last[0] - y[99 * 64]).abs() < 1e-5);
+//! # Ok::<(), linattn::Error>(())
+//! ```
+//!
+//! For other architectures, compose [`Linear`], [`Norm`] and the [`LinearAttention`] operator, with
+//! weights from [`Tensors`].
+
+mod attention;
+#[cfg(feature = "cli")]
+mod cli;
+pub mod compat;
+mod error;
+mod exec;
+mod files;
+pub mod limits;
+mod model;
+mod nn;
+
+pub use attention::{AttentionState, FeatureMap, Heads, LinearAttention, Mode, Qkv};
+/// The `linattn` program. Not part of the library's interface.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::main as __cli_main;
+pub use error::{Error, Result};
+pub use exec::{Engine, EngineBuilder};
+pub use files::{Loader, Tensors};
+pub use half::{bf16, f16};
+pub use linattn_kernels::Backend;
+pub use model::{Batch, BlockConfig, Config, MlpKind, Model, NormKind, State};
+pub use nn::{Float, Linear, Norm, Placement};

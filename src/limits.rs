@@ -1,0 +1,38 @@
+//! The largest sizes that are accepted. Larger ones give [`Error::Limit`] before any allocation.
+//!
+//! Later releases may raise these, but do not lower them.
+
+use crate::{Error, Result};
+
+/// `d_model`, `d_ff`, and the widths of a [`Linear`](crate::Linear).
+pub const MAX_WIDTH: usize = 1 << 18;
+/// Layers in a model.
+pub const MAX_LAYERS: usize = 4096;
+/// Weights in a model.
+pub const MAX_WEIGHTS: u64 = 1 << 34;
+/// Floats in one sequence's attention state, `heads × K × V` with V rounded up to 16.
+pub const MAX_STATE_FLOATS: usize = 1 << 28;
+/// Sequences in a batch, and streams in a state file.
+pub const MAX_SEQUENCES: usize = 1 << 24;
+/// Tokens in a chunk.
+pub const MAX_CHUNK_SIZE: usize = 1024;
+/// Tokens in a block.
+pub const MAX_BLOCK_SIZE: usize = 1 << 16;
+/// Threads in an engine's own pool.
+pub const MAX_THREADS: usize = 1024;
+/// Bytes in a config file.
+pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
+/// Bytes in the header of a safetensors file.
+pub const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(crate) fn at_most(what: &'static str, value: u64, limit: u64) -> Result<()> {
+    if value > limit { Err(Error::Limit { what, value, limit }) } else { Ok(()) }
+}
+
+/// Accepts `1..=limit`.
+pub(crate) fn positive(what: &'static str, value: usize, limit: usize) -> Result<()> {
+    if value == 0 {
+        return Err(Error::invalid(format!("{what} must be at least 1")));
+    }
+    at_most(what, value as u64, limit as u64)
+}

@@ -1,0 +1,81 @@
+use std::ops::Range;
+
+use crate::{
+    Error, Result,
+    attention::Offsets,
+    error::{check_len, whole_rows},
+    limits,
+};
+
+/// Sequences of tokens for a [`Model`](crate::Model). The output has the same layout.
+///
+/// It is checked against the model when it is used.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Batch<'a> {
+    pub(crate) x: &'a [f32],
+    pub(crate) sequences: usize,
+    /// Where each sequence lies, with its padding.
+    pub(crate) offsets: Offsets<'a>,
+    lengths: Option<&'a [usize]>,
+}
+
+impl<'a> Batch<'a> {
+    /// Sequences of equal length: `x` is `[sequences, tokens, d_model]`.
+    pub fn new(x: &'a [f32], sequences: usize, tokens: usize) -> Self {
+        Self { x, sequences, offsets: Offsets::Even(tokens), lengths: None }
+    }
+
+    /// Sequences padded at the end: `x` is `[lengths.len(), tokens, d_model]`. The padding is never
+    /// read, and comes out as zeros.
+    pub fn padded(x: &'a [f32], lengths: &'a [usize], tokens: usize) -> Self {
+        Self { lengths: Some(lengths), ..Self::new(x, lengths.len(), tokens) }
+    }
+
+    /// Sequences that lie end to end: `x` is `[tokens, d_model]`, and `cu_seqlens` has offsets from
+    /// 0 to `tokens`.
+    pub fn packed(x: &'a [f32], cu_seqlens: &'a [usize]) -> Self {
+        Self { x, sequences: cu_seqlens.len().saturating_sub(1), offsets: Offsets::Listed(cu_seqlens), lengths: None }
+    }
+
+    pub(crate) fn check(&self, width: usize) -> Result<()> {
+        match self.offsets {
+            Offsets::Listed(offsets) => Offsets::check(offsets, whole_rows("the input", self.x.len(), width)?),
+            Offsets::Even(tokens) => {
+                limits::at_most("the batch size", self.sequences as u64, limits::MAX_SEQUENCES as u64)?;
+                check_len("the input", self.x.len(), &[self.sequences, tokens, width])?;
+                match self.lengths.into_iter().flatten().enumerate().find(|&(_, &length)| length > tokens) {
+                    Some((i, length)) => {
+                        Err(Error::invalid(format!("length {length} of sequence {i} exceeds the {tokens} tokens")))
+                    }
+                    None => Ok(()),
+                }
+            }
+        }
+    }
+
+    /// The rows of one sequence, without its padding.
+    pub(crate) fn real_rows(&self, sequence: usize) -> Range<usize> {
+        let rows = self.offsets.rows(sequence..sequence + 1);
+        self.lengths.map_or(rows.clone(), |lengths| rows.start..rows.start + lengths[sequence])
+    }
+
+    /// The number of real tokens.
+    pub(crate) fn tokens(&self) -> usize {
+        self.lengths.map_or(self.offsets.rows(0..self.sequences).len(), |lengths| lengths.iter().sum())
+    }
+
+    /// A run of the sequences, whose tokens are `width` wide.
+    pub(crate) fn slice(&self, range: Range<usize>, width: usize) -> Self {
+        let rows = self.offsets.rows(range.clone());
+        Self {
+            x: &self.x[rows.start * width..rows.end * width],
+            sequences: range.len(),
+            offsets: match self.offsets {
+                Offsets::Listed(offsets) => Offsets::Listed(&offsets[range.start..=range.end]),
+                even => even,
+            },
+            lengths: self.lengths.map(|lengths| &lengths[range]),
+        }
+    }
+}
