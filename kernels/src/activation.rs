@@ -53,7 +53,7 @@ macro_rules! specialize {
     (@ $activation:expr, $constant:ident, $body:expr, $($variant:ident)*) => {
         match $activation {$(
             $crate::Activation::$variant => {
-                let $constant = $crate::Activation::$variant;
+                const $constant: $crate::Activation = $crate::Activation::$variant;
                 $body
             }
         )*}
@@ -104,7 +104,7 @@ impl Kernels {
     /// `x = activation(x)`.
     pub fn activate(self, activation: Activation, mut x: MatMut<'_>) {
         if activation != Activation::Identity {
-            dispatch!(self, |s| specialize!(activation, |f| map_rows(s, f, x.reborrow(), None)));
+            dispatch!(self, |s| specialize!(activation, |F| map_rows(s, F, x.reborrow(), None)));
         }
     }
 

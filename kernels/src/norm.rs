@@ -95,22 +95,25 @@ fn norm_row<S: Simd>(s: S, params: NormParams<'_>, x: Option<&[f32]>, out: &mut 
     }
     let factor = s.splat(if spread == 0.0 { 0.0 } else { 1.0 / spread.sqrt() });
 
+    // Slices of one known length leave no bounds checks in the loop.
     let cols = out.len();
-    let whole = cols / S::LANES * S::LANES;
+    let (x, gain, bias) = (x.map(|x| &x[..cols]), &params.gain[..cols], params.bias.map(|bias| &bias[..cols]));
     macro_rules! write_vector {
         ($at:expr, $load:ident, $store:ident) => {
             let unit = s.mul(centering.apply(s, s.$load(&x.unwrap_or(out)[$at..])), factor);
-            let bias = match params.bias {
+            let bias = match bias {
                 Some(bias) => s.$load(&bias[$at..]),
                 None => s.zero(),
             };
-            s.$store(&mut out[$at..], s.mul_add(unit, s.$load(&params.gain[$at..]), bias));
+            s.$store(&mut out[$at..], s.mul_add(unit, s.$load(&gain[$at..]), bias));
         };
     }
-    for vector in 0..cols / S::LANES {
-        write_vector!(vector * S::LANES, load, store);
+    let mut at = 0;
+    while at < cols && cols - at >= S::LANES {
+        write_vector!(at, load, store);
+        at += S::LANES;
     }
-    if whole < cols {
-        write_vector!(whole, load_short, store_short);
+    if at < cols {
+        write_vector!(at, load_short, store_short);
     }
 }

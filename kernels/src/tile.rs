@@ -11,32 +11,20 @@ use crate::{
 /// `R` rows of `N` vectors.
 pub(crate) type Tile<S, const R: usize, const N: usize> = [[<S as Simd>::V; N]; R];
 
-/// The left operand of a product, read one value at a time.
-#[derive(Clone, Copy)]
-pub(crate) struct Left<'a> {
-    // Invariant: `row * row_step + d * depth_step` is inside `data` for `row < rows`, `d < depth`.
-    data: &'a [f32],
-    rows: usize,
-    depth: usize,
-    row_step: usize,
-    depth_step: usize,
+/// `for $i in 0..$count`, for a constant count up to 8, always unrolled. A tile stays in registers
+/// only if every index into it is a constant, and the compiler gives up on long loop bodies.
+macro_rules! unrolled {
+    ($i:ident < $count:ident => $body:block) => {
+        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $i:ident, $count:ident, $body:block, $($value:literal)*) => {$(
+        if const { $value < $count } {
+            let $i: usize = $value % $count;
+            $body
+        }
+    )*};
 }
-
-impl<'a> Left<'a> {
-    /// A `[rows, depth]` matrix.
-    #[inline(always)]
-    pub fn new(matrix: MatRef<'a>) -> Self {
-        let (data, stride) = matrix.raw();
-        Self { data, rows: matrix.rows(), depth: matrix.cols(), row_step: stride, depth_step: 1 }
-    }
-
-    /// The transpose of a `[depth, rows]` matrix.
-    #[inline(always)]
-    pub fn transposed(matrix: MatRef<'a>) -> Self {
-        let (data, stride) = matrix.raw();
-        Self { data, rows: matrix.cols(), depth: matrix.rows(), row_step: 1, depth_step: stride }
-    }
-}
+pub(crate) use unrolled;
 
 /// The right operand of a product: `[panel][depth][PANEL]`, with panels `stride` apart.
 #[derive(Clone, Copy)]
@@ -68,15 +56,14 @@ impl Panels<'_> {
 /// Steps of depth per prefetched line. See [`Product::add_to`].
 pub(crate) const STEPS_PER_LINE: usize = 4;
 
-/// `left · right` over the first `depth` steps.
+/// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
-    pub left: Left<'a>,
+pub(crate) struct Product<'a, const TRANSPOSED: bool = false> {
+    pub left: MatRef<'a>,
     pub right: Panels<'a>,
-    pub depth: usize,
 }
 
-impl Product<'_> {
+impl<const TRANSPOSED: bool> Product<'_, TRANSPOSED> {
     /// Adds the tile of the product at (`row`, `col`) to `sums`.
     ///
     /// Calls `between` after every [`STEPS_PER_LINE`] steps: prefetches issued there hide behind
@@ -89,12 +76,14 @@ impl Product<'_> {
         (row, col): (usize, usize),
         mut between: impl FnMut(),
     ) {
-        let Self { left, right, depth } = self;
-        assert!(row + R <= left.rows && depth <= left.depth);
+        let (Self { left, right }, (data, stride)) = (self, self.left.raw());
+        let (rows, depth) = if TRANSPOSED { (left.cols(), left.rows()) } else { (left.rows(), left.cols()) };
+        let (row_step, depth_step) = if TRANSPOSED { (1, stride) } else { (stride, 1) };
+        assert!(row + R <= rows);
         let last_vector = panel_offset::<S>(right.stride, col, N - 1);
         assert!(last_vector + depth * PANEL + S::LANES <= right.data.len() + PANEL && right.stride >= PANEL);
 
-        let mut a = left.data.as_ptr().wrapping_add(row * left.row_step);
+        let mut a = data.as_ptr().wrapping_add(row * row_step);
         let mut b = right.data.as_ptr().wrapping_add(panel_offset::<S>(right.stride, col, 0));
         macro_rules! step {
             () => {
@@ -105,13 +94,13 @@ impl Product<'_> {
                     *operand = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
                 }
                 for (r, sums) in sums.iter_mut().enumerate() {
-                    // SAFETY: the first assertion keeps row and step within `Left`'s invariant.
-                    let factor = s.splat(unsafe { *a.add(r * left.row_step) });
+                    // SAFETY: the first assertion and `depth` keep this inside the matrix `left`.
+                    let factor = s.splat(unsafe { *a.add(r * row_step) });
                     for (sum, &operand) in sums.iter_mut().zip(&operands) {
                         *sum = s.mul_add(factor, operand, *sum);
                     }
                 }
-                a = a.wrapping_add(left.depth_step);
+                a = a.wrapping_add(depth_step);
                 b = b.wrapping_add(PANEL);
             };
         }
@@ -143,7 +132,7 @@ pub(crate) fn for_each_tile<S: Simd>(s: S, rows: usize, cols: usize, job: &mut i
         tiles::<S, 1, 8>(s, 0, rows, col, job);
         col += 8 * S::LANES;
     }
-    while col < cols {
+    while rows > 0 && col < cols {
         col += match (cols - col).div_ceil(S::LANES) {
             4.. if const { S::TILE_VECTORS >= 4 } => strip::<S, 4>(s, rows, col, job),
             2.. => strip::<S, 2>(s, rows, col, job),
@@ -155,36 +144,44 @@ pub(crate) fn for_each_tile<S: Simd>(s: S, rows: usize, cols: usize, job: &mut i
 /// Covers one strip, and returns its width.
 #[inline(always)]
 fn strip<S: Simd, const N: usize>(s: S, rows: usize, col: usize, job: &mut impl TileJob) -> usize {
-    let mut row = 0;
-    if const { S::TILE_ROWS >= 6 } {
-        // Two tiles of four rows run faster than one of six and one of two.
-        let end = if rows % 6 == 2 { rows.saturating_sub(6) } else { rows };
-        row = tiles::<S, 6, N>(s, row, end, col, job);
+    // Heights differ by at most one: a short last tile would wait on its few sums.
+    let count = rows.div_ceil(S::TILE_ROWS);
+    let height = rows.div_ceil(count);
+    let tall = rows - count * (height - 1);
+    for (height, first, count) in [(height, 0, tall), (height - 1, tall * height, count - tall)] {
+        match height {
+            _ if count == 0 => {}
+            6 if const { S::TILE_ROWS >= 6 } => tiles::<S, 6, N>(s, first, count, col, job),
+            5 if const { S::TILE_ROWS >= 5 } => tiles::<S, 5, N>(s, first, count, col, job),
+            4 => tiles::<S, 4, N>(s, first, count, col, job),
+            3 => tiles::<S, 3, N>(s, first, count, col, job),
+            2 => tiles::<S, 2, N>(s, first, count, col, job),
+            _ => tiles::<S, 1, N>(s, first, count, col, job),
+        }
     }
-    row = tiles::<S, 4, N>(s, row, rows, col, job);
-    row = tiles::<S, 2, N>(s, row, rows, col, job);
-    tiles::<S, 1, N>(s, row, rows, col, job);
     N * S::LANES
 }
 
-/// Runs as many whole tiles as fit in `start..end`, and returns the first row left over.
+/// Runs `count` tiles down from the row `first`.
 #[inline(always)]
 fn tiles<S: Simd, const R: usize, const N: usize>(
     s: S,
-    start: usize,
-    end: usize,
+    first: usize,
+    count: usize,
     col: usize,
     job: &mut impl TileJob,
-) -> usize {
-    let count = (end - start) / R;
-    if count > 0 {
-        vectorize!(s, {
-            for i in 0..count {
-                job.tile::<S, R, N>(s, start + i * R, col);
-            }
-        });
-    }
-    start + count * R
+) {
+    vectorize!(s, {
+        for i in 0..count {
+            job.tile::<S, R, N>(s, first + i * R, col);
+        }
+    });
+}
+
+/// About how many tiles cover `rows` × `cols`.
+#[inline(always)]
+pub(crate) fn tile_count<S: Simd>(rows: usize, cols: usize) -> usize {
+    rows.div_ceil(S::TILE_ROWS) * cols.div_ceil(S::TILE_VECTORS * S::LANES)
 }
 
 /// The first `N` vectors of `from`, of which the last may be short.

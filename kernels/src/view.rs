@@ -144,6 +144,12 @@ impl<'a> MatMut<'a> {
         (Self { cols: at, ..self }, Self { first: self.first.wrapping_add(at), cols: self.cols - at, ..self })
     }
 
+    /// The distance between rows.
+    #[inline(always)]
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// Where a value is or would be, for prefetching.
     #[inline(always)]
     pub(crate) fn address(&self, row: usize, col: usize) -> *const f32 {

@@ -112,6 +112,10 @@ impl HeadLayout {
         self.query_heads.max(self.value_heads)
     }
 
+    pub fn queries_per_state(self) -> usize {
+        self.output_heads() / self.value_heads
+    }
+
     pub fn state_dims(self) -> [usize; 3] {
         [self.value_heads, self.shape.key_dim, self.shape.value_dim]
     }

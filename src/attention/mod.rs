@@ -1,5 +1,6 @@
 //! The linear attention operator on q, k and v.
 
+mod head;
 mod inputs;
 mod schedule;
 mod state;

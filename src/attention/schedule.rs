@@ -1,20 +1,26 @@
-//! Divides the operator among threads: by sequences, then heads, then value columns.
+//! Divides the operator among threads: by sequences, then by heads, and only then within a head.
 //!
 //! No sum is ever divided, and chunks count from the start of a sequence, so the division does
 //! not change a bit of the result.
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, Keys, MatMut, MatRef, PANEL, Rule, StateMut, StateRef, StateShape, scratch_len};
+use linattn_kernels::{HeadsMut, Keys, MatMut, MatRef, Rule, StateShape};
 
-use super::{AttentionState, LinearAttention, Mode, Operands};
+use super::{
+    AttentionState, LinearAttention, Mode, Operands,
+    head::{Head, Sums},
+};
 use crate::exec::{Exec, MIN_TASK_FLOPS, Scratch};
 
 /// Without scores to compute, a larger chunk costs nothing.
 const BIDIRECTIONAL_CHUNK: usize = 64;
 
 /// Spare tasks even out sequences of unequal length and cores of unequal speed.
-const TASKS_PER_THREAD: usize = 8;
+const TASKS_PER_THREAD: usize = 4;
+
+/// Heads take turns on this many tokens, so that each page of the input is visited once.
+const WINDOW_TOKENS: usize = 64;
 
 impl LinearAttention {
     /// A sequence that is cut at multiples of this gives the same bits as a whole one.
@@ -53,29 +59,6 @@ struct Plan<'a> {
     flops_per_thread: usize,
 }
 
-/// A run of a state's panels.
-struct Sums<'a> {
-    sums: &'a mut [f32],
-    residues: &'a mut [f32],
-    tokens: u64,
-}
-
-impl<'a> Sums<'a> {
-    fn split(self, at: usize) -> (Self, Self) {
-        let ((sums, later_sums), (residues, later_residues)) =
-            (self.sums.split_at_mut(at), self.residues.split_at_mut(at));
-        (Self { sums, residues, ..self }, Self { sums: later_sums, residues: later_residues, ..self })
-    }
-
-    fn reborrow(&mut self) -> Sums<'_> {
-        Sums { sums: self.sums, residues: self.residues, tokens: self.tokens }
-    }
-
-    fn with_shape(self, shape: StateShape) -> StateMut<'a> {
-        StateMut { shape, sums: self.sums, residues: self.residues, tokens: self.tokens }
-    }
-}
-
 impl Plan<'_> {
     /// How many tasks `flops` of the work should become.
     fn tasks(&self, flops: usize) -> usize {
@@ -108,39 +91,29 @@ impl Plan<'_> {
     }
 
     fn sequence(&self, sequence: usize, mut state: Option<&mut AttentionState>, out: HeadsMut<'_>) {
-        let Operands { layout, .. } = self.operands;
-        let StateShape { key_dim, value_dim } = layout.shape;
-        let q = self.operands.q.slice_rows(self.operands.query_offsets.rows(sequence..sequence + 1));
-        let keys = Keys { k: self.operands.k, v: self.operands.v, mask: self.operands.key_mask };
-        let keys = keys.slice(self.operands.key_offsets.rows(sequence..sequence + 1));
+        let Operands { q, k, v, key_mask, layout, query_offsets, key_offsets, .. } = self.operands;
+        let q = q.slice_rows(query_offsets.rows(sequence..sequence + 1));
+        let keys = Keys { k, v, mask: key_mask }.slice(key_offsets.rows(sequence..sequence + 1));
 
         let flops = self.operands.flops(sequence..sequence + 1);
         // Dividing a head repeats work, so it is done only to occupy threads that would be idle.
-        let threads = (flops / layout.value_heads + self.flops_per_thread / 2) / self.flops_per_thread;
-        let head_exec = Exec { threads: threads.max(1), ..self.exec };
-        let queries_per_state = layout.output_heads() / layout.value_heads;
-        let sums = state.as_mut().map(|state| Sums {
-            sums: &mut state.sums,
-            residues: &mut state.residues,
-            tokens: state.tokens,
-        });
+        let threads = ((flops / layout.value_heads + self.flops_per_thread / 2) / self.flops_per_thread).max(1);
+        let parts = if threads > 1 { layout.value_heads } else { self.tasks(flops) };
 
+        let sums = state.as_deref_mut().map(Sums::of);
         let cut = |(sums, out), heads: usize| {
-            let (front_sums, back_sums) =
-                Option::map(sums, |sums: Sums<'_>| sums.split(heads * layout.shape.head_len())).unzip();
-            let (front, back) = HeadsMut::split_heads(out, heads * queries_per_state);
-            ((front_sums, front), (back_sums, back))
+            let sums = Option::map(sums, |sums: Sums<'_>| sums.split(heads * layout.shape.head_len())).unzip();
+            let out = HeadsMut::split_heads(out, heads * layout.queries_per_state());
+            ((sums.0, out.0), (sums.1, out.1))
         };
-        self.exec.split((0..layout.value_heads, 1), self.tasks(flops), (sums, out), &cut, &|_, heads, mut rest| {
-            for head in heads {
-                let (sums, out);
-                ((sums, out), rest) = cut(rest, 1);
-                let key_head = head / (layout.value_heads / layout.key_heads);
-                let columns = |index: usize, width: usize| index * width..(index + 1) * width;
-                let (k, v) =
-                    (keys.k.slice_cols(columns(key_head, key_dim)), keys.v.slice_cols(columns(head, value_dim)));
-                let q = q.slice_cols(columns(key_head, queries_per_state * key_dim));
-                self.head(head_exec, q, Keys { k, v, ..keys }, sums, out);
+        self.exec.split((0..layout.value_heads, 1), parts, (sums, out), &cut, &|exec, heads, (sums, out)| {
+            let exec = Exec { threads, ..exec };
+            match sums {
+                Some(sums) => self.heads(exec, heads, (q, keys), sums, out),
+                None => {
+                    let mut scratch = Scratch::new(2 * heads.len() * layout.shape.head_len());
+                    self.heads(exec, heads, (q, keys), Sums::zeros(&mut scratch, keys.k.rows()), out);
+                }
             }
         });
         if let Some(state) = state {
@@ -148,50 +121,40 @@ impl Plan<'_> {
         }
     }
 
-    /// One head of state. Without `sums` it starts from zero, in scratch memory.
-    fn head(&self, exec: Exec, q: MatRef<'_>, keys: Keys<'_>, sums: Option<Sums<'_>>, out: HeadsMut<'_>) {
-        let (shape, rule) = (self.operands.layout.shape, self.rule);
-        let Some(mut sums) = sums else {
-            let mut scratch = Scratch::new(2 * shape.head_len());
-            let (sums, residues) = scratch.split_at_mut(shape.head_len());
-            sums.fill(0.0);
-            if StateShape::is_compensated(keys.k.rows() as u64) {
-                residues.fill(0.0);
-            }
-            return self.head(exec, q, keys, Some(Sums { sums, residues, tokens: 0 }), out);
+    /// A run of one sequence's value heads. `sums` and `out` are theirs alone.
+    fn heads(
+        &self,
+        exec: Exec,
+        heads: Range<usize>,
+        (q, keys): (MatRef<'_>, Keys<'_>),
+        mut sums: Sums<'_>,
+        mut out: HeadsMut<'_>,
+    ) {
+        let (layout, rule) = (self.operands.layout, self.rule);
+        let (shape @ StateShape { key_dim, value_dim }, group) = (layout.shape, layout.queries_per_state());
+        let window = if heads.len() > 1 { WINDOW_TOKENS.next_multiple_of(rule.chunk) } else { usize::MAX };
+        let turns = |tokens: usize| {
+            let windows = (0..tokens).step_by(window).map(move |start| start..start + window.min(tokens - start));
+            windows.flat_map(|rows| (0..heads.len()).map(move |index| (index, rows.clone())))
         };
-        let scratch = |shape, tokens: usize| Scratch::new(scratch_len(shape, rule.chunk.min(tokens)));
-        let floats = |columns: usize| columns / PANEL * shape.panel_len();
-        let strip = |columns: Range<usize>| {
-            (StateShape { value_dim: columns.len(), ..shape }, Keys { v: keys.v.slice_cols(columns), ..keys })
+        let columns = |index: usize, width: usize| index * width..(index + 1) * width;
+        let key_head = |index: usize| (heads.start + index) / (layout.value_heads / layout.key_heads);
+        let q_of = |index, rows| q.slice_cols(columns(key_head(index), group * key_dim)).slice_rows(rows);
+        let keys_of = |index, rows| {
+            let (k, v) = (columns(key_head(index), key_dim), columns(heads.start + index, value_dim));
+            Keys { k: keys.k.slice_cols(k), v: keys.v.slice_cols(v), ..keys }.slice(rows)
         };
-        let columns = (0..shape.value_dim, PANEL);
 
+        let head = Head { exec, rule, shape };
         if self.bidirectional {
-            exec.split(
-                columns,
-                exec.threads,
-                sums.reborrow(),
-                &|sums, columns| sums.split(floats(columns)),
-                &|_, columns, sums| {
-                    let (shape, keys) = strip(columns);
-                    exec.kernels.update(rule, keys, sums.with_shape(shape), &mut scratch(shape, keys.k.rows()));
-                },
-            );
-            let state = StateRef { shape, sums: sums.sums };
-            exec.split((0..q.rows(), rule.chunk), exec.threads, out, &HeadsMut::split_tokens, &|_, rows, out| {
-                exec.kernels.query(rule, q.slice_rows(rows), state, out, &mut scratch(shape, q.rows()));
-            });
-        } else {
-            let cut = |(sums, out), columns| {
-                let ((front_sums, back_sums), (front, back)) =
-                    (Sums::split(sums, floats(columns)), HeadsMut::split_width(out, columns));
-                ((front_sums, front), (back_sums, back))
-            };
-            exec.split(columns, exec.threads, (sums, out), &cut, &|_, columns, (sums, out)| {
-                let (shape, keys) = strip(columns);
-                exec.kernels.scan(rule, q, keys, sums.with_shape(shape), out, &mut scratch(shape, q.rows()));
-            });
+            for (index, rows) in turns(keys.k.rows()) {
+                head.update(keys_of(index, rows.clone()), sums.head(shape, index, rows.start));
+            }
+        }
+        for (index, rows) in turns(q.rows()) {
+            let out = out.slice_tokens(rows.clone()).split_heads(index * group).1.split_heads(group).0;
+            let (q, sums) = (q_of(index, rows.clone()), sums.head(shape, index, rows.start));
+            if self.bidirectional { head.query(q, &sums, out) } else { head.scan(q, keys_of(index, rows), sums, out) }
         }
     }
 }

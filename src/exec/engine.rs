@@ -10,7 +10,7 @@ use crate::{Backend, Error, Result, limits};
 const DEFAULT_CHUNK_SIZE: usize = 16;
 
 /// Enough rows to hide fetching the weights, and few enough to stay in the second-level cache.
-const DEFAULT_BLOCK_SIZE: usize = 192;
+const DEFAULT_BLOCK_SIZE: usize = 96;
 
 /// The least work that is worth waking a pool for: about 100 µs.
 const MIN_POOL_FLOPS: usize = 12_000_000;

@@ -9,53 +9,37 @@
 //! Scores have a column per query, so the normalisers are sums of whole vectors. The scores of
 //! keys that a query cannot see are never used, so a NaN reaches no earlier token.
 
-use super::{Rule, Stage, StateMut, StateRef, normalizer, recurrent::store_scaled};
+use super::{Lookahead, Rule, Stage, StateMut, StateRef, Upcoming, normalizer, recurrent::store_scaled};
 use crate::{
-    HeadsMut, MatMut, MatRef, PANEL, padded,
+    MatMut, MatRef, PANEL, padded,
     simd::{Simd, transpose},
-    tile::{Left, Panels, Product, TileJob, for_each_tile, panel_offset, store_row},
+    tile::{Panels, Product, TileJob, for_each_tile, panel_offset, store_row, tile_count, unrolled},
 };
-
-/// Answers every head's queries, and then adds the chunk to the state.
-#[inline(always)]
-pub(super) fn scan<S: Simd>(
-    s: S,
-    rule: Rule,
-    q: MatRef<'_>,
-    stage: &mut Stage<'_>,
-    state: &mut StateMut<'_>,
-    mut out: HeadsMut<'_>,
-) {
-    for head in 0..out.shape()[1] {
-        stage.load_queries(s, rule.feature_map, q, head);
-        query(s, rule, stage, true, state.as_ref(), out.head(head));
-    }
-    update(s, stage, state);
-}
 
 /// Adds the staged keys and values to the state.
 #[inline(always)]
-pub(super) fn update<S: Simd>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>) {
+pub(super) fn update<S: Simd>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>, upcoming: [Upcoming; 2]) {
     let (shape, tokens) = (stage.shape, stage.tokens);
     state.add_keys(s, stage.key_rows());
     let keys = MatRef::strided(stage.keys, tokens, shape.key_dim, padded(shape.key_dim));
-    let product = Product { left: Left::transposed(keys), right: stage.value_panels(), depth: tokens };
-    for_each_tile(s, shape.key_dim, shape.value_dim, &mut Carry { product, state });
+    let product = Product { left: keys, right: stage.value_panels() };
+    let lookahead = Lookahead::new(upcoming, tile_count::<S>(shape.key_dim, shape.value_dim));
+    for_each_tile(s, shape.key_dim, shape.value_dim, &mut Carry { product, state, lookahead });
 }
 
-/// Answers the staged queries from the state and, if `causal`, from the staged keys.
+/// Answers the staged queries from the state and from any staged keys.
 #[inline(always)]
 pub(super) fn query<S: Simd>(
     s: S,
     rule: Rule,
     stage: &mut Stage<'_>,
-    causal: bool,
     state: StateRef<'_>,
     out: MatMut<'_>,
+    upcoming: [Upcoming; 2],
 ) {
     let (shape, tokens) = (stage.shape, stage.tokens);
-    let keys = if causal { tokens } else { 0 };
-    if causal || rule.eps.is_some() {
+    let keys = if stage.has_keys { tokens } else { 0 };
+    if stage.has_keys || rule.eps.is_some() {
         score(s, stage, keys, state.key_sum());
     }
     let stride = padded(tokens);
@@ -70,9 +54,10 @@ pub(super) fn query<S: Simd>(
         scores: MatRef::strided(scores, keys, tokens, stride),
         values: Panels { data: stage.values, stride: tokens * PANEL },
         strict: rule.strict,
-        from_state: Product { left: Left::new(queries), right: state.matrix(), depth: shape.key_dim },
+        from_state: Product { left: queries, right: state.matrix() },
         factors,
         out,
+        lookahead: Lookahead::new(upcoming, tile_count::<S>(tokens, shape.value_dim)),
     };
     for_each_tile(s, tokens, shape.value_dim, &mut job);
 }
@@ -100,9 +85,9 @@ fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize, key_sum: &[f32]) {
     }
 
     stage.keys[keys * key_width..][..key_width].copy_from_slice(key_sum);
-    let left = Left::new(MatRef::strided(stage.keys, keys + 1, key_dim, key_width));
+    let left = MatRef::strided(stage.keys, keys + 1, key_dim, key_width);
     let mut job = Scores {
-        product: Product { left, right: Panels { data: stage.queries_by_channel, stride: panel_len }, depth: key_dim },
+        product: Product { left, right: Panels { data: stage.queries_by_channel, stride: panel_len } },
         out: MatMut::strided(stage.scores, keys + 1, queries, padded(tokens)),
     };
     for_each_tile(s, keys + 1, queries, &mut job);
@@ -149,17 +134,19 @@ struct Output<'a> {
     from_state: Product<'a>,
     factors: &'a [f32],
     out: MatMut<'a>,
+    lookahead: Lookahead,
 }
 
 impl TileJob for Output<'_> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        self.lookahead.advance(s);
         // The chunk's own small terms come first, so that the state's large ones round them once.
         let mut sums = [[s.zero(); N]; R];
         if self.scores.rows() > 0 {
-            let earlier = Product { left: Left::transposed(self.scores), right: self.values, depth: row };
+            let earlier = Product::<true> { left: self.scores.slice_rows(0..row), right: self.values };
             earlier.add_to(s, &mut sums, (row, col), || {});
-            for key in 0..R {
+            unrolled!(key < R => {
                 let values = self.values.load::<S, N>(s, row + key, col);
                 let scores = &self.scores.row(row + key)[row..row + R];
                 for query in 0..R {
@@ -169,31 +156,34 @@ impl TileJob for Output<'_> {
                         }
                     }
                 }
-            }
+            });
         }
         self.from_state.add_to(s, &mut sums, (row, col), || {});
         let factors = &self.factors[row..row + R];
-        for (r, sums) in sums.into_iter().enumerate() {
-            store_scaled(s, &mut self.out.row(row + r)[col..], sums, factors[r]);
-        }
+        unrolled!(r < R => {
+            store_scaled(s, &mut self.out.row(row + r)[col..], sums[r], factors[r]);
+        });
     }
 }
 
 struct Carry<'a, 'state> {
-    product: Product<'a>,
+    product: Product<'a, true>,
     state: &'a mut StateMut<'state>,
+    lookahead: Lookahead,
 }
 
 impl TileJob for Carry<'_, '_> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
+        self.lookahead.advance(s);
         let mut terms = [[s.zero(); N]; R];
         self.product.add_to(s, &mut terms, (row, col), || {});
-        let (stride, compensate) = (self.state.shape.panel_len(), self.state.compensates());
-        for (r, terms) in terms.into_iter().enumerate() {
-            for (n, term) in terms.into_iter().enumerate() {
-                self.state.add(s, compensate, panel_offset::<S>(stride, col, n) + (row + r) * PANEL, term);
+        unrolled!(n < N => {
+            let mut column = [s.zero(); R];
+            for r in 0..R {
+                column[r] = terms[r][n];
             }
-        }
+            self.state.add(s, panel_offset::<S>(self.state.shape.panel_len(), col, n) + row * PANEL, column);
+        });
     }
 }

@@ -4,12 +4,14 @@
 //! `recurrent`, and a longer one the small matrix products in `chunked`.
 
 mod chunked;
+mod lookahead;
 mod recurrent;
 mod stage;
 mod state;
 
 use std::ops::Range;
 
+use lookahead::{Lookahead, Upcoming};
 use stage::Stage;
 pub use stage::scratch_len;
 pub use state::{StateMut, StateRef, StateShape};
@@ -48,6 +50,12 @@ impl Keys<'_> {
         Self { k: self.k.slice_rows(tokens.clone()), v: self.v.slice_rows(tokens), mask }
     }
 
+    /// The chunk that follows `tokens`.
+    #[inline(always)]
+    fn after(self, tokens: &Range<usize>) -> [Upcoming; 2] {
+        [self.k, self.v].map(|matrix| Upcoming::input(matrix, tokens.end, tokens.len()))
+    }
+
     fn assert_fit(self, state: &StateMut<'_>) {
         let (shape, tokens) = (state.shape, self.k.rows());
         assert!(self.k.cols() == shape.key_dim && self.v.cols() == shape.value_dim && self.v.rows() == tokens);
@@ -74,6 +82,28 @@ fn normalizer<S: Simd>(s: S, dot: S::V, eps: f32) -> S::V {
     s.select_lt(s.abs(total), s.splat(f32::MIN_POSITIVE), s.zero(), s.div(s.splat(1.0), total))
 }
 
+/// Answers `tokens` of every head from the state and from any staged keys.
+#[inline(always)]
+fn query_chunk<S: Simd>(
+    s: S,
+    rule: Rule,
+    q: MatRef<'_>,
+    tokens: Range<usize>,
+    stage: &mut Stage<'_>,
+    state: StateRef<'_>,
+    out: &mut HeadsMut<'_>,
+) {
+    let key_dim = state.shape.key_dim;
+    for head in 0..out.shape()[1] {
+        stage.load_queries(s, rule.feature_map, q.slice_rows(tokens.clone()), head);
+        let upcoming = [
+            Upcoming::input(q.slice_cols(head * key_dim..(head + 1) * key_dim), tokens.end, tokens.len()),
+            Upcoming::output(out.head(head), tokens.end, tokens.len()),
+        ];
+        chunked::query(s, rule, stage, state, out.slice_tokens(tokens.clone()).head(head), upcoming);
+    }
+}
+
 impl Kernels {
     /// Adds `keys` to `state`. `scratch` has [`scratch_len`] floats, here and below.
     pub fn update(self, rule: Rule, keys: Keys<'_>, mut state: StateMut<'_>, scratch: &mut [f32]) {
@@ -85,7 +115,7 @@ impl Kernels {
                 if tokens.len() == 1 {
                     recurrent::update(s, &stage, &mut state);
                 } else {
-                    chunked::update(s, &stage, &mut state);
+                    chunked::update(s, &stage, &mut state, keys.after(&tokens));
                 }
                 state.tokens += tokens.len() as u64;
             }
@@ -99,14 +129,13 @@ impl Kernels {
         dispatch!(self, |s| {
             for tokens in chunks(q.rows(), rule.chunk) {
                 let mut stage = Stage::new(scratch, state.shape, tokens.len());
-                let mut out = out.slice_tokens(tokens.clone());
+                if tokens.len() > 1 {
+                    query_chunk(s, rule, q, tokens, &mut stage, state, &mut out);
+                    continue;
+                }
                 for head in 0..out.shape()[1] {
                     stage.load_queries(s, rule.feature_map, q.slice_rows(tokens.clone()), head);
-                    if tokens.len() == 1 {
-                        recurrent::query(s, rule, &stage, state, out.head(head).row(0));
-                    } else {
-                        chunked::query(s, rule, &mut stage, false, state, out.head(head));
-                    }
+                    recurrent::query(s, rule, &stage, state, out.head(head).row(tokens.start));
                 }
             }
         });
@@ -130,11 +159,12 @@ impl Kernels {
             for tokens in chunks(q.rows(), rule.chunk) {
                 let mut stage = Stage::new(scratch, state.shape, tokens.len());
                 stage.load_keys(s, rule.feature_map, keys.slice(tokens.clone()));
-                let (q, out) = (q.slice_rows(tokens.clone()), out.slice_tokens(tokens.clone()));
                 if tokens.len() == 1 {
+                    let (q, out) = (q.slice_rows(tokens.clone()), out.slice_tokens(tokens.clone()));
                     vectorize!(s, recurrent::scan(s, rule, q, &mut stage, &mut state, out));
                 } else {
-                    vectorize!(s, chunked::scan(s, rule, q, &mut stage, &mut state, out));
+                    query_chunk(s, rule, q, tokens.clone(), &mut stage, state.as_ref(), &mut out);
+                    chunked::update(s, &stage, &mut state, keys.after(&tokens));
                 }
                 state.tokens += tokens.len() as u64;
             }

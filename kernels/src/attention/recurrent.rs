@@ -1,10 +1,10 @@
 //! One token at a time: the rank-1 update, the query, and the two fused in one pass over `S`.
 
-use super::{Rule, Stage, StateMut, StateRef, normalizer};
+use super::{Rule, Stage, StateMut, StateRef, StateShape, normalizer};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     simd::Simd,
-    tile::{Left, Product, TileJob, for_each_tile, panel_offset, store_row},
+    tile::{Product, TileJob, for_each_tile, panel_offset, store_row},
 };
 
 /// `S += φ(k) ⊗ v` and `z += φ(k)`.
@@ -18,9 +18,9 @@ pub(super) fn update<S: Simd>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>)
 #[inline(always)]
 pub(super) fn query<S: Simd>(s: S, rule: Rule, stage: &Stage<'_>, state: StateRef<'_>, out: &mut [f32]) {
     let (key_dim, value_dim) = (state.shape.key_dim, out.len());
-    let left = Left::new(MatRef::strided(stage.queries, 1, key_dim, key_dim));
+    let left = MatRef::strided(stage.queries, 1, key_dim, key_dim);
     let mut job = Query {
-        product: Product { left, right: state.matrix(), depth: key_dim },
+        product: Product { left, right: state.matrix() },
         factor: factor(s, rule, stage, state),
         out: MatMut::strided(out, 1, value_dim, value_dim),
     };
@@ -90,48 +90,63 @@ struct Answer<'a> {
     out: &'a mut [f32],
 }
 
-/// Updates `S` one strip of columns after another and, under `QUERY`, answers from it.
+/// Updates `S` one vector of columns after another and, under `QUERY`, answers from it.
 #[inline(always)]
-fn sweep<S: Simd, const QUERY: bool>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>, mut answer: Answer<'_>) {
-    let (cols, mut col) = (state.shape.value_dim, 0);
-    while col < cols {
-        col += match ((cols - col).div_ceil(S::LANES), state.compensates()) {
-            (4.., false) => strip::<S, 4, QUERY, false>(s, stage, state, &mut answer, col),
-            (4.., true) => strip::<S, 4, QUERY, true>(s, stage, state, &mut answer, col),
-            (2.., false) => strip::<S, 2, QUERY, false>(s, stage, state, &mut answer, col),
-            (2.., true) => strip::<S, 2, QUERY, true>(s, stage, state, &mut answer, col),
-            (_, false) => strip::<S, 1, QUERY, false>(s, stage, state, &mut answer, col),
-            (_, true) => strip::<S, 1, QUERY, true>(s, stage, state, &mut answer, col),
+fn sweep<S: Simd, const QUERY: bool>(s: S, stage: &Stage<'_>, state: &mut StateMut<'_>, answer: Answer<'_>) {
+    // Rows per step, each with a sum of its own to hide the latency of the multiply-add.
+    const ROWS: usize = 4;
+    let StateShape { key_dim, value_dim } = state.shape;
+    let (keys, last_keys) = stage.keys[..key_dim].as_chunks::<ROWS>();
+    let (queries, last_queries) = stage.queries[..key_dim].as_chunks::<ROWS>();
+    let state = &mut StateMut { sums: state.sums, residues: state.residues, ..*state };
+    for col in (0..value_dim.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+        let mut column = Column::<S> {
+            values: stage.value_panels().load::<S, 1>(s, 0, col)[0],
+            at: panel_offset::<S>(state.shape.panel_len(), col, 0),
+            strict: answer.strict,
+            sums: [s.zero(); ROWS],
         };
+        for (keys, queries) in keys.iter().zip(queries) {
+            column.advance::<ROWS, QUERY>(s, state, keys, queries);
+        }
+        for (&key, &query) in last_keys.iter().zip(last_queries) {
+            column.advance::<1, QUERY>(s, state, &[key], &[query]);
+        }
+        if QUERY {
+            let [a, b, c, d] = column.sums;
+            store_scaled(s, &mut answer.out[col..], [s.add(s.add(a, b), s.add(c, d))], answer.factor);
+        }
     }
 }
 
-/// Sweeps `N` vectors of columns, and returns their width.
-#[inline(always)]
-fn strip<S: Simd, const N: usize, const QUERY: bool, const COMPENSATE: bool>(
-    s: S,
-    stage: &Stage<'_>,
-    state: &mut StateMut<'_>,
-    answer: &mut Answer<'_>,
-    col: usize,
-) -> usize {
-    let (key_dim, stride) = (state.shape.key_dim, state.shape.panel_len());
-    let values = stage.value_panels().load::<S, N>(s, 0, col);
-    let mut sums = [s.zero(); N];
-    for (row, (&key, &query)) in stage.keys[..key_dim].iter().zip(&stage.queries[..key_dim]).enumerate() {
-        for n in 0..N {
-            let at = panel_offset::<S>(stride, col, n) + row * PANEL;
-            let before = s.load(&state.sums[at..]);
-            let after = state.add(s, COMPENSATE, at, s.mul(s.splat(key), values[n]));
-            if QUERY {
-                sums[n] = s.mul_add(s.splat(query), if answer.strict { before } else { after }, sums[n]);
-            }
+/// A walk down one vector of columns.
+struct Column<S: Simd> {
+    values: S::V,
+    at: usize,
+    strict: bool,
+    sums: [S::V; 4],
+}
+
+impl<S: Simd> Column<S> {
+    #[inline(always)]
+    fn advance<const R: usize, const QUERY: bool>(
+        &mut self,
+        s: S,
+        state: &mut StateMut<'_>,
+        keys: &[f32; R],
+        queries: &[f32; R],
+    ) {
+        let mut terms = [self.values; R];
+        for r in 0..R {
+            terms[r] = s.mul(s.splat(keys[r]), self.values);
+        }
+        let changes = state.add(s, self.at, terms);
+        self.at += R * PANEL;
+        for r in 0..if QUERY { R } else { 0 } {
+            let [before, after] = changes[r];
+            self.sums[r] = s.mul_add(s.splat(queries[r]), if self.strict { before } else { after }, self.sums[r]);
         }
     }
-    if QUERY {
-        store_scaled(s, &mut answer.out[col..], sums, answer.factor);
-    }
-    N * S::LANES
 }
 
 #[inline(always)]

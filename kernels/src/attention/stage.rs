@@ -13,6 +13,8 @@ use crate::{
 pub(super) struct Stage<'a> {
     pub shape: StateShape,
     pub tokens: usize,
+    /// Whether keys and values have been loaded.
+    pub has_keys: bool,
     /// φ(q): `padded(C)` rows.
     pub queries: &'a mut [f32],
     /// The same transposed, in panels: `[C / PANEL][padded(K)][PANEL]`.
@@ -45,7 +47,7 @@ impl<'a> Stage<'a> {
         let (queries_by_channel, rest) = rest.split_at_mut(lens[1]);
         let (keys, rest) = rest.split_at_mut(lens[2]);
         let (values, rest) = rest.split_at_mut(lens[3]);
-        Self { shape, tokens, queries, queries_by_channel, keys, values, scores: &mut rest[..lens[4]] }
+        Self { shape, tokens, has_keys: false, queries, queries_by_channel, keys, values, scores: &mut rest[..lens[4]] }
     }
 
     /// Loads one head of `q`, which is `[C, heads·K]`.
@@ -57,6 +59,7 @@ impl<'a> Stage<'a> {
 
     #[inline(always)]
     pub fn load_keys<S: Simd>(&mut self, s: S, feature_map: Activation, keys: Keys<'_>) {
+        self.has_keys = true;
         map_rows(s, feature_map, keys.k, self.keys);
         let (key_width, stride) = (padded(self.shape.key_dim), self.tokens * PANEL);
         for token in 0..self.tokens {
@@ -95,17 +98,17 @@ impl<'a> Stage<'a> {
 fn map_rows<S: Simd>(s: S, feature_map: Activation, from: MatRef<'_>, to: &mut [f32]) {
     let (cols, width) = (from.cols(), padded(from.cols()));
     let whole = cols / S::LANES * S::LANES;
-    specialize!(feature_map, |f| vectorize!(s, {
+    specialize!(feature_map, |F| vectorize!(s, {
         for row in 0..from.rows() {
             let (from, from_rest) = from.row(row).split_at(whole);
             let (to, to_rest) = to[row * width..][..width].split_at_mut(whole);
             for (from, to) in from.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {
-                s.store(to, f.apply(s, s.load(from)));
+                s.store(to, F.apply(s, s.load(from)));
             }
             for (i, to) in to_rest.chunks_exact_mut(S::LANES).enumerate() {
                 // φ(0) need not be 0, so the padding is selected after it.
                 let real = &from_rest[from_rest.len().min(i * S::LANES)..];
-                let mapped = f.apply(s, s.load_short(real));
+                let mapped = F.apply(s, s.load_short(real));
                 s.store(to, s.select_lt(s.lane_numbers(), s.splat(real.len() as f32), mapped, s.zero()));
             }
         }

@@ -106,38 +106,46 @@ impl StateMut<'_> {
 
     /// Whether the next update is compensated.
     #[inline(always)]
-    pub(super) fn compensates(&self) -> bool {
+    fn compensates(&self) -> bool {
         self.tokens >= PLAIN_TOKENS
     }
 
-    /// Adds `term` to the vector of sums at `at`, and returns the new sums.
+    /// Adds `terms` to the vectors of sums that start at `at`, one row apart, and returns each
+    /// vector before and after.
     #[inline(always)]
-    pub(super) fn add<S: Simd>(&mut self, s: S, compensate: bool, at: usize, term: S::V) -> S::V {
-        let sums = &mut self.sums[at..at + S::LANES];
-        let before = s.load(sums);
-        let after = if compensate {
-            let residues = &mut self.residues[at..at + S::LANES];
-            let owed = s.add(term, s.load(residues));
-            let after = s.add(before, owed);
-            s.store(residues, s.sub(owed, s.sub(after, before)));
-            after
+    pub(super) fn add<S: Simd, const R: usize>(&mut self, s: S, at: usize, terms: [S::V; R]) -> [[S::V; 2]; R] {
+        let (span, compensate) = (at..at + (R - 1) * PANEL + S::LANES, self.compensates());
+        let sums = &mut self.sums[span.clone()];
+        let mut changes = [[s.zero(); 2]; R];
+        if compensate {
+            let residues = &mut self.residues[span];
+            for r in 0..R {
+                let (before, owed) = (s.load(&sums[r * PANEL..]), s.add(terms[r], s.load(&residues[r * PANEL..])));
+                changes[r] = [before, s.add(before, owed)];
+                s.store(&mut residues[r * PANEL..], s.sub(owed, s.sub(changes[r][1], before)));
+            }
         } else {
-            s.add(before, term)
-        };
-        s.store(sums, after);
-        after
+            for r in 0..R {
+                let before = s.load(&sums[r * PANEL..]);
+                changes[r] = [before, s.add(before, terms[r])];
+            }
+        }
+        for (r, [_, after]) in changes.into_iter().enumerate() {
+            s.store(&mut sums[r * PANEL..], after);
+        }
+        changes
     }
 
     /// Adds the rows of `keys`, each `padded(K)` wide, to the first panel's `z`.
     #[inline(always)]
     pub(super) fn add_keys<S: Simd>(&mut self, s: S, keys: &[f32]) {
-        let (key_dim, compensate) = (self.shape.key_dim, self.compensates());
+        let key_dim = self.shape.key_dim;
         for vector in 0..key_dim.div_ceil(S::LANES) {
             let (col, mut total) = (vector * S::LANES, s.zero());
             for key in keys.chunks_exact(padded(key_dim)) {
                 total = s.add(total, s.load(&key[col..]));
             }
-            self.add(s, compensate, key_dim * PANEL + col, total);
+            self.add(s, key_dim * PANEL + col, [total]);
         }
     }
 

@@ -8,7 +8,7 @@ use crate::{
     Activation, Kernels, MatMut, MatRef, PANEL,
     backend::dispatch,
     simd::Simd,
-    tile::{Left, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row},
+    tile::{Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
 };
 
 /// What a projection does with its product: `out = activation(product + bias + out)`.
@@ -42,7 +42,7 @@ impl Kernels {
             let first = depth.start == 0;
             let right = weights.panels(first_output, &depth);
             let mut job = Projection {
-                product: Product { depth: depth.len(), left: Left::new(x.slice_cols(depth)), right },
+                product: Product { left: x.slice_cols(depth), right },
                 bias: epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]),
                 accumulate: epilogue.accumulate || !first,
                 out: out.reborrow(),
@@ -63,17 +63,18 @@ struct Projection<'a> {
 impl TileJob for Projection<'_> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
-        let Product { right, depth, .. } = self.product;
+        let Product { left, right } = self.product;
         let width = N * S::LANES;
         for r in 0..R {
-            for line in 0..width.div_ceil(PANEL) {
-                s.prefetch(self.out.address(row + r, col + line * PANEL));
+            // By last column: if the row is not aligned, the strip before has fetched its first line.
+            for line in 1..=width.div_ceil(PANEL) {
+                s.prefetch(self.out.address(row + r, col + line * PANEL - 1));
             }
         }
 
         // The next strip of weights follows this one, and each tile fetches a share of it.
         let next_strip = (col + width).div_ceil(PANEL) * right.stride;
-        let share = depth / STEPS_PER_LINE * PANEL;
+        let share = left.cols() / STEPS_PER_LINE * PANEL;
         let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row / S::TILE_ROWS * share);
         let mut sums = [[s.zero(); N]; R];
         self.product.add_to(
@@ -95,13 +96,13 @@ impl TileJob for Projection<'_> {
                 add_row(s, sums, bias);
             }
         }
-        for (r, mut sums) in sums.into_iter().enumerate() {
+        unrolled!(r < R => {
             let out = &mut self.out.row(row + r)[col..];
             if self.accumulate {
-                add_row(s, &mut sums, load_row(s, out));
+                add_row(s, &mut sums[r], load_row(s, out));
             }
-            store_row(s, out, sums);
-        }
+            store_row(s, out, sums[r]);
+        });
     }
 }
 

@@ -1,0 +1,60 @@
+//! Fetches the next chunk while this one is computed.
+//!
+//! One head's rows are short and far apart, which the hardware's own prefetcher does not follow.
+
+use crate::{MatMut, MatRef, PANEL, simd::Simd};
+
+/// Rows that will be needed soon. They may lie past the end of their matrix, where the caller's
+/// next call often starts; nothing is ever read through the addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    first: *const f32,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+}
+
+impl Upcoming {
+    /// `rows` rows of `matrix` from `start`.
+    #[inline(always)]
+    pub fn input(matrix: MatRef<'_>, start: usize, rows: usize) -> Self {
+        let (data, stride) = matrix.raw();
+        Self { first: data.as_ptr().wrapping_add(start * stride), rows, cols: matrix.cols(), stride }
+    }
+
+    /// The same for an output.
+    #[inline(always)]
+    pub fn output(matrix: MatMut<'_>, start: usize, rows: usize) -> Self {
+        Self { first: matrix.address(start, 0), rows, cols: matrix.cols(), stride: matrix.stride() }
+    }
+}
+
+/// Spreads the fetching of two matrices over the tiles of a product.
+pub(super) struct Lookahead {
+    matrices: [Upcoming; 2],
+    rows_per_tile: usize,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    pub fn new(matrices: [Upcoming; 2], tiles: usize) -> Self {
+        Self { matrices, rows_per_tile: matrices[0].rows.div_ceil(tiles) }
+    }
+
+    /// Fetches one tile's share.
+    #[inline(always)]
+    pub fn advance<S: Simd>(&mut self, s: S) {
+        for matrix in &mut self.matrices {
+            for _ in 0..self.rows_per_tile.min(matrix.rows) {
+                let (mut line, last) = (matrix.first, matrix.first.wrapping_add(matrix.cols - 1));
+                while line < last {
+                    s.prefetch(line);
+                    line = line.wrapping_add(PANEL);
+                }
+                s.prefetch(last);
+                matrix.first = matrix.first.wrapping_add(matrix.stride);
+                matrix.rows -= 1;
+            }
+        }
+    }
+}

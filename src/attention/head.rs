@@ -1,0 +1,138 @@
+//! Runs one head, on several threads if there are too few heads to go round.
+
+use std::ops::Range;
+
+use linattn_kernels::{HeadsMut, Keys, MatRef, PANEL, Rule, StateMut, StateRef, StateShape, scratch_len};
+
+use super::AttentionState;
+use crate::exec::{Exec, Scratch};
+
+/// The share of a scan's time that goes to updating the state, as measured by the kernel benches.
+const UPDATE_SHARE: f32 = 0.4;
+
+/// A run of a state's panels.
+pub(super) struct Sums<'a> {
+    sums: &'a mut [f32],
+    residues: &'a mut [f32],
+    tokens: u64,
+}
+
+impl<'a> Sums<'a> {
+    pub fn of(state: &'a mut AttentionState) -> Self {
+        Self { sums: &mut state.sums, residues: &mut state.residues, tokens: state.tokens }
+    }
+
+    /// An empty state that will take `tokens` tokens, in the two halves of `scratch`.
+    pub fn zeros(scratch: &'a mut [f32], tokens: usize) -> Self {
+        let (sums, residues) = scratch.split_at_mut(scratch.len() / 2);
+        sums.fill(0.0);
+        if StateShape::is_compensated(tokens as u64) {
+            residues.fill(0.0);
+        }
+        Self { sums, residues, tokens: 0 }
+    }
+
+    pub fn split(self, at: usize) -> (Self, Self) {
+        let (sums, residues) = (self.sums.split_at_mut(at), self.residues.split_at_mut(at));
+        (Self { sums: sums.0, residues: residues.0, ..self }, Self { sums: sums.1, residues: residues.1, ..self })
+    }
+
+    /// One head, once `added` more tokens have gone into it.
+    pub fn head(&mut self, shape: StateShape, index: usize, added: usize) -> Sums<'_> {
+        let at = index * shape.head_len()..(index + 1) * shape.head_len();
+        Sums { sums: &mut self.sums[at.clone()], residues: &mut self.residues[at], tokens: self.tokens + added as u64 }
+    }
+
+    fn with_shape(self, shape: StateShape) -> StateMut<'a> {
+        StateMut { shape, sums: self.sums, residues: self.residues, tokens: self.tokens }
+    }
+}
+
+/// The kernels' three operations, on `exec.threads` threads.
+#[derive(Clone, Copy)]
+pub(super) struct Head {
+    pub exec: Exec,
+    pub rule: Rule,
+    pub shape: StateShape,
+}
+
+impl Head {
+    /// Divided by value columns.
+    pub fn update(self, keys: Keys<'_>, sums: Sums<'_>) {
+        let cut = |sums, columns| self.split_columns(sums, columns);
+        self.exec.split((0..self.shape.value_dim, PANEL), self.exec.threads, sums, &cut, &|exec, columns, sums| {
+            let (strip, keys) = self.strip(exec, keys, columns);
+            exec.kernels.update(self.rule, keys, sums.with_shape(strip.shape), &mut strip.scratch(keys.k));
+        });
+    }
+
+    /// Divided by tokens.
+    pub fn query(self, q: MatRef<'_>, sums: &Sums<'_>, out: HeadsMut<'_>) {
+        let (Self { exec, rule, shape }, sums) = (self, &*sums.sums);
+        exec.split((0..q.rows(), rule.chunk), exec.threads, out, &HeadsMut::split_tokens, &|_, rows, out| {
+            exec.kernels.query(rule, q.slice_rows(rows), StateRef { shape, sums }, out, &mut self.scratch(q));
+        });
+    }
+
+    /// Divided by value columns and by tokens. Columns repeat the feature maps and the scores, and
+    /// tokens repeat the update, which costs less for the first two threads.
+    pub fn scan(self, q: MatRef<'_>, keys: Keys<'_>, sums: Sums<'_>, out: HeadsMut<'_>) {
+        let strips = if self.can_divide(q) { self.exec.threads / 2 } else { self.exec.threads };
+        let cut = |(sums, out), columns| {
+            let (sums, out) = (self.split_columns(sums, columns), HeadsMut::split_width(out, columns));
+            ((sums.0, out.0), (sums.1, out.1))
+        };
+        self.exec.split((0..self.shape.value_dim, PANEL), strips, (sums, out), &cut, &|exec, columns, (sums, out)| {
+            let (strip, keys) = self.strip(exec, keys, columns);
+            strip.scan_in_stages(q, keys, sums, out);
+        });
+    }
+
+    /// One thread scans the front on a copy of the state. Meanwhile another only adds the front's
+    /// keys to the state itself, which is quicker, and hands the rest on in the same way.
+    fn scan_in_stages(self, q: MatRef<'_>, keys: Keys<'_>, mut sums: Sums<'_>, out: HeadsMut<'_>) {
+        let Self { exec, rule, shape } = self;
+        if exec.threads == 1 || !self.can_divide(q) {
+            return exec.kernels.scan(rule, q, keys, sums.with_shape(shape), out, &mut self.scratch(q));
+        }
+        // The share with which all stages end together.
+        let share = UPDATE_SHARE / (1.0 - (1.0 - UPDATE_SHARE).powi(exec.threads as i32));
+        let middle = (q.rows() as f32 * share) as usize / rule.chunk * rule.chunk;
+        let (front, back, (front_out, back_out)) = (0..middle, middle..q.rows(), out.split_tokens(middle));
+
+        let mut scratch = Scratch::new(2 * shape.head_len());
+        let (copied_sums, copied_residues) = scratch.split_at_mut(shape.head_len());
+        copied_sums.copy_from_slice(sums.sums);
+        copied_residues.copy_from_slice(sums.residues);
+        let copy = Sums { sums: copied_sums, residues: copied_residues, ..sums };
+
+        let with_threads = |threads| Self { exec: Exec { threads, ..exec }, ..self };
+        let (front_q, front_keys) = (q.slice_rows(front.clone()), keys.slice(front));
+        rayon::join(
+            || with_threads(1).scan_in_stages(front_q, front_keys, copy, front_out),
+            || {
+                with_threads(1).update(front_keys, sums.head(shape, 0, 0));
+                let (q, keys) = (q.slice_rows(back.clone()), keys.slice(back));
+                with_threads(exec.threads - 1).scan_in_stages(q, keys, sums.head(shape, 0, middle), back_out);
+            },
+        );
+    }
+
+    fn can_divide(self, q: MatRef<'_>) -> bool {
+        q.rows() >= 8 * self.rule.chunk
+    }
+
+    fn split_columns(self, sums: Sums<'_>, columns: usize) -> (Sums<'_>, Sums<'_>) {
+        sums.split(columns / PANEL * self.shape.panel_len())
+    }
+
+    /// The narrower head that some of the value columns make.
+    fn strip(self, exec: Exec, keys: Keys<'_>, columns: Range<usize>) -> (Self, Keys<'_>) {
+        let shape = StateShape { value_dim: columns.len(), ..self.shape };
+        (Self { exec, shape, ..self }, Keys { v: keys.v.slice_cols(columns), ..keys })
+    }
+
+    fn scratch(self, tokens: MatRef<'_>) -> Scratch {
+        Scratch::new(scratch_len(self.shape, self.rule.chunk.min(tokens.rows())))
+    }
+}
