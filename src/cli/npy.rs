@@ -133,3 +133,49 @@ pub(super) fn read_lengths(path: &Path, sequences: usize, tokens: usize) -> Resu
             .collect()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use linattn_kernels::Random;
+
+    use super::*;
+
+    /// Fuzzes the guard in front of npyz, and npyz behind it. `LINATTN_FUZZ_ROUNDS` makes it longer.
+    #[test]
+    fn damaged_headers_never_panic() {
+        let mut good = Vec::new();
+        write_header(&mut good, &[2, 30, 8]).unwrap();
+        let rounds = std::env::var("LINATTN_FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap());
+        let pieces = [
+            "9999999999999999999",
+            "-",
+            "(",
+            "[",
+            "'",
+            "\\",
+            "\\x",
+            "\\N{",
+            "1e999",
+            "1j",
+            "+",
+            "_",
+            ",",
+            "0x",
+            "b'",
+            "\0",
+        ];
+        let (mut random, mut accepted) = (Random::new(0), 0);
+        for _ in 0..rounds {
+            let mut bytes = good.clone();
+            for _ in 0..random.between(1, 3) {
+                let (at, any) = (random.between(0, bytes.len().min(80)), [random.between(0, 255) as u8]);
+                let piece = random.pick(&pieces).as_bytes();
+                let piece = random.pick(&[piece, &any, &[]]);
+                bytes
+                    .splice(at..bytes.len().min(at + random.pick(&[0, 1, 1, piece.len(), 200])), piece.iter().copied());
+            }
+            accepted += usize::from(read_header(&mut &bytes[..]).is_ok());
+        }
+        assert!(0 < accepted && accepted < rounds);
+    }
+}

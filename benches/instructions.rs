@@ -1,0 +1,50 @@
+//! Counts instructions under Callgrind; `.ci/instructions` compares them with `instructions.json`.
+//!
+//! The back end, the threads and the tuning values are pinned, so that only code changes a count.
+
+#![allow(missing_docs, reason = "the macros generate public items")]
+
+mod common;
+
+use common::Workload;
+use iai_callgrind::{library_benchmark, library_benchmark_group, main};
+use linattn::{Backend, BlockConfig, Config, Engine, MlpKind};
+use linattn_kernels::Kernels;
+
+/// The workload called `name`, run once so that its scratch memory exists.
+fn warm(name: &str) -> Workload {
+    let engine = Engine::builder().backend(Backend::Avx2).threads(1).chunk_size(16).block_size(96).build().unwrap();
+    let layer = Config::new(128, 4);
+    let stack = layer.clone().with_blocks(2, BlockConfig::default().with_mlp(MlpKind::SwiGlu, 256));
+    let mut workload = match name {
+        "forward" => common::forward(&engine, &layer, 2, 200),
+        "stack_forward" => common::forward(&engine, &stack, 4, 40),
+        "step" => common::step(&engine, &layer, 1),
+        kernel => common::kernels::named(Kernels::new(Backend::Avx2).unwrap(), kernel),
+    };
+    (workload.run)();
+    workload
+}
+
+macro_rules! counted {
+    ($($name:ident)*) => {
+        // The workload is returned so that freeing it is not counted.
+        #[library_benchmark(setup = warm)]
+        $(#[bench::$name(stringify!($name))])*
+        fn count(mut workload: Workload) -> Workload {
+            (workload.run)();
+            workload
+        }
+
+        const _: () = assert!([$(stringify!($name)),*].len() == common::kernels::NAMES.len() + 3, "a kernel is not counted");
+    };
+}
+
+counted! {
+    gemm gemv rank1_update single_query fused_step chunked_update chunked_query chunked_scan compensated_scan
+    elu gelu swiglu rms_norm layer_norm
+    forward stack_forward step
+}
+
+library_benchmark_group!(name = all; benchmarks = count);
+main!(library_benchmark_groups = all);
