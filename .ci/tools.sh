@@ -1,0 +1,50 @@
+# Sourced by the scripts beside it. Each function installs a tool unless it is already there.
+# System packages are Debian's or Ubuntu's.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# The compiler of the instruction counts and of the emulated runs, and the oldest that is supported.
+PINNED_RUST=1.94.0
+ARM_TARGET=aarch64-unknown-linux-gnu
+TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/linattn-ci
+CASES=${LINATTN_CASES:-../shared/cases}
+
+step() {
+    printf '\n=== %s\n' "$*"
+}
+
+need_packages() {
+    local missing=() sudo=() package
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *" installed" ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Makes `cargo` the pinned one, with a build folder of its own.
+use_pinned_rust() {
+    local prefix=$TOOLS/rust-$PINNED_RUST
+    if command -v micromamba >/dev/null; then
+        [[ -x $prefix/bin/cargo && -d $prefix/lib/rustlib/$ARM_TARGET ]] ||
+            micromamba create -y -q -p "$prefix" -c conda-forge "rust=$PINNED_RUST" "rust-std-$ARM_TARGET=$PINNED_RUST"
+        # The prefix also has a C compiler, which must not take the place of the system's.
+        mkdir -p "$prefix/rust-only"
+        ln -sf "$prefix"/bin/{cargo,rustc,rustdoc} "$prefix/rust-only"
+        export PATH=$prefix/rust-only:$PATH
+    else
+        rustup toolchain install "$PINNED_RUST" --profile minimal --target "$ARM_TARGET"
+        export RUSTUP_TOOLCHAIN=$PINNED_RUST
+    fi
+    export CARGO_TARGET_DIR=target/pinned
+}
+
+use_python_tools() {
+    [[ -x $TOOLS/python/bin/pip ]] || python3 -m venv --clear "$TOOLS/python" ||
+        { need_packages python3-venv && python3 -m venv --clear "$TOOLS/python"; }
+    "$TOOLS/python/bin/pip" install -q -r .ci/requirements.txt
+    export PATH=$TOOLS/python/bin:$PATH
+}

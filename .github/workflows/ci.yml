@@ -1,0 +1,34 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  # As PINNED_RUST in .ci/tools.sh: the compiler of the committed instruction counts.
+  RUSTUP_TOOLCHAIN: 1.94.0
+
+jobs:
+  x86-64:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - run: .ci/run
+
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 60
+    env:
+      LINATTN_EXPECT_BACKEND: neon
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - run: cargo test --locked
+      - run: cargo clippy --locked --workspace --all-targets -- -D warnings
+      - run: .ci/long
