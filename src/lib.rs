@@ -47,3 +47,7 @@ pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;
 pub use model::{Batch, BlockConfig, Config, MlpKind, Model, NormKind, State};
 pub use nn::{Float, Linear, Norm, Placement};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeExamples;
