@@ -1,6 +1,10 @@
 //! Feature maps and activations, and the exponential under them.
 
-use crate::{Kernels, MatMut, MatRef, backend::dispatch, simd::Simd};
+use crate::{
+    Kernels, MatMut, MatRef,
+    backend::dispatch,
+    simd::{Simd, for_each_vector},
+};
 
 /// The largest error of the vector exponential, in units in the last place, on any back end.
 ///
@@ -118,12 +122,14 @@ impl Kernels {
 #[inline(always)]
 fn map_rows<S: Simd>(s: S, f: Activation, mut x: MatMut<'_>, factors: Option<MatRef<'_>>) {
     for row in 0..x.rows() {
-        for (i, values) in x.row(row).chunks_mut(S::LANES).enumerate() {
-            let mut mapped = f.apply(s, s.load_up_to(values));
+        let values = x.row(row);
+        let factors = factors.map(|factors| &factors.row(row)[..values.len()]);
+        for_each_vector!(S, values.len(), |at, load, store| {
+            let mut mapped = f.apply(s, load(s, &values[at..]));
             if let Some(factors) = factors {
-                mapped = s.mul(mapped, s.load_up_to(&factors.row(row)[i * S::LANES..]));
+                mapped = s.mul(mapped, load(s, &factors[at..]));
             }
-            s.store_up_to(values, mapped);
-        }
+            store(s, &mut values[at..], mapped);
+        });
     }
 }

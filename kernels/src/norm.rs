@@ -1,6 +1,10 @@
 //! RMSNorm and LayerNorm.
 
-use crate::{Kernels, MatMut, MatRef, backend::dispatch, simd::Simd};
+use crate::{
+    Kernels, MatMut, MatRef,
+    backend::dispatch,
+    simd::{Simd, for_each_vector},
+};
 
 /// A norm over the last axis: `(x − mean) / √(mean square + eps) · gain + bias`.
 #[derive(Clone, Copy, Debug)]
@@ -98,22 +102,12 @@ fn norm_row<S: Simd>(s: S, params: NormParams<'_>, x: Option<&[f32]>, out: &mut 
     // Slices of one known length leave no bounds checks in the loop.
     let cols = out.len();
     let (x, gain, bias) = (x.map(|x| &x[..cols]), &params.gain[..cols], params.bias.map(|bias| &bias[..cols]));
-    macro_rules! write_vector {
-        ($at:expr, $load:ident, $store:ident) => {
-            let unit = s.mul(centering.apply(s, s.$load(&x.unwrap_or(out)[$at..])), factor);
-            let bias = match bias {
-                Some(bias) => s.$load(&bias[$at..]),
-                None => s.zero(),
-            };
-            s.$store(&mut out[$at..], s.mul_add(unit, s.$load(&gain[$at..]), bias));
+    for_each_vector!(S, cols, |at, load, store| {
+        let unit = s.mul(centering.apply(s, load(s, &x.unwrap_or(out)[at..])), factor);
+        let bias = match bias {
+            Some(bias) => load(s, &bias[at..]),
+            None => s.zero(),
         };
-    }
-    let mut at = 0;
-    while at < cols && cols - at >= S::LANES {
-        write_vector!(at, load, store);
-        at += S::LANES;
-    }
-    if at < cols {
-        write_vector!(at, load_short, store_short);
-    }
+        store(s, &mut out[at..], s.mul_add(unit, load(s, &gain[at..]), bias));
+    });
 }

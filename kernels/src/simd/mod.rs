@@ -119,6 +119,24 @@ macro_rules! vectorize {
 }
 pub(crate) use vectorize;
 
+/// Runs `$body` at each vector of a row of `$len` values. `$load` and `$store` name the whole
+/// operations in the loop, and the short ones in a copy of the body for the end of the row.
+macro_rules! for_each_vector {
+    ($simd:ty, $len:expr, |$at:ident, $load:ident, $store:ident| $body:block) => {
+        let (len, mut $at) = ($len, 0);
+        while $at < len && len - $at >= <$simd>::LANES {
+            let ($load, $store) = (<$simd>::load, <$simd>::store);
+            $body
+            $at += <$simd>::LANES;
+        }
+        if $at < len {
+            let ($load, $store) = (<$simd>::load_short, <$simd>::store_short);
+            $body
+        }
+    };
+}
+pub(crate) use for_each_vector;
+
 /// Defines [`Simd`] operations from vectors to a vector, one a line.
 macro_rules! vector_ops {
     ($($name:ident($simd:pat_param $(, $arg:ident)*) => $body:expr;)*) => {$(

@@ -1,4 +1,4 @@
-use std::arch::aarch64::float32x4_t;
+use std::arch::{aarch64::float32x4_t, asm};
 
 use bytemuck::cast;
 use pulp::aarch64::Neon;
@@ -40,5 +40,11 @@ impl Simd for Neon {
     #[inline(always)]
     fn interleave(self, a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
         [self.neon.vzip1q_f32(a, b), self.neon.vzip2q_f32(a, b)]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const f32) {
+        // SAFETY: PRFM is a hint. It faults on no address, and changes no register, flag or memory.
+        unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
     }
 }
