@@ -59,6 +59,8 @@ fn every_float_type_and_every_way_to_name_the_folder() {
 fn kizzasi_matrices_square_or_flat() {
     assert_is_the_plain_layer(load(&kizzasi_layer(&[8, 8])));
     assert_is_the_plain_layer(load(&kizzasi_layer(&[64])));
+    let prefixed = in_memory(&renamed(&kizzasi_layer(&[64]), |name| format!("attn_{name}")));
+    assert_is_the_plain_layer(Model::from_tensors(&Config::new(8, 2), &prefixed, "attn_"));
     assert_fails(load(&kizzasi_layer(&[4, 16])), &["w_q", "[8, 8]", "[4, 16]"]);
     assert_fails(load(&kizzasi_layer(&[64])[..3]), &["\"w_o\"", "missing"]);
 }

@@ -5,7 +5,7 @@ use clap::{
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
 
-use crate::{Backend, Config, Engine, Loader, Model, Result, limits};
+use crate::{Backend, Config, Engine, Loader, Model, Result, files::model_files, limits};
 
 /// Fast linear attention on the CPU.
 #[derive(Parser)]
@@ -43,6 +43,12 @@ pub(super) struct RunArgs {
     pub engine: EngineArgs,
 }
 
+impl RunArgs {
+    pub fn writes_to_stdout(&self) -> bool {
+        self.output.iter().chain(&self.state_out).any(|path| path.as_os_str() == "/dev/stdout")
+    }
+}
+
 #[derive(Args)]
 pub(super) struct InfoArgs {
     #[command(flatten)]
@@ -67,6 +73,12 @@ pub(super) struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// The files that the model is read from.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let files = self.model.as_deref().map(model_files).transpose()?;
+        Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
+    }
+
     pub fn load(&self) -> Result<Option<Model>> {
         let mut loader = Loader::new().prefix(self.prefix.as_deref().unwrap_or_default());
         if let Some(path) = &self.config {

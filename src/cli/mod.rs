@@ -21,11 +21,12 @@ use crate::Error;
 
 /// Exits with 0 on success, 1 on an error, 2 on bad usage and 130 when interrupted.
 pub fn main() -> ExitCode {
-    let report = match Command::parse() {
-        Command::Run(args) => run::run(&args),
-        Command::Info(args) => info::info(&args),
+    let (report, to): (_, &mut dyn Write) = match Command::parse() {
+        Command::Run(args) if args.writes_to_stdout() => (run::run(&args), &mut io::stderr()),
+        Command::Run(args) => (run::run(&args), &mut io::stdout()),
+        Command::Info(args) => (info::info(&args), &mut io::stdout()),
     };
-    match report.and_then(|report| Ok(writeln!(io::stdout(), "{report}")?)) {
+    match report.and_then(|report| Ok(writeln!(to, "{report}")?)) {
         Ok(()) => ExitCode::SUCCESS,
         // The work is done, and whoever read the report has seen enough of it.
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,

@@ -101,6 +101,9 @@ fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
     };
     limits::at_most("the header's size in bytes", text_len, MAX_HEADER_BYTES)?;
     reader.take((preamble + text_len).saturating_sub(12)).read_to_end(&mut bytes)?;
+    if (bytes.len() as u64) < preamble + text_len {
+        return Err(Error::format("the file ends inside its header"));
+    }
     if bytes[preamble as usize..].iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
         return Err(Error::format("the array has records; expected plain numbers"));
     }

@@ -17,7 +17,7 @@ fn pending() -> MutexGuard<'static, Vec<(PathBuf, PathBuf)>> {
 }
 
 pub(super) fn clean_up_on_interrupt() {
-    // This declines where a signal is ignored, as under nohup. Targets are safe even then.
+    // This declines if any of the signals is ignored, so that nohup works. Targets are safe even then.
     ctrlc::try_set_handler(|| {
         let pending = pending();
         pending.iter().for_each(|(hidden, _)| drop(fs::remove_file(hidden)));
@@ -26,12 +26,16 @@ pub(super) fn clean_up_on_interrupt() {
     .ok();
 }
 
-pub(super) fn create(path: &Path) -> Result<AtomicFile> {
+/// Starts an output, unless it would replace another output or one of `protected`.
+pub(super) fn create<'a>(path: &Path, protected: impl IntoIterator<Item = &'a PathBuf>) -> Result<AtomicFile> {
     let mut pending = pending();
     let file = AtomicFile::create(path)?;
     if let Some((hidden, target)) = file.pending() {
         if pending.iter().any(|(_, other)| other == target) {
             return in_file(path, || Err(Error::invalid("the output and the state need different files")));
+        }
+        if protected.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == target)) {
+            return in_file(path, || Err(Error::invalid("writing here would replace an input of another kind")));
         }
         pending.push((hidden.into(), target.into()));
     }

@@ -3,6 +3,7 @@
 use std::{
     io::{self, Read},
     ops::Range,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -39,6 +40,7 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
         None => (Model::seeded(&Config::new(512, 8), 0)?, " (built in, with seeded weights)"),
     };
     let mut job = Job::new(args, &engine, &model)?;
+    job.progress.tick();
     let mut first = 0;
     while first < job.input.sequences {
         let group = job.group_from(first);
@@ -102,12 +104,13 @@ impl<'a> Job<'a> {
             args.state_in.as_ref().map(|path| StateReader::open(model, path)?.expect_streams(sequences)).transpose()?;
 
         outputs::clean_up_on_interrupt();
-        let state_out = args
-            .state_out
-            .as_ref()
-            .map(|path| StateWriter::new(model, outputs::create(path)?, sequences))
-            .transpose()?;
-        let mut output = args.output.as_deref().map(outputs::create).transpose()?;
+        let read_only: Vec<_> = args.model.files()?.into_iter().chain(args.lengths.clone()).collect();
+        let create = |path: &Option<PathBuf>, other_input: &Option<PathBuf>| {
+            path.as_ref().map(|path| outputs::create(path, read_only.iter().chain(other_input))).transpose()
+        };
+        let state_out = create(&args.state_out, &args.input)?;
+        let state_out = state_out.map(|file| StateWriter::new(model, file, sequences)).transpose()?;
+        let mut output = create(&args.output, &args.state_in)?;
         output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &input.shape)))?;
 
         let (verified, window_values) = match args.verify {

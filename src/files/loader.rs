@@ -44,14 +44,7 @@ impl Loader {
 
     /// Loads the folder that `path` names, or the one that holds the config or weights it names.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        let path = path.as_ref();
-        let (config, weights) = if in_file(path, || Ok(path.metadata()?))?.is_dir() {
-            (path.join(CONFIG), path.join(WEIGHTS))
-        } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-            (path.into(), path.with_file_name(WEIGHTS))
-        } else {
-            (path.with_file_name(CONFIG), path.into())
-        };
+        let [config, weights] = model_files(path.as_ref())?;
         if let Some(pickle) = (!weights.exists()).then(|| pickle_beside(&weights)).flatten() {
             return in_file(&pickle, || Err(Error::format(PICKLE_ADVICE)));
         }
@@ -59,6 +52,17 @@ impl Loader {
         let config = self.config.clone().map_or_else(|| Config::load(config), Ok)?;
         Model::from_tensors(&config, &tensors, &self.prefix)
     }
+}
+
+/// The config and the weights that `path` stands for.
+pub(crate) fn model_files(path: &Path) -> Result<[PathBuf; 2]> {
+    Ok(if in_file(path, || Ok(path.metadata()?))?.is_dir() {
+        [path.join(CONFIG), path.join(WEIGHTS)]
+    } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        [path.into(), path.with_file_name(WEIGHTS)]
+    } else {
+        [path.with_file_name(CONFIG), path.into()]
+    })
 }
 
 fn pickle_beside(weights: &Path) -> Option<PathBuf> {

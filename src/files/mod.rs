@@ -14,6 +14,7 @@ use std::{fs::File, io, path::Path};
 pub(crate) use self::{
     atomic::AtomicFile,
     encoding::{Encoding, write_floats},
+    loader::model_files,
     state::{StateReader, StateWriter},
 };
 pub use self::{loader::Loader, tensors::Tensors};

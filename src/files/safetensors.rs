@@ -20,7 +20,8 @@ use crate::{
 };
 
 pub(super) const PICKLE_ADVICE: &str = "this looks like a PyTorch pickle, which is not read because loading one can run code; \
-    convert it in Python with safetensors.torch.save_file(torch.load(PATH, weights_only=True), \"model.safetensors\")";
+    convert it in Python with safetensors.torch.save_file(torch.load(PATH, map_location=\"cpu\", weights_only=True), \
+    \"model.safetensors\")";
 
 #[derive(Debug)]
 pub(super) struct SafetensorsFile {

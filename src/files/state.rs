@@ -141,7 +141,9 @@ impl<'a> StateReader<'a> {
         let tokens = self.file.read_at(&self.tokens, stream * size_of::<u64>(), |file| {
             let mut bytes = [0; 8];
             file.read_exact(&mut bytes)?;
-            let tokens = u64::from_le_bytes(bytes);
+            let tokens = i64::from_le_bytes(bytes);
+            let tokens =
+                u64::try_from(tokens).map_err(|_| Error::format(format!("a stream's token count is {tokens}")))?;
             limits::at_most("a stream's token count", tokens, MAX_TOKENS).map(|()| tokens)
         })?;
         let mut state = self.model.new_state()?;

@@ -23,10 +23,9 @@ struct Weights<'a> {
 impl<'a> Weights<'a> {
     fn new(tensors: &'a Tensors, prefix: &str) -> Result<Self> {
         let mut prefix = unwrapped(prefix);
-        // The dot is optional, but `layers.1` must not take in `layers.10`.
-        let dotted = format!("{prefix}.");
-        if tensors.names().any(|name| unwrapped(name).starts_with(&dotted)) {
-            prefix = dotted;
+        // `layers.1` must not take in `layers.10`; but `attn_`, as in `attn_w_q`, takes no dot.
+        if prefix.ends_with(|last| !['.', '_'].contains(&last)) {
+            prefix.push('.');
         }
         let mut unused = BTreeMap::new();
         for stored in tensors.names() {

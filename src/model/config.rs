@@ -48,7 +48,7 @@ pub enum MlpKind {
 
 /// The residual block that each layer of a stack is.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "an object for `block`")]
 #[must_use]
 pub struct BlockConfig {
     pub(crate) norm: NormKind,

@@ -68,6 +68,7 @@ fn bad_arrays_are_explained() {
     for (bytes, words) in [
         (&b""[..], "not an .npy"),
         (b"1,2\n", "not an .npy"),
+        (b"\x93NUMPY\x01\0\x76\0{'descr'", "ends inside its header"),
         (b"PK\x03\x04", "numpy.save"),
         (b"\x93NUMPY\x02\0\xff\xff\xff\xff", "limit"),
     ] {
@@ -107,6 +108,9 @@ fn states_must_fit_the_model_and_the_batch() {
     let folder = with_old_outputs();
     folder.fails("run . --input x.npy --state-in model.safetensors", 1, &["model.safetensors", "not a linattn state"]);
     folder.fails("run . --input x.npy --output s --state-out ./s", 1, &["different files"]);
+    for flags in ["--state-out x.npy", "--state-out model.safetensors", "--lengths l.npy --output l.npy"] {
+        folder.fails(&format!("run . --input x.npy {flags}"), 1, &["input of another kind"]);
+    }
     folder.fails("run . --input x.npy --output y.npy --state-out absent/s", 1, &["absent/s"]);
     assert_untouched(&folder);
 

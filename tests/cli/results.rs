@@ -141,6 +141,6 @@ fn links_permissions_and_devices_are_respected() {
     fs::set_permissions(folder.path("target.npy"), fs::Permissions::from_mode(0o640)).unwrap();
     folder.succeeds(RUN);
     assert!(folder.path("y.npy").is_symlink() && mode("target.npy") == 0o640);
-    folder.succeeds("run . --input x.npy --output /dev/null");
-    assert!(!std::path::Path::new("/dev/null").is_file());
+    let piped = folder.command(&[], "run . --input x.npy --output /dev/stdout").output().unwrap();
+    assert_eq!(piped.stdout, fs::read(folder.path("y.npy")).unwrap());
 }
