@@ -52,6 +52,7 @@ pub enum Error {
 
     /// A state that another model made.
     #[error("the state belongs to a different model: its weights or config differ")]
+    #[non_exhaustive]
     ForeignState,
 
     /// Content that breaks its file format, or has a version that is too new.
@@ -148,4 +149,9 @@ pub(crate) fn check_finite(what: &str, values: &[f32], offset: usize, shape: &[u
         (*axis, rest) = (rest % *axis, rest / *axis);
     }
     Err(Error::NotFinite { what: what.into(), value: values[at], position })
+}
+
+/// `len` zeros, or an error if the system has not that much memory.
+pub(crate) fn try_zeros(len: usize) -> Result<Vec<f32>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| io::Error::from(io::ErrorKind::OutOfMemory).into())
 }

@@ -107,6 +107,13 @@ fn new_layers_have_different_weights() {
 }
 
 #[test]
+fn the_layer_has_the_same_auto_traits() {
+    let layer = loaded(config());
+    let caught = std::thread::scope(|scope| scope.spawn(|| std::panic::catch_unwind(|| layer.states().len())).join());
+    assert_eq!(caught.unwrap().unwrap(), 3);
+}
+
+#[test]
 fn faults_are_errors() {
     for (d_model, n_heads) in [(0, 0), (8, 0), (65, 4)] {
         assert!(matches!(FlashLinearAttnConfig::new(d_model, n_heads), Err(ModelError::InvalidConfig { .. })));

@@ -206,7 +206,7 @@ fn a_refused_call_changes_no_state() {
     let strict = config.clone().with_attention(LinearAttention::new().with_mode(Mode::Strict));
     for other in [Model::seeded(&config, 1).unwrap(), Model::seeded(&strict, 0).unwrap()] {
         let mut states = [model.new_state().unwrap(), other.new_state().unwrap()];
-        assert!(matches!(model.step_many(&engine, &x, &mut states), Err(Error::ForeignState)));
+        assert!(matches!(model.step_many(&engine, &x, &mut states), Err(Error::ForeignState { .. })));
         assert_fails(model.advance(&engine, Batch::new(&x, 1, 2), &mut states), &["states"]);
         assert_fails(model.step(&engine, &x, &mut states[0]), &["input"]);
         assert_fails(model.step_into(&engine, &x[..WIDTH], &mut states[0], &mut [0.0]), &["output"]);

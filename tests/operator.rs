@@ -156,6 +156,19 @@ fn bits_do_not_depend_on_the_thread_count() {
 }
 
 #[test]
+fn a_compensated_state_moves_between_thread_counts() {
+    // One thread treats the head as a whole, and eight divide it by columns.
+    let [one, many] = [1, 8].map(|threads| Engine::builder().threads(threads).build().unwrap());
+    let oracle = Oracle { mode: Mode::Causal, feature_map: FeatureMap::Elu, eps: Some(1e-6) };
+    let case = Case::new(oracle, [[1, 2300, 1, 40]; 3], &mut Random::new(0));
+    let [steady, changing] = [[&one; 3], [&one, &many, &one]].map(|engines| {
+        let mut states = [case.new_state()];
+        engines.map(|engine| oracle.operator().advance(engine, &case.qkv(), &mut states).unwrap()).concat()
+    });
+    assert_same_bits(&steady, &changing);
+}
+
+#[test]
 fn a_nan_stays_in_its_sequence() {
     for (seed, engine) in (0..12).flat_map(|seed| engines().map(move |engine| (seed, engine))) {
         let clean = Case::random(seed, 3, &MODES, true);

@@ -1,9 +1,11 @@
-//! Which threads do the work. The global pool starts only once a process, so this is one test.
+//! Which threads do the work. The global pool starts only once a process, so no test here may use it.
 
 mod common;
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use common::{engine, values};
-use linattn::{Batch, Config, Engine, Model};
+use linattn::{Batch, Config, Engine, Heads, LinearAttention, Mode, Model, Qkv};
 use rayon::ThreadPoolBuilder;
 
 #[test]
@@ -19,4 +21,32 @@ fn tiny_work_and_work_with_a_pool_leave_the_global_pool_alone() {
         large(&engine());
     });
     assert!(ThreadPoolBuilder::new().build_global().is_ok(), "something started the global pool");
+}
+
+/// Whether `work` ran attention on both threads of the caller's pool. A thread that did keeps its
+/// scratch memory: 30 kB for chunks of 64, where rayon itself keeps about 5 kB.
+fn both_threads_attend(work: impl Fn() + Sync) -> bool {
+    let least_kept = AtomicI64::new(i64::MAX);
+    let watched = |thread: rayon::ThreadBuilder| {
+        least_kept.fetch_min(allocation_counter::measure(|| thread.run()).bytes_current, Ordering::Relaxed);
+    };
+    ThreadPoolBuilder::new().num_threads(2).build_scoped(watched, |pool| pool.install(&work)).unwrap();
+    least_kept.into_inner() > 18_000
+}
+
+#[test]
+fn one_sequence_with_one_narrow_head_is_shared_among_threads() {
+    let (x, tokens) = (values(0, 20_000 * 16), 20_000);
+    let heads = Heads::new(&x, [1, tokens, 1, 16]).unwrap();
+    let qkv = Qkv::new(heads, heads, heads).unwrap();
+    let [shared, serial] =
+        [Engine::builder(), Engine::builder().threads(1)].map(|builder| builder.chunk_size(64).build().unwrap());
+    for mode in [Mode::Causal, Mode::Bidirectional] {
+        let operator = LinearAttention::new().with_mode(mode);
+        let model = Model::seeded(&Config::new(16, 1).with_attention(operator), 0).unwrap();
+        // A busy machine may keep the second thread from any one call.
+        assert!((0..500).any(|_| both_threads_attend(|| drop(operator.forward(&shared, &qkv)))));
+        assert!((0..500).any(|_| both_threads_attend(|| drop(model.forward(&shared, Batch::new(&x, 1, tokens))))));
+        assert!(!both_threads_attend(|| drop(operator.forward(&serial, &qkv))));
+    }
 }

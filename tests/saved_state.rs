@@ -26,7 +26,6 @@ fn streams(model: &Model) -> Vec<State> {
 
 #[test]
 fn a_loaded_state_continues_bit_for_bit() {
-    // Wider than a panel, so that loading must restore every copy of the key sum.
     let (model, folder, x) = (Model::seeded(&Config::new(40, 2), 0).unwrap(), tempdir().unwrap(), values(0, 2200 * 40));
     let path = folder.path().join("state");
     let mut state = model.new_state().unwrap();
@@ -65,7 +64,7 @@ fn other_files_are_refused() {
     let (model, other, folder) = (model(0), model(1), tempdir().unwrap());
     let path = folder.path().join("saved");
     model.save_states(&streams(&model), &path).unwrap();
-    assert!(matches!(other.load_states(&path).unwrap_err().root(), Error::ForeignState));
+    assert!(matches!(other.load_states(&path).unwrap_err().root(), Error::ForeignState { .. }));
     assert_fails(model.load_state(&path), &["saved", "is 3, but 1"]);
 
     let good = fs::read(&path).unwrap();

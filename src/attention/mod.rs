@@ -15,7 +15,7 @@ pub use state::AttentionState;
 
 use crate::{
     Engine, Error, Result,
-    error::{check_eps, check_len},
+    error::{check_eps, check_len, try_zeros},
 };
 
 /// Which keys a token sees.
@@ -117,7 +117,7 @@ impl LinearAttention {
 
     /// Attends from empty states. The result has the shape [`Qkv::output_shape`].
     pub fn forward(&self, engine: &Engine, qkv: &Qkv<'_>) -> Result<Vec<f32>> {
-        let mut out = vec![0.0; qkv.output_shape().iter().product()];
+        let mut out = try_zeros(qkv.output_shape().iter().product())?;
         self.forward_into(engine, qkv, &mut out).map(|()| out)
     }
 
@@ -132,7 +132,7 @@ impl LinearAttention {
     where
         S: BorrowMut<AttentionState> + Send,
     {
-        let mut out = vec![0.0; qkv.output_shape().iter().product()];
+        let mut out = try_zeros(qkv.output_shape().iter().product())?;
         self.advance_into(engine, qkv, states, &mut out).map(|()| out)
     }
 

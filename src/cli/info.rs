@@ -52,7 +52,7 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
 }
 
 fn mode(model: &Model) -> String {
-    format!("{:?}", model.config().attention().mode()).to_lowercase()
+    format!("{:?}", model.config().attention.mode).to_lowercase()
 }
 
 pub(super) fn describe(model: &Model) -> String {

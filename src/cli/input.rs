@@ -10,8 +10,8 @@ use linattn_kernels::Random;
 use super::npy::Npy;
 use crate::{
     Error, Result,
-    error::{check_finite, in_file},
-    files::{Encoding, try_zeros},
+    error::{check_finite, in_file, try_zeros},
+    files::Encoding,
     limits,
 };
 

@@ -21,7 +21,8 @@
 //!
 //! # Differences
 //!
-//! Results agree up to rounding, but a normaliser of exactly 0 gives 0, not NaN. These are errors:
+//! Results agree up to rounding, but a normaliser of exactly 0 gives 0, not NaN, and ReLU keeps a
+//! NaN. Error messages are worded differently. These are errors:
 //!
 //! - a `d_model` or `n_heads` of 0, a `d_head` that is not their quotient, or a negative `eps`;
 //! - [`chunked_forward`] with a `chunk_size` of 0;

@@ -1,4 +1,8 @@
-use std::{env, io, sync::Arc};
+use std::{
+    env, io,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+};
 
 use linattn_kernels::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -23,6 +27,10 @@ pub struct Engine {
     serial: Exec,
     threads: Threads,
 }
+
+// An engine never changes, and a rayon pool outlives a panic in its work.
+impl UnwindSafe for Engine {}
+impl RefUnwindSafe for Engine {}
 
 #[derive(Clone, Debug)]
 enum Threads {

@@ -34,11 +34,3 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
 pub(crate) fn looks_like_pickle(start: &[u8]) -> bool {
     matches!(start, [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..])
 }
-
-/// `len` zeros, or an error if the system has not that much memory.
-pub(crate) fn try_zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(io::Error::from)?;
-    values.resize(len, T::default());
-    Ok(values)
-}

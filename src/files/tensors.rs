@@ -2,10 +2,10 @@ use std::{collections::BTreeMap, fmt, path::Path};
 
 use safetensors::tensor::TensorInfo;
 
-use super::{safetensors::SafetensorsFile, try_zeros};
+use super::safetensors::SafetensorsFile;
 use crate::{
     Error, Result,
-    error::{check_finite, check_len, in_file, list},
+    error::{check_finite, check_len, in_file, list, try_zeros},
 };
 
 /// Named tensors, in a safetensors file or in memory. A file's are read only when asked for.

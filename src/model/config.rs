@@ -171,11 +171,6 @@ impl Config {
         self.n_layers
     }
 
-    /// The operator of every layer.
-    pub fn attention(&self) -> LinearAttention {
-        self.attention
-    }
-
     pub(crate) fn head_dim(&self) -> usize {
         self.d_model / self.n_heads
     }

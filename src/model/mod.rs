@@ -18,7 +18,7 @@ pub use state::State;
 
 use crate::{
     AttentionState, Engine, Error, Mode, Norm, Result,
-    error::check_len,
+    error::{check_len, try_zeros},
     nn::{Layer, WEIGHT_TRAFFIC_IN_ROWS},
 };
 
@@ -48,7 +48,7 @@ impl Model {
 
     /// Runs each sequence from its start.
     pub fn forward(&self, engine: &Engine, batch: Batch<'_>) -> Result<Vec<f32>> {
-        let mut y = vec![0.0; batch.x.len()];
+        let mut y = try_zeros(batch.x.len())?;
         self.forward_into(engine, batch, &mut y).map(|()| y)
     }
 
@@ -70,7 +70,7 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        let mut y = vec![0.0; batch.x.len()];
+        let mut y = try_zeros(batch.x.len())?;
         self.advance_into(engine, batch, states, &mut y).map(|()| y)
     }
 

@@ -22,6 +22,9 @@ use crate::{
     nn::Pass,
 };
 
+/// A block of a narrower model is too little work to share, so it gets more tokens in proportion.
+const WIDE_ENOUGH_TO_SHARE: usize = 512;
+
 /// Sequences with their outputs and states.
 struct Group<'a, S> {
     batch: Batch<'a>,
@@ -64,12 +67,13 @@ impl Crew {
     }
 
     /// Cuts `tokens` into near-equal blocks of whole chunks, each sized for the threads it gets.
-    fn blocks(&self, tokens: usize, chunk: usize) -> impl Iterator<Item = (Exec, Range<usize>)> {
+    fn blocks(&self, tokens: usize, width: usize, chunk: usize) -> impl Iterator<Item = (Exec, Range<usize>)> {
         let mut start = 0;
         std::iter::from_fn(move || {
             let (exec, left) = (self.exec(), tokens - start);
             (left > 0).then(|| {
-                let blocks = left.div_ceil(exec.block_size * exec.threads);
+                let scale = if exec.threads > 1 { exec.threads * WIDE_ENOUGH_TO_SHARE.div_ceil(width) } else { 1 };
+                let blocks = left.div_ceil(exec.block_size * scale);
                 let rows = start..start + left.div_ceil(blocks).next_multiple_of(chunk).min(left);
                 start = rows.end;
                 (exec, rows)
@@ -141,7 +145,7 @@ impl Model {
             }
         };
         let blocks = || {
-            let blocks = crew.blocks(tokens, self.config.attention.chunk(crew.exec));
+            let blocks = crew.blocks(tokens, width, self.config.attention.chunk(crew.exec));
             blocks.map(|(exec, rows)| (exec, rows.len(), rows.start * width..rows.end * width))
         };
 

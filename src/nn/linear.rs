@@ -4,7 +4,7 @@ use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, PANEL, 
 
 use crate::{
     Engine, Result,
-    error::{check_finite, check_len, whole_rows},
+    error::{check_finite, check_len, try_zeros, whole_rows},
     exec::Exec,
     limits,
 };
@@ -45,7 +45,7 @@ impl Linear {
 
     /// Projects each row of `x`.
     pub fn forward(&self, engine: &Engine, x: &[f32]) -> Result<Vec<f32>> {
-        let mut y = vec![0.0; whole_rows("the input", x.len(), self.inputs())? * self.outputs()];
+        let mut y = try_zeros(whole_rows("the input", x.len(), self.inputs())?.saturating_mul(self.outputs()))?;
         self.forward_into(engine, x, &mut y).map(|()| y)
     }
 

@@ -3,7 +3,7 @@ use linattn_kernels::{MatMut, MatRef, NormParams};
 
 use crate::{
     Engine, Result,
-    error::{check_eps, check_finite, check_len, whole_rows},
+    error::{check_eps, check_finite, check_len, try_zeros, whole_rows},
     exec::{Exec, Scratch},
     limits,
 };
@@ -77,7 +77,7 @@ impl Norm {
 
     /// Normalises each row of `x`.
     pub fn forward<T: Float>(&self, engine: &Engine, x: &[T]) -> Result<Vec<f32>> {
-        let mut y = vec![0.0; x.len()];
+        let mut y = try_zeros(x.len())?;
         self.forward_into(engine, x, &mut y).map(|()| y)
     }
 
