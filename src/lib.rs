@@ -34,14 +34,16 @@ mod files;
 pub mod limits;
 mod model;
 mod nn;
+#[cfg(any(feature = "text", feature = "hub"))]
+pub mod text;
 
-pub use attention::{AttentionState, FeatureMap, Heads, LinearAttention, Mode, Qkv};
+pub use attention::*;
 /// The `linattn` program. Not part of the library's interface.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as __cli_main;
 pub use error::{Error, Result};
-pub use exec::{Engine, EngineBuilder};
+pub use exec::*;
 pub use files::{Loader, Tensors};
 pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;

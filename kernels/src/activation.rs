@@ -77,7 +77,7 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) ->
 
 /// `exp(x)` for `x ≤ 0`; see [`EXP_MAX_ULP`].
 #[inline(always)]
-fn exp_nonpositive<S: Simd>(s: S, x: S::V) -> S::V {
+pub(crate) fn exp_nonpositive<S: Simd>(s: S, x: S::V) -> S::V {
     // Adding 1.5·2²³ rounds to a whole number n, and leaves n + 127 in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // ln 2 in two parts. The first is short, so its product with n is exact even without FMA.

@@ -25,13 +25,13 @@ mod tile;
 mod view;
 
 pub use activation::{Activation, EXP_MAX_ULP};
-pub use attention::{Keys, Rule, StateMut, StateRef, StateShape, scratch_len};
+pub use attention::*;
 pub use backend::{Backend, Kernels};
 pub use buffer::Buffer;
-pub use gemm::{DEPTH_BLOCK, Epilogue, Packed};
+pub use gemm::*;
 pub use norm::NormParams;
 pub use random::Random;
-pub use view::{HeadsMut, MatMut, MatRef};
+pub use view::*;
 
 /// Columns per panel: one 64-byte cache line, and a whole number of vectors on every back end.
 ///

@@ -91,3 +91,34 @@ impl Head {
         out[..self.value_dim].iter().map(|sum| if divisor == 0.0 { 0.0 } else { sum / divisor }).collect()
     }
 }
+
+/// `x / √(Σx² + 1e-6)`.
+pub fn l2_norm(x: &[f64]) -> Vec<f64> {
+    let root = (dot(x, x) + 1e-6).sqrt();
+    x.iter().map(|x| x / root).collect()
+}
+
+/// One token's change to a gated head's `state`, which is `[K, V]`.
+///
+/// `decay` is in log space: none, one value or K. With `beta`, the write follows the delta rule.
+pub fn gated_update(state: &mut [f64], k: &[f64], v: &[f64], decay: &[f64], beta: Option<f64>) {
+    for (row, decay) in state.chunks_mut(v.len()).zip(decay.iter().cycle()) {
+        row.iter_mut().for_each(|value| *value *= decay.exp());
+    }
+    let written = match beta {
+        Some(beta) => v.iter().zip(gated_query(state, k, 1.0)).map(|(v, held)| beta * (v - held)).collect(),
+        None => v.to_vec(),
+    };
+    for (row, k) in state.chunks_mut(v.len()).zip(k) {
+        row.iter_mut().zip(&written).for_each(|(value, written)| *value += k * written);
+    }
+}
+
+/// `scale · Sᵀq` for a `[K, V]` state.
+pub fn gated_query(state: &[f64], q: &[f64], scale: f64) -> Vec<f64> {
+    let mut out = vec![0.0; state.len() / q.len()];
+    for (row, q) in state.chunks(out.len()).zip(q) {
+        out.iter_mut().zip(row).for_each(|(out, value)| *out += scale * q * value);
+    }
+    out
+}
