@@ -21,10 +21,10 @@ pub(super) enum Command {
 pub(super) struct RunArgs {
     #[command(flatten)]
     pub model: ModelArgs,
-    /// Floats of shape [T, D] or [B, T, D] [default: a generated batch]
+    /// Floats of shape [T, D] or [B, T, D], or a language model's token ids, [T] or [B, T] [default: a generated batch]
     #[arg(long, value_name = "X.npy")]
     pub input: Option<PathBuf>,
-    /// Where to write the result, as f32 in the input's shape
+    /// Where to write the result, as f32: in the input's shape, or a language model's logits
     #[arg(long, value_name = "Y.npy")]
     pub output: Option<PathBuf>,
     /// The real length of each sequence; the rest is padding, and comes out as zeros
@@ -62,20 +62,30 @@ pub(super) struct InfoArgs {
 
 #[derive(Args)]
 pub(super) struct ModelArgs {
-    /// A model folder, its config.json or a .safetensors file; without one, `run` uses a seeded layer
+    /// A model folder, its config.json, a .safetensors file or a Hugging Face name; without one, `run` uses a seeded layer
     model: Option<PathBuf>,
     /// Use this config in place of the model's config.json
     #[arg(long, value_name = "FILE", requires = "model")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Take only the tensors whose names start with this
     #[arg(long, value_name = "P", requires = "model")]
-    prefix: Option<String>,
+    pub prefix: Option<String>,
 }
 
 impl ModelArgs {
+    /// Where the model is, once it has been fetched if it is a name on the hub.
+    pub fn path(&self) -> Result<Option<PathBuf>> {
+        #[cfg(feature = "hub")]
+        if let Some(model) = &self.model {
+            let needs = crate::text::Needs { config: self.config.is_none(), tokenizer: false };
+            return crate::text::locate_files(model, needs).map(Some);
+        }
+        Ok(self.model.clone())
+    }
+
     /// The files that the model is read from.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
-        let files = self.model.as_deref().map(model_files).transpose()?;
+        let files = self.path()?.as_deref().map(model_files).transpose()?;
         Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
     }
 
@@ -84,7 +94,7 @@ impl ModelArgs {
         if let Some(path) = &self.config {
             loader = loader.config(Config::load(path)?);
         }
-        self.model.as_ref().map(|path| loader.load(path)).transpose()
+        self.path()?.map(|path| loader.load(path)).transpose()
     }
 }
 
