@@ -7,12 +7,11 @@ mod common;
 
 use std::{collections::HashMap, env, fs, io::Write, path::PathBuf};
 
-use linattn::{AttentionState, Engine, FeatureMap, Heads, LinearAttention, Mode, Norm, Qkv, f16};
+use linattn::{
+    AttentionState, Engine, FeatureMap, GatedAttention, Gates, Heads, LinearAttention, Mode, Norm, Qkv, f16,
+};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
-
-/// Operators that linattn does not have. Any other unknown one is a failure.
-const SKIPPED_OPERATORS: [&str; 1] = ["gated_attention"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,6 +20,8 @@ struct Options {
     feature_map: Option<FeatureMap>,
     normalize: Option<bool>,
     eps: Option<f32>,
+    scale: Option<f32>,
+    qk_l2norm: Option<bool>,
 }
 
 /// Shapes and values, widened to `f32`.
@@ -84,15 +85,63 @@ fn attention(engine: &Engine, options: &Options, arguments: &Arguments) -> Vec<V
     outputs
 }
 
-fn outputs(engine: &Engine, operator: &str, options: &Options, arguments: &Arguments) -> Vec<Vec<f32>> {
+/// As [`attention`], with the last state of each way to run it.
+fn gated(engine: &Engine, options: &Options, arguments: &Arguments) -> Vec<(&'static str, Vec<f32>)> {
+    let known = ["q", "k", "v", "decay", "beta", "state", "cu_seqlens", "expected", "expected_state"];
+    assert!(arguments.keys().all(|name| known.contains(&name.as_str())), "an argument would be ignored");
+    let operator = GatedAttention::new().with_qk_l2norm(options.qk_l2norm.unwrap_or(false));
+    let operator = options.scale.map_or(operator, |scale| operator.with_scale(scale));
+    let offsets = arguments
+        .get("cu_seqlens")
+        .map(|(_, offsets)| offsets.iter().map(|&offset| offset as usize).collect::<Vec<_>>());
+    let (batch, tokens) = (arguments["q"].0[0], arguments["q"].0[1]);
+
+    let mut results = Vec::new();
+    let ways = [vec![0, tokens], vec![0, tokens / 3, tokens], (0..=tokens).collect()];
+    for cuts in &ways[..if offsets.is_some() { 1 } else { 3 }] {
+        let (mut state, mut outputs) = (arguments.get("state").map(|state| state.1.clone()), vec![Vec::new(); batch]);
+        for cut in cuts.windows(2) {
+            let part = |name: &str| {
+                let (shape, data) = arguments.get(name)?;
+                let (heads, width) = (shape[2], shape.get(3).copied().unwrap_or(1));
+                let strides = [tokens * heads * width, heads * width, width];
+                Some(
+                    Heads::strided(&data[cut[0] * strides[1]..], [batch, cut[1] - cut[0], heads, width], strides)
+                        .unwrap(),
+                )
+            };
+            let [q, k, v] = ["q", "k", "v"].map(|name| part(name).unwrap());
+            let qkv =
+                offsets.iter().fold(Qkv::new(q, k, v).unwrap(), |qkv, offsets| qkv.with_cu_seqlens(offsets).unwrap());
+            let gates = part("decay").into_iter().fold(Gates::new(), Gates::with_decay);
+            let gates = part("beta").into_iter().fold(gates, Gates::with_beta);
+            let state = state.get_or_insert_with(|| vec![0.0; qkv.state_shape().iter().product()]);
+            let out = operator.advance(engine, &qkv, &gates, state).unwrap();
+            outputs
+                .iter_mut()
+                .zip(out.chunks((out.len() / batch).max(1)))
+                .for_each(|(all, new)| all.extend_from_slice(new));
+        }
+        results.push(("expected", outputs.concat()));
+        results
+            .extend(state.filter(|_| arguments.contains_key("expected_state")).map(|state| ("expected_state", state)));
+    }
+    results
+}
+
+/// Results, each with the name of what it should equal.
+fn outputs(engine: &Engine, operator: &str, options: &Options, arguments: &Arguments) -> Vec<(&'static str, Vec<f32>)> {
     let values = |name: &str| arguments.get(name).map(|(_, values)| &values[..]);
     let norm = match operator {
-        "linear_attention" => return attention(engine, options, arguments),
+        "linear_attention" => {
+            return attention(engine, options, arguments).into_iter().map(|out| ("expected", out)).collect();
+        }
+        "gated_attention" => return gated(engine, options, arguments),
         "rms_norm" => Norm::rms(values("weight").unwrap(), options.eps.unwrap_or(1e-6)),
         "layer_norm" => Norm::layer(values("weight").unwrap(), values("bias"), options.eps.unwrap_or(1e-5)),
         other => panic!("unknown operator {other}"),
     };
-    vec![norm.unwrap().forward(engine, values("x").unwrap()).unwrap()]
+    vec![("expected", norm.unwrap().forward(engine, values("x").unwrap()).unwrap())]
 }
 
 #[test]
@@ -111,13 +160,9 @@ fn operator_cases() {
     for path in paths {
         let (name, bytes) = (path.file_stem().unwrap().display(), fs::read(&path).unwrap());
         let about = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
-        if SKIPPED_OPERATORS.contains(&about["op"].as_str()) {
-            report(format!("case {name}: SKIPPED, there is no {}", about["op"]));
-            continue;
-        }
         let (options, arguments) = (serde_json::from_str(&about["options"]).unwrap(), arguments(&bytes));
         let outputs = common::engines().flat_map(|engine| outputs(&engine, &about["op"], &options, &arguments));
-        let error = outputs.map(|output| common::error(&output, &arguments["expected"].1)).fold(0.0, f64::max);
+        let error = outputs.map(|(name, output)| common::error(&output, &arguments[name].1)).fold(0.0, f64::max);
         report(format!("case {name}: error {error:.1e}, allowed {}", about["tolerance"]));
         failures.extend((error > about["tolerance"].parse().unwrap()).then(|| name.to_string()));
         ran += 1;

@@ -11,11 +11,12 @@ use crate::{
 /// `R` rows of `N` vectors.
 pub(crate) type Tile<S, const R: usize, const N: usize> = [[<S as Simd>::V; N]; R];
 
-/// `for $i in 0..$count`, for a constant count up to 8, always unrolled. A tile stays in registers
+/// `for $i in 0..$count`, for a constant count up to 6, always unrolled. A tile stays in registers
 /// only if every index into it is a constant, and the compiler gives up on long loop bodies.
 macro_rules! unrolled {
     ($i:ident < $count:ident => $body:block) => {
-        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5 6 7)
+        const { assert!($count <= 6) };
+        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5)
     };
     (@ $i:ident, $count:ident, $body:block, $($value:literal)*) => {$(
         if const { $value < $count } {
@@ -57,13 +58,15 @@ impl Panels<'_> {
 pub(crate) const STEPS_PER_LINE: usize = 4;
 
 /// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
+///
+/// If `PAIRED`, each word of `right` holds two steps of depth as bf16, the earlier in its low half.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a, const TRANSPOSED: bool = false> {
+pub(crate) struct Product<'a, const TRANSPOSED: bool = false, const PAIRED: bool = false> {
     pub left: MatRef<'a>,
     pub right: Panels<'a>,
 }
 
-impl<const TRANSPOSED: bool> Product<'_, TRANSPOSED> {
+impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED> {
     /// Adds the tile of the product at (`row`, `col`) to `sums`.
     ///
     /// Calls `between` after every [`STEPS_PER_LINE`] steps: prefetches issued there hide behind
@@ -81,83 +84,131 @@ impl<const TRANSPOSED: bool> Product<'_, TRANSPOSED> {
         let (row_step, depth_step) = if TRANSPOSED { (1, stride) } else { (stride, 1) };
         assert!(row + R <= rows);
         let last_vector = panel_offset::<S>(right.stride, col, N - 1);
-        assert!(last_vector + depth * PANEL + S::LANES <= right.data.len() + PANEL && right.stride >= PANEL);
+        let words = if PAIRED { depth.div_ceil(2) } else { depth };
+        assert!(last_vector + words * PANEL + S::LANES <= right.data.len() + PANEL && right.stride >= PANEL);
 
-        let mut a = data.as_ptr().wrapping_add(row * row_step);
+        let mut a = data.wrapping_add(row * row_step);
         let mut b = right.data.as_ptr().wrapping_add(panel_offset::<S>(right.stride, col, 0));
         macro_rules! step {
-            () => {
+            ($odd:expr) => {
                 let mut operands = [s.zero(); N];
-                for (n, operand) in operands.iter_mut().enumerate() {
+                for n in 0..N {
                     let offset = panel_offset::<S>(right.stride, 0, n);
                     // SAFETY: the second assertion covers the furthest vector of the last step.
-                    *operand = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
+                    operands[n] = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
+                    if PAIRED {
+                        operands[n] = if $odd { s.widen_high(operands[n]) } else { s.widen_low(operands[n]) };
+                    }
                 }
-                for (r, sums) in sums.iter_mut().enumerate() {
+                for r in 0..R {
                     // SAFETY: the first assertion and `depth` keep this inside the matrix `left`.
                     let factor = s.splat(unsafe { *a.add(r * row_step) });
-                    for (sum, &operand) in sums.iter_mut().zip(&operands) {
-                        *sum = s.mul_add(factor, operand, *sum);
+                    for n in 0..N {
+                        sums[r][n] = s.mul_add(factor, operands[n], sums[r][n]);
                     }
                 }
                 a = a.wrapping_add(depth_step);
-                b = b.wrapping_add(PANEL);
+                b = b.wrapping_add(if PAIRED && !$odd { 0 } else { PANEL });
             };
         }
         for _ in 0..depth / STEPS_PER_LINE {
-            for _ in 0..STEPS_PER_LINE {
-                step!();
+            for step in 0..STEPS_PER_LINE {
+                step!(step % 2 == 1);
             }
             between();
         }
-        for _ in 0..depth % STEPS_PER_LINE {
-            step!();
+        for step in 0..depth % STEPS_PER_LINE {
+            step!(step % 2 == 1);
         }
     }
 }
 
+/// The tiles that a job is compiled for. Each costs build time on every back end.
+#[derive(Clone, Copy)]
+pub(crate) enum Heights {
+    /// Whichever covers the rows best.
+    Any,
+    /// 6, 4 and 1, which suit chunks and head sizes.
+    Usual,
+    /// The job has one row.
+    One,
+}
+
 /// Work that is done one tile at a time.
 pub(crate) trait TileJob {
+    const HEIGHTS: Heights = Heights::Usual;
+
     /// Handles `R` rows from `row` and `N` vectors from `col`. Only the last vector may reach past
     /// the last column.
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize);
 }
 
+/// Whether `J` has tiles of this height.
+const fn has_height<S: Simd, J: TileJob>(height: usize) -> bool {
+    height <= S::TILE_ROWS
+        && match J::HEIGHTS {
+            Heights::Any if S::FUSED => true,
+            Heights::Any | Heights::Usual => height == 4 || height == 6,
+            Heights::One => false,
+        }
+}
+
 /// Covers `rows` × `cols` with tiles, down one strip of columns after another.
 #[inline(always)]
-pub(crate) fn for_each_tile<S: Simd>(s: S, rows: usize, cols: usize, job: &mut impl TileJob) {
+pub(crate) fn for_each_tile<S: Simd, J: TileJob>(s: S, rows: usize, cols: usize, job: &mut J) {
     let mut col = 0;
-    // A lone row needs a wider tile to hide the latency of the multiply-add.
-    while rows == 1 && col + 7 * S::LANES < cols {
-        tiles::<S, 1, 8>(s, 0, rows, col, job);
-        col += 8 * S::LANES;
+    if const { !matches!(J::HEIGHTS, Heights::Usual) } {
+        // A lone row needs a wider tile to hide the latency of the multiply-add.
+        while rows == 1 && col + 7 * S::LANES < cols {
+            tiles::<S, 1, 8>(s, 0, rows, col, job);
+            col += 8 * S::LANES;
+        }
     }
-    while rows > 0 && col < cols {
+    let runs = runs::<S, J>(rows);
+    while col < cols {
         col += match (cols - col).div_ceil(S::LANES) {
-            4.. if const { S::TILE_VECTORS >= 4 } => strip::<S, 4>(s, rows, col, job),
-            2.. => strip::<S, 2>(s, rows, col, job),
-            _ => strip::<S, 1>(s, rows, col, job),
+            4.. if const { S::TILE_VECTORS >= 4 } => strip::<S, J, 4>(s, runs, col, job),
+            2.. if const { S::LANES > 1 } => strip::<S, J, 2>(s, runs, col, job),
+            _ => strip::<S, J, 1>(s, runs, col, job),
         };
+    }
+}
+
+/// The height and number of the tiles that cover `rows`, from the top down.
+#[inline(always)]
+fn runs<S: Simd, J: TileJob>(rows: usize) -> [(usize, usize); 3] {
+    // Heights are kept close: a short last tile would wait on its few sums.
+    if const { has_height::<S, J>(3) } && rows > 0 {
+        let count = rows.div_ceil(S::TILE_ROWS);
+        let height = rows.div_ceil(count);
+        let tall = rows - count * (height - 1);
+        [(height, tall), (height - 1, count - tall), (1, 0)]
+    } else if const { has_height::<S, J>(6) } && rows >= 4 {
+        let count = (rows / 2).div_ceil(3);
+        let tall = rows / 2 - 2 * count;
+        [(6, tall), (4, count - tall), (1, rows % 2)]
+    } else if const { has_height::<S, J>(4) } {
+        [(4, rows / 4), (1, rows % 4), (1, 0)]
+    } else {
+        [(1, rows), (1, 0), (1, 0)]
     }
 }
 
 /// Covers one strip, and returns its width.
 #[inline(always)]
-fn strip<S: Simd, const N: usize>(s: S, rows: usize, col: usize, job: &mut impl TileJob) -> usize {
-    // Heights differ by at most one: a short last tile would wait on its few sums.
-    let count = rows.div_ceil(S::TILE_ROWS);
-    let height = rows.div_ceil(count);
-    let tall = rows - count * (height - 1);
-    for (height, first, count) in [(height, 0, tall), (height - 1, tall * height, count - tall)] {
+fn strip<S: Simd, J: TileJob, const N: usize>(s: S, runs: [(usize, usize); 3], col: usize, job: &mut J) -> usize {
+    let mut first = 0;
+    for (height, count) in runs {
         match height {
             _ if count == 0 => {}
-            6 if const { S::TILE_ROWS >= 6 } => tiles::<S, 6, N>(s, first, count, col, job),
-            5 if const { S::TILE_ROWS >= 5 } => tiles::<S, 5, N>(s, first, count, col, job),
-            4 => tiles::<S, 4, N>(s, first, count, col, job),
-            3 => tiles::<S, 3, N>(s, first, count, col, job),
-            2 => tiles::<S, 2, N>(s, first, count, col, job),
+            6 if const { has_height::<S, J>(6) } => tiles::<S, 6, N>(s, first, count, col, job),
+            5 if const { has_height::<S, J>(5) } => tiles::<S, 5, N>(s, first, count, col, job),
+            4 if const { has_height::<S, J>(4) } => tiles::<S, 4, N>(s, first, count, col, job),
+            3 if const { has_height::<S, J>(3) } => tiles::<S, 3, N>(s, first, count, col, job),
+            2 if const { has_height::<S, J>(2) } => tiles::<S, 2, N>(s, first, count, col, job),
             _ => tiles::<S, 1, N>(s, first, count, col, job),
         }
+        first += height * count;
     }
     N * S::LANES
 }

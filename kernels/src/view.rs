@@ -3,29 +3,36 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-/// Panics unless `rows` rows of `cols` values, `stride` apart, fit in `len` without overlap.
+/// Panics unless `rows` rows of `cols` values, `stride` apart, fit in `len`.
 #[inline(always)]
 fn assert_fits(len: usize, rows: usize, cols: usize, stride: usize) {
     let end = rows.checked_sub(1).map_or(Some(0), |last| last.checked_mul(stride)?.checked_add(cols));
-    assert!(cols <= stride && end.is_some_and(|end| end <= len), "matrix exceeds its buffer");
+    assert!(end.is_some_and(|end| end <= len), "matrix exceeds its buffer");
 }
 
 /// A row-major matrix to read.
 #[derive(Clone, Copy, Debug)]
 pub struct MatRef<'a> {
-    // Invariant: `assert_fits` holds.
-    data: &'a [f32],
+    // Invariant: for `'a`, nothing writes the `cols` values at `first + row * stride` for each
+    // `row < rows`. Others may write what lies between rows. With no rows, `first` may point anywhere.
+    first: *const f32,
     rows: usize,
     cols: usize,
     stride: usize,
+    borrow: PhantomData<&'a [f32]>,
 }
 
+// SAFETY: the view is a shared borrow of floats, like `&[f32]`.
+unsafe impl Send for MatRef<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for MatRef<'_> {}
+
 impl<'a> MatRef<'a> {
-    /// `rows` rows of `cols` values that start `stride` apart.
+    /// `rows` rows of `cols` values that start `stride` apart, and may overlap.
     #[inline(always)]
     pub fn strided(data: &'a [f32], rows: usize, cols: usize, stride: usize) -> Self {
         assert_fits(data.len(), rows, cols, stride);
-        Self { data, rows, cols, stride }
+        Self { first: data.as_ptr(), rows, cols, stride, borrow: PhantomData }
     }
 
     /// All of `data`, as rows of `cols` values.
@@ -50,27 +57,34 @@ impl<'a> MatRef<'a> {
     #[inline(always)]
     pub fn row(self, row: usize) -> &'a [f32] {
         assert!(row < self.rows);
-        &self.data[row * self.stride..][..self.cols]
+        // SAFETY: the invariant covers this row.
+        unsafe { std::slice::from_raw_parts(self.first.add(row * self.stride), self.cols) }
+    }
+
+    /// The first `R` rows.
+    #[inline(always)]
+    pub(crate) fn first_rows<const R: usize>(self) -> [&'a [f32]; R] {
+        std::array::from_fn(|row| self.row(row))
     }
 
     /// A range of rows.
     #[inline(always)]
     pub fn slice_rows(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.rows);
-        Self { data: self.data.get(range.start * self.stride..).unwrap_or(&[]), rows: range.len(), ..self }
+        Self { first: self.first.wrapping_add(range.start * self.stride), rows: range.len(), ..self }
     }
 
     /// A range of columns.
     #[inline(always)]
     pub fn slice_cols(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.cols);
-        Self { data: self.data.get(range.start..).unwrap_or(&[]), cols: range.len(), ..self }
+        Self { first: self.first.wrapping_add(range.start), cols: range.len(), ..self }
     }
 
-    /// The values from the first on, and the distance between rows.
+    /// The address of the first value, and the distance between rows.
     #[inline(always)]
-    pub(crate) fn raw(self) -> (&'a [f32], usize) {
-        (self.data, self.stride)
+    pub(crate) fn raw(self) -> (*const f32, usize) {
+        (self.first, self.stride)
     }
 }
 
@@ -94,6 +108,7 @@ impl<'a> MatMut<'a> {
     #[inline(always)]
     pub fn strided(data: &'a mut [f32], rows: usize, cols: usize, stride: usize) -> Self {
         assert_fits(data.len(), rows, cols, stride);
+        assert!(cols <= stride, "rows overlap");
         Self { first: data.as_mut_ptr(), rows, cols, stride, borrow: PhantomData }
     }
 
@@ -123,6 +138,22 @@ impl<'a> MatMut<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.cols) }
     }
 
+    /// The first `R` rows.
+    #[inline(always)]
+    pub(crate) fn first_rows<const R: usize>(self) -> [&'a mut [f32]; R] {
+        assert!(R <= self.rows);
+        // SAFETY: the invariant covers these rows, which do not overlap, and the view is used up.
+        std::array::from_fn(|row| unsafe {
+            std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.cols)
+        })
+    }
+
+    /// The same matrix, to read.
+    #[inline(always)]
+    pub fn as_ref(&self) -> MatRef<'_> {
+        MatRef { first: self.first, rows: self.rows, cols: self.cols, stride: self.stride, borrow: PhantomData }
+    }
+
     /// The same matrix, for a shorter time.
     #[inline(always)]
     pub fn reborrow(&mut self) -> MatMut<'_> {
@@ -142,12 +173,6 @@ impl<'a> MatMut<'a> {
     pub fn split_cols(self, at: usize) -> (Self, Self) {
         assert!(at <= self.cols);
         (Self { cols: at, ..self }, Self { first: self.first.wrapping_add(at), cols: self.cols - at, ..self })
-    }
-
-    /// The distance between rows.
-    #[inline(always)]
-    pub(crate) fn stride(&self) -> usize {
-        self.stride
     }
 
     /// Where a value is or would be, for prefetching.

@@ -1,10 +1,10 @@
-//! Runs one head, on several threads if there are too few heads to go round.
+//! Runs one head of plain linear attention, on several threads if there are too few heads to go round.
 
 use std::ops::Range;
 
 use linattn_kernels::{HeadsMut, Keys, MatRef, PANEL, Rule, StateMut, StateRef, StateShape, scratch_len};
 
-use super::AttentionState;
+use super::{AttentionState, schedule::Divide};
 use crate::exec::{Exec, Scratch};
 
 /// The share of a scan's time that goes to updating the state, as measured by the kernel benches.
@@ -15,32 +15,46 @@ pub(super) struct Sums<'a> {
     sums: &'a mut [f32],
     residues: &'a mut [f32],
     tokens: u64,
+    /// Floats per head.
+    head_len: usize,
+}
+
+impl Divide for Sums<'_> {
+    fn divide(self, heads: usize) -> (Self, Self) {
+        let at = heads * self.head_len;
+        self.split(at)
+    }
 }
 
 impl<'a> Sums<'a> {
     pub fn of(state: &'a mut AttentionState) -> Self {
-        Self { sums: &mut state.sums, residues: &mut state.residues, tokens: state.tokens }
+        Self {
+            sums: &mut state.sums,
+            residues: &mut state.residues,
+            tokens: state.tokens,
+            head_len: state.shape.head_len(),
+        }
     }
 
     /// An empty state that will take `tokens` tokens, in the two halves of `scratch`.
-    pub fn zeros(scratch: &'a mut [f32], tokens: usize) -> Self {
+    pub fn zeros(scratch: &'a mut [f32], shape: StateShape, tokens: usize) -> Self {
         let (sums, residues) = scratch.split_at_mut(scratch.len() / 2);
         sums.fill(0.0);
         if StateShape::is_compensated(tokens as u64) {
             residues.fill(0.0);
         }
-        Self { sums, residues, tokens: 0 }
+        Self { sums, residues, tokens: 0, head_len: shape.head_len() }
     }
 
-    pub fn split(self, at: usize) -> (Self, Self) {
+    fn split(self, at: usize) -> (Self, Self) {
         let (sums, residues) = (self.sums.split_at_mut(at), self.residues.split_at_mut(at));
         (Self { sums: sums.0, residues: residues.0, ..self }, Self { sums: sums.1, residues: residues.1, ..self })
     }
 
     /// One head, once `added` more tokens have gone into it.
-    pub fn head(&mut self, shape: StateShape, index: usize, added: usize) -> Sums<'_> {
-        let at = index * shape.head_len()..(index + 1) * shape.head_len();
-        Sums { sums: &mut self.sums[at.clone()], residues: &mut self.residues[at], tokens: self.tokens + added as u64 }
+    pub fn head(&mut self, index: usize, added: usize) -> Sums<'_> {
+        let (at, tokens) = (index * self.head_len..(index + 1) * self.head_len, self.tokens + added as u64);
+        Sums { sums: &mut self.sums[at.clone()], residues: &mut self.residues[at], tokens, ..*self }
     }
 
     fn with_shape(self, shape: StateShape) -> StateMut<'a> {
@@ -84,7 +98,7 @@ impl Head {
         };
         self.exec.split((0..self.shape.value_dim, PANEL), strips, (sums, out), &cut, &|exec, columns, (sums, out)| {
             let (strip, keys) = self.strip(exec, keys, columns);
-            strip.scan_in_stages(q, keys, sums, out);
+            strip.scan_in_stages(q, keys, Sums { head_len: strip.shape.head_len(), ..sums }, out);
         });
     }
 
@@ -108,12 +122,12 @@ impl Head {
 
         let with_threads = |threads| Self { exec: Exec { threads, ..exec }, ..self };
         let (front_q, front_keys) = (q.slice_rows(front.clone()), keys.slice(front));
-        rayon::join(
+        exec.join(
             || with_threads(1).scan_in_stages(front_q, front_keys, copy, front_out),
             || {
-                with_threads(1).update(front_keys, sums.head(shape, 0, 0));
+                with_threads(1).update(front_keys, sums.head(0, 0));
                 let (q, keys) = (q.slice_rows(back.clone()), keys.slice(back));
-                with_threads(exec.threads - 1).scan_in_stages(q, keys, sums.head(shape, 0, middle), back_out);
+                with_threads(exec.threads - 1).scan_in_stages(q, keys, sums.head(0, middle), back_out);
             },
         );
     }

@@ -1,32 +1,15 @@
-//! The operator's inputs, checked once so that the rest can rely on their shapes.
+//! The operators' inputs, checked once so that the rest can rely on their shapes.
 
 use std::ops::Range;
 
-use linattn_kernels::{MatRef, StateShape};
+use linattn_kernels::StateShape;
 
-use super::AttentionState;
-use crate::{Error, Result, error::check_len, limits};
-
-/// A tensor of shape `[batch, tokens, heads, width]`.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads<'a> {
-    data: &'a [f32],
-    shape: [usize; 4],
-}
-
-impl<'a> Heads<'a> {
-    /// Fails unless `data` has that shape, with at least one head of at least one column.
-    pub fn new(data: &'a [f32], shape: [usize; 4]) -> Result<Self> {
-        limits::at_most("the batch size", shape[0] as u64, limits::MAX_SEQUENCES as u64)?;
-        limits::positive("the number of heads", shape[2], limits::MAX_WIDTH)?;
-        limits::positive("the head size", shape[3], limits::MAX_WIDTH)?;
-        check_len("the tensor", data.len(), &shape).map(|()| Self { data, shape })
-    }
-
-    fn matrix(self) -> MatRef<'a> {
-        MatRef::new(self.data, self.shape[2] * self.shape[3])
-    }
-}
+use super::{AttentionState, Heads, Rows};
+use crate::{
+    Error, Result,
+    error::{check_len, try_zeros, volume},
+    limits,
+};
 
 /// Queries, keys and values, with an optional key mask and packing.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +38,9 @@ impl<'a> Qkv<'a> {
             )));
         }
         AttentionState::check_size(value_heads, key_dim, value_dim)?;
-        Ok(Self { q, k, v, key_mask: None, cu_seqlens: None })
+        let qkv = Self { q, k, v, key_mask: None, cu_seqlens: None };
+        let outputs = volume(&qkv.output_shape()).map_or(u64::MAX, |len| len as u64);
+        limits::at_most("the number of values in the output", outputs, (isize::MAX / 4) as u64).map(|()| qkv)
     }
 
     /// Sets which keys are real, as `[batch, keys]`. What the others hold has no effect.
@@ -81,14 +66,32 @@ impl<'a> Qkv<'a> {
         [self.q.shape[0], self.q.shape[1], self.q.shape[2].max(self.v.shape[2]), self.v.shape[3]]
     }
 
+    /// `[sequences, value heads, key width, value width]`: the state of gated attention.
+    pub fn state_shape(&self) -> [usize; 4] {
+        [self.sequences(), self.v.shape[2], self.k.shape[3], self.v.shape[3]]
+    }
+
+    pub(super) fn zeroed_output(&self) -> Result<Vec<f32>> {
+        try_zeros(self.output_shape().iter().product())
+    }
+
+    pub(super) fn check_self_attention(&self) -> Result<()> {
+        match (self.q.shape[1], self.k.shape[1]) {
+            (queries, keys) if queries == keys => Ok(()),
+            (queries, keys) => Err(Error::invalid(format!(
+                "q has {queries} tokens and k has {keys}, but they may differ only in bidirectional mode"
+            ))),
+        }
+    }
+
     pub(super) fn operands(&self) -> Operands<'a> {
         let Self { q, k, v, .. } = *self;
         let offsets = |tensor: Heads<'_>| self.cu_seqlens.map_or(Offsets::Even(tensor.shape[1]), Offsets::Listed);
         let shape = StateShape { key_dim: k.shape[3], value_dim: v.shape[3] };
         Operands {
-            q: q.matrix(),
-            k: k.matrix(),
-            v: v.matrix(),
+            q: q.rows(),
+            k: k.rows(),
+            v: v.rows(),
             key_mask: self.key_mask,
             layout: HeadLayout { query_heads: q.shape[2], key_heads: k.shape[2], value_heads: v.shape[2], shape },
             sequences: self.sequences(),
@@ -155,12 +158,12 @@ impl Offsets<'_> {
     }
 }
 
-/// Inputs whose shapes agree. Each matrix is `[tokens, heads·width]`.
+/// Inputs whose shapes agree.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Operands<'a> {
-    pub q: MatRef<'a>,
-    pub k: MatRef<'a>,
-    pub v: MatRef<'a>,
+    pub q: Rows<'a>,
+    pub k: Rows<'a>,
+    pub v: Rows<'a>,
     pub key_mask: Option<&'a [bool]>,
     pub layout: HeadLayout,
     pub sequences: usize,

@@ -1,160 +1,171 @@
-//! Divides the operator among threads: by sequences, then by heads, and only then within a head.
+//! Divides an operator among threads: by sequences, then by heads, and only then within a head.
 //!
 //! No sum is ever divided, and chunks count from the start of a sequence, so the division does
 //! not change a bit of the result.
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, Keys, MatMut, MatRef, Rule, StateShape};
+use linattn_kernels::{HeadsMut, MatMut};
 
-use super::{
-    AttentionState, LinearAttention, Mode, Operands,
-    head::{Head, Sums},
-};
-use crate::exec::{Exec, MIN_TASK_FLOPS, Scratch};
-
-/// Without scores to compute, a larger chunk costs nothing.
-const BIDIRECTIONAL_CHUNK: usize = 64;
+use super::{Operands, tensor::Window};
+use crate::exec::{Exec, MIN_TASK_FLOPS};
 
 /// Spare tasks even out sequences of unequal length and cores of unequal speed.
 const TASKS_PER_THREAD: usize = 4;
 
-/// Heads take turns on this many tokens, so that each page of the input is visited once.
-const WINDOW_TOKENS: usize = 64;
+/// What goes with sequences or heads, and is divided with them.
+pub(super) trait Divide: Send + Sized {
+    /// The first `count`, and the rest.
+    fn divide(self, count: usize) -> (Self, Self);
+}
 
-impl LinearAttention {
-    /// A sequence that is cut at multiples of this gives the same bits as a whole one.
-    pub(crate) fn chunk(&self, exec: Exec) -> usize {
-        if self.mode == Mode::Bidirectional { BIDIRECTIONAL_CHUNK } else { exec.chunk_size }
-    }
-
-    /// Runs on checked inputs. `pick` finds the attention state in each of `states`.
-    pub(crate) fn run<S: Send>(
-        &self,
-        exec: Exec,
-        operands: Operands<'_>,
-        states: Option<&mut [S]>,
-        pick: &(impl Fn(&mut S) -> &mut AttentionState + Sync),
-        out: &mut [f32],
-    ) {
-        let rule = Rule {
-            feature_map: self.feature_map.activation(),
-            eps: self.normalize.then_some(self.eps),
-            strict: self.mode == Mode::Strict,
-            chunk: self.chunk(exec),
-        };
-        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(MIN_TASK_FLOPS);
-        let plan = Plan { exec, rule, bidirectional: self.mode == Mode::Bidirectional, operands, flops_per_thread };
-        let heads = operands.layout.output_heads();
-        let out = HeadsMut::new(MatMut::new(out, heads * operands.layout.shape.value_dim), heads);
-        plan.sequences(0..operands.sequences, states, pick, out);
+impl<S: Send> Divide for &mut [S] {
+    fn divide(self, count: usize) -> (Self, Self) {
+        self.split_at_mut(count)
     }
 }
 
-struct Plan<'a> {
+impl<T: Divide> Divide for Option<T> {
+    fn divide(self, count: usize) -> (Self, Self) {
+        self.map(|whole| whole.divide(count)).unzip()
+    }
+}
+
+pub(super) struct Plan<'a> {
     exec: Exec,
-    rule: Rule,
-    bidirectional: bool,
     operands: Operands<'a>,
     flops_per_thread: usize,
 }
 
-impl Plan<'_> {
+/// A run of one sequence's value heads.
+pub(super) struct Task<'a> {
+    /// With several threads only if there is one head, and they would otherwise be idle.
+    pub exec: Exec,
+    pub operands: &'a Operands<'a>,
+    pub heads: Range<usize>,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(exec: Exec, operands: Operands<'a>) -> Self {
+        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(MIN_TASK_FLOPS);
+        Self { exec, operands, flops_per_thread }
+    }
+
     /// How many tasks `flops` of the work should become.
     fn tasks(&self, flops: usize) -> usize {
         if self.exec.threads == 1 { 1 } else { flops / (self.flops_per_thread / TASKS_PER_THREAD).max(MIN_TASK_FLOPS) }
     }
 
-    fn sequences<S: Send>(
+    /// Calls `run` with each sequence's number, state and output.
+    pub fn for_each_sequence<T: Divide>(
+        &self,
+        states: T,
+        out: &mut [f32],
+        run: &(impl Fn(usize, T, HeadsMut<'_>) + Sync),
+    ) {
+        let layout = self.operands.layout;
+        let out =
+            HeadsMut::new(MatMut::new(out, layout.output_heads() * layout.shape.value_dim), layout.output_heads());
+        self.sequences(0..self.operands.sequences, states, out, run);
+    }
+
+    fn sequences<T: Divide>(
         &self,
         range: Range<usize>,
-        mut states: Option<&mut [S]>,
-        pick: &(impl Fn(&mut S) -> &mut AttentionState + Sync),
+        mut states: T,
         mut out: HeadsMut<'_>,
+        run: &(impl Fn(usize, T, HeadsMut<'_>) + Sync),
     ) {
         let rows = |sequences| self.operands.query_offsets.rows(sequences).len();
         if range.len() > 1 && self.tasks(self.operands.flops(range.clone())) > 1 {
             let middle = range.start.midpoint(range.end);
-            let (front_states, back_states) = states.map(|states| states.split_at_mut(middle - range.start)).unzip();
-            let (front, back) = out.split_tokens(rows(range.start..middle));
-            rayon::join(
-                || self.sequences(range.start..middle, front_states, pick, front),
-                || self.sequences(middle..range.end, back_states, pick, back),
+            let (states, out) = (states.divide(middle - range.start), out.split_tokens(rows(range.start..middle)));
+            return self.exec.join(
+                || self.sequences(range.start..middle, states.0, out.0, run),
+                || self.sequences(middle..range.end, states.1, out.1, run),
             );
-            return;
         }
-        for (i, sequence) in range.enumerate() {
-            let own;
-            (own, out) = out.split_tokens(rows(sequence..sequence + 1));
-            self.sequence(sequence, states.as_mut().map(|states| pick(&mut states[i])), own);
+        for sequence in range {
+            let (own_state, own_out);
+            (own_state, states) = states.divide(1);
+            (own_out, out) = out.split_tokens(rows(sequence..sequence + 1));
+            run(sequence, own_state, own_out);
         }
     }
 
-    fn sequence(&self, sequence: usize, mut state: Option<&mut AttentionState>, out: HeadsMut<'_>) {
-        let Operands { q, k, v, key_mask, layout, query_offsets, key_offsets, .. } = self.operands;
-        let q = q.slice_rows(query_offsets.rows(sequence..sequence + 1));
-        let keys = Keys { k, v, mask: key_mask }.slice(key_offsets.rows(sequence..sequence + 1));
-
-        let flops = self.operands.flops(sequence..sequence + 1);
+    /// Calls `run` with runs of a sequence's value heads, and their parts of `state` and `out`.
+    pub fn for_each_task<T: Divide>(
+        &self,
+        sequence: usize,
+        (state, out): (T, HeadsMut<'_>),
+        run: &(impl Fn(Task<'_>, T, HeadsMut<'_>) + Sync),
+    ) {
+        let (operands, layout, sequence) = (&self.operands, self.operands.layout, sequence..sequence + 1);
+        let flops = operands.flops(sequence.clone());
         // Dividing a head repeats work, so it is done only to occupy threads that would be idle.
         let threads = ((flops / layout.value_heads + self.flops_per_thread / 2) / self.flops_per_thread).max(1);
         let parts = if threads > 1 { layout.value_heads } else { self.tasks(flops) };
-
-        let sums = state.as_deref_mut().map(Sums::of);
-        let cut = |(sums, out), heads: usize| {
-            let sums = Option::map(sums, |sums: Sums<'_>| sums.split(heads * layout.shape.head_len())).unzip();
-            let out = HeadsMut::split_heads(out, heads * layout.queries_per_state());
-            ((sums.0, out.0), (sums.1, out.1))
+        let cut = |(state, out), heads: usize| {
+            let (state, out) =
+                (T::divide(state, heads), HeadsMut::split_heads(out, heads * layout.queries_per_state()));
+            ((state.0, out.0), (state.1, out.1))
         };
-        self.exec.split((0..layout.value_heads, 1), parts, (sums, out), &cut, &|exec, heads, (sums, out)| {
-            let exec = Exec { threads, ..exec };
-            match sums {
-                Some(sums) => self.heads(exec, heads, (q, keys), sums, out),
-                None => {
-                    let mut scratch = Scratch::new(2 * heads.len() * layout.shape.head_len());
-                    self.heads(exec, heads, (q, keys), Sums::zeros(&mut scratch, keys.k.rows()), out);
-                }
-            }
+        self.exec.split((0..layout.value_heads, 1), parts, (state, out), &cut, &|exec, heads, (state, out)| {
+            let [queries, keys] =
+                [operands.query_offsets, operands.key_offsets].map(|rows| rows.rows(sequence.clone()));
+            run(Task { exec: Exec { threads, ..exec }, operands, heads, queries, keys }, state, out);
         });
-        if let Some(state) = state {
-            state.tokens += keys.k.rows() as u64;
-        }
+    }
+}
+
+/// One head's share of a window of tokens.
+pub(super) struct Turn {
+    /// Among the task's heads.
+    pub index: usize,
+    /// Within the sequence.
+    pub tokens: Range<usize>,
+    /// Among all the value heads.
+    pub heads: Range<usize>,
+    /// Among all the rows.
+    pub rows: Range<usize>,
+}
+
+impl Task<'_> {
+    /// Heads take turns on `window` of `rows` at a time, so that each page of the input is visited once.
+    pub fn turns(&self, rows: &Range<usize>, window: usize) -> impl Iterator<Item = Turn> {
+        let (first, count) = (rows.start, rows.len());
+        (0..count).step_by(window).flat_map(move |start| {
+            let end = start + window.min(count - start);
+            let turn = move |(index, head)| Turn {
+                index,
+                tokens: start..end,
+                heads: head..head + 1,
+                rows: first + start..first + end,
+            };
+            self.heads.clone().enumerate().map(turn)
+        })
     }
 
-    /// A run of one sequence's value heads. `sums` and `out` are theirs alone.
-    fn heads(
-        &self,
-        exec: Exec,
-        heads: Range<usize>,
-        (q, keys): (MatRef<'_>, Keys<'_>),
-        mut sums: Sums<'_>,
-        mut out: HeadsMut<'_>,
-    ) {
-        let (layout, rule) = (self.operands.layout, self.rule);
-        let (shape @ StateShape { key_dim, value_dim }, group) = (layout.shape, layout.queries_per_state());
-        let window = if heads.len() > 1 { WINDOW_TOKENS.next_multiple_of(rule.chunk) } else { usize::MAX };
-        let turns = |tokens: usize| {
-            let windows = (0..tokens).step_by(window).map(move |start| start..start + window.min(tokens - start));
-            windows.flat_map(|rows| (0..heads.len()).map(move |index| (index, rows.clone())))
-        };
-        let columns = |index: usize, width: usize| index * width..(index + 1) * width;
-        let key_head = |index: usize| (heads.start + index) / (layout.value_heads / layout.key_heads);
-        let q_of = |index, rows| q.slice_cols(columns(key_head(index), group * key_dim)).slice_rows(rows);
-        let keys_of = |index, rows| {
-            let (k, v) = (columns(key_head(index), key_dim), columns(heads.start + index, value_dim));
-            Keys { k: keys.k.slice_cols(k), v: keys.v.slice_cols(v), ..keys }.slice(rows)
-        };
+    fn key_head(&self, turn: &Turn) -> usize {
+        turn.heads.start / (self.operands.layout.value_heads / self.operands.layout.key_heads)
+    }
 
-        let head = Head { exec, rule, shape };
-        if self.bidirectional {
-            for (index, rows) in turns(keys.k.rows()) {
-                head.update(keys_of(index, rows.clone()), sums.head(shape, index, rows.start));
-            }
-        }
-        for (index, rows) in turns(q.rows()) {
-            let out = out.slice_tokens(rows.clone()).split_heads(index * group).1.split_heads(group).0;
-            let (q, sums) = (q_of(index, rows.clone()), sums.head(shape, index, rows.start));
-            if self.bidirectional { head.query(q, &sums, out) } else { head.scan(q, keys_of(index, rows), sums, out) }
-        }
+    /// Every query head that reads the turn's state.
+    pub fn q(&self, turn: &Turn) -> Window<'_> {
+        let (head, group) = (self.key_head(turn), self.operands.layout.queries_per_state());
+        self.operands.q.window(turn.rows.clone(), head * group..(head + 1) * group)
+    }
+
+    pub fn k_and_v(&self, turn: &Turn) -> [Window<'_>; 2] {
+        let (Operands { k, v, .. }, head) = (self.operands, self.key_head(turn));
+        [k.window(turn.rows.clone(), head..head + 1), v.window(turn.rows.clone(), turn.heads.clone())]
+    }
+
+    /// The turn's part of the task's output.
+    pub fn out<'o>(&self, turn: &Turn, out: &'o mut HeadsMut<'_>) -> HeadsMut<'o> {
+        let group = self.operands.layout.queries_per_state();
+        out.slice_tokens(turn.tokens.clone()).split_heads(turn.index * group).1.split_heads(group).0
     }
 }

@@ -2,7 +2,7 @@ use std::fmt;
 
 use linattn_kernels::{Buffer, StateShape, padded};
 
-use crate::{Result, limits};
+use crate::{Result, error::check_len, limits};
 
 /// The keys and values that one sequence has seen, summed. Its size is fixed, and its accuracy
 /// does not decay with their number.
@@ -18,6 +18,9 @@ pub struct AttentionState {
 }
 
 impl AttentionState {
+    /// More tokens than any stream will have, and far from overflowing the count.
+    pub(crate) const MAX_TOKENS: u64 = 1 << 62;
+
     /// An empty state for `heads` value heads.
     pub fn new(heads: usize, key_dim: usize, value_dim: usize) -> Result<Self> {
         Self::check_size(heads, key_dim, value_dim)?;
@@ -54,6 +57,25 @@ impl AttentionState {
             self.residues.fill(0.0);
         }
         self.tokens = 0;
+    }
+
+    /// Everything but the token count, as `[2, heads, K, V + 1]`. The last axis has a row of `S` and
+    /// then its element of `z`; the first has the sums and then what rounding has dropped from them.
+    pub fn to_array(&self) -> Vec<f32> {
+        let mut array = Vec::new();
+        self.export(&mut array);
+        array
+    }
+
+    /// The state with this [`shape`](Self::shape), [`array`](Self::to_array) and [`tokens`](Self::tokens).
+    pub fn from_array(shape: [usize; 3], array: &[f32], tokens: u64) -> Result<Self> {
+        let [heads, key_dim, value_dim] = shape;
+        Self::check_size(heads, key_dim, value_dim)?;
+        check_len("the state", array.len(), &Self::plain_shape(shape))?;
+        limits::at_most("the state's token count", tokens, Self::MAX_TOKENS)?;
+        let mut state = Self::zeros(heads, StateShape { key_dim, value_dim });
+        state.import(array, tokens);
+        Ok(state)
     }
 
     /// The shape of the plain form: sums and then residues, with `z` as each head's last column.

@@ -93,7 +93,7 @@ impl EngineBuilder {
                 Threads::Own(Arc::new(pool.build().map_err(io::Error::other)?))
             }
         };
-        Ok(Engine { serial: Exec { kernels, chunk_size, block_size, threads: 1 }, threads })
+        Ok(Engine { serial: Exec { kernels, chunk_size, block_size, crossover: 6, threads: 1 }, threads })
     }
 }
 

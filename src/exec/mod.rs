@@ -21,6 +21,8 @@ pub(crate) struct Exec {
     pub kernels: Kernels,
     pub chunk_size: usize,
     pub block_size: usize,
+    /// The fewest tokens for which gated attention takes the chunked form.
+    pub crossover: usize,
     /// With 1, rayon is never called.
     pub threads: usize,
 }
@@ -66,7 +68,8 @@ impl Exec {
         );
     }
 
-    fn join(self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
+    /// Runs both, at once if there are threads.
+    pub fn join(self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
         if self.threads > 1 {
             rayon::join(a, b);
         } else {

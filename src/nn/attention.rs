@@ -1,9 +1,7 @@
-use linattn_kernels::MatRef;
-
 use super::{Linear, Norm};
 use crate::{
     AttentionState, LinearAttention,
-    attention::{HeadLayout, Offsets, Operands},
+    attention::{HeadLayout, Offsets, Operands, Rows},
     exec::{Exec, Scratch},
 };
 
@@ -71,9 +69,9 @@ impl AttentionLayer {
         });
 
         let operands = Operands {
-            q: MatRef::new(q, width),
-            k: MatRef::new(k, width),
-            v: MatRef::new(v, width),
+            q: Rows::dense(q, self.layout.key_heads, self.layout.shape.key_dim),
+            k: Rows::dense(k, self.layout.key_heads, self.layout.shape.key_dim),
+            v: Rows::dense(v, self.layout.key_heads, self.layout.shape.key_dim),
             key_mask: None,
             layout: self.layout,
             sequences: pass.sequences,

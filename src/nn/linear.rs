@@ -1,5 +1,6 @@
-use std::fmt;
+use std::{fmt, ops::Range};
 
+use half::{bf16, slice::HalfFloatSliceExt};
 use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, PANEL, Packed};
 
 use crate::{
@@ -22,15 +23,31 @@ pub struct Linear {
 impl Linear {
     /// Packs `weight`, of shape `[outputs, inputs]` as in PyTorch. All values must be finite.
     pub fn new(weight: &[f32], [outputs, inputs]: [usize; 2], bias: Option<&[f32]>) -> Result<Self> {
+        Self::check(weight.len(), [outputs, inputs], bias)?;
+        check_finite("the weight", weight, 0, &[outputs, inputs])?;
+        Ok(Self { weights: Packed::new(weight, outputs, inputs, DEPTH_BLOCK), bias: bias.map(<[f32]>::to_vec) })
+    }
+
+    /// As [`new`](Self::new), for weights that stay bf16 in memory. Arithmetic is still `f32`.
+    pub fn from_bf16(weight: &[bf16], [outputs, inputs]: [usize; 2], bias: Option<&[f32]>) -> Result<Self> {
+        Self::check(weight.len(), [outputs, inputs], bias)?;
+        for (output, row) in weight.chunks(inputs).enumerate() {
+            if !row.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                check_finite("the weight", &row.to_f32_vec(), output * inputs, &[outputs, inputs])?;
+            }
+        }
+        let weights = Packed::from_bf16(weight.reinterpret_cast(), outputs, inputs, DEPTH_BLOCK);
+        Ok(Self { weights, bias: bias.map(<[f32]>::to_vec) })
+    }
+
+    fn check(weights: usize, [outputs, inputs]: [usize; 2], bias: Option<&[f32]>) -> Result<()> {
         limits::positive("the number of outputs", outputs, limits::MAX_WIDTH)?;
         limits::positive("the number of inputs", inputs, limits::MAX_WIDTH)?;
-        check_len("the weight", weight.len(), &[outputs, inputs])?;
-        check_finite("the weight", weight, 0, &[outputs, inputs])?;
-        if let Some(bias) = bias {
+        check_len("the weight", weights, &[outputs, inputs])?;
+        bias.iter().try_for_each(|bias| {
             check_len("the bias", bias.len(), &[outputs])?;
-            check_finite("the bias", bias, 0, &[outputs])?;
-        }
-        Ok(Self { weights: Packed::new(weight, outputs, inputs, DEPTH_BLOCK), bias: bias.map(<[f32]>::to_vec) })
+            check_finite("the bias", bias, 0, &[outputs])
+        })
     }
 
     /// The width of an input row.
@@ -74,17 +91,46 @@ impl Linear {
 
     /// `y = activation(self(x))`, with `y` added first if `accumulate`.
     pub(crate) fn apply(&self, exec: Exec, x: &[f32], accumulate: bool, activation: Activation, y: &mut [f32]) {
+        self.spread(exec, x, 0..self.outputs(), Epilogue { bias: self.bias.as_deref(), accumulate, activation }, y);
+    }
+
+    /// [`write`](Self::write) for a range of outputs that starts at a multiple of [`PANEL`].
+    #[allow(dead_code)]
+    pub(crate) fn write_outputs(&self, exec: Exec, x: &[f32], outputs: Range<usize>, y: &mut [f32]) {
+        self.spread(exec, x, outputs, Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() }, y);
+    }
+
+    /// The same on the calling thread, for as many outputs as `y` has columns.
+    #[allow(dead_code)]
+    pub(crate) fn write_columns(&self, exec: Exec, x: MatRef<'_>, first_output: usize, y: MatMut<'_>) {
+        let epilogue = Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() };
+        exec.kernels.project(x, &self.weights, first_output, epilogue, y);
+    }
+
+    fn spread(&self, exec: Exec, x: &[f32], outputs: Range<usize>, epilogue: Epilogue<'_>, y: &mut [f32]) {
         // The widest register tile.
         const STRIP: usize = 4 * PANEL;
-        let epilogue = Epilogue { bias: self.bias.as_deref(), accumulate, activation };
-        let (x, y) = (MatRef::new(x, self.inputs()), MatMut::new(y, self.outputs()));
-        exec.row_blocks(y.rows(), self.flops_per_row(), y, MatMut::split_rows, |exec, rows, y| {
-            let parts = exec.threads_for(rows.len().max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(self.flops_per_row()));
+        let (x, y) = (MatRef::new(x, self.inputs()), MatMut::new(y, outputs.len()));
+        let flops_per_row = 2 * self.inputs() * outputs.len();
+        exec.row_blocks(y.rows(), flops_per_row, y, MatMut::split_rows, |exec, rows, y| {
+            let parts = exec.threads_for(rows.len().max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(flops_per_row));
             let x = x.slice_rows(rows);
-            exec.split((0..y.cols(), STRIP), parts, y, &MatMut::split_cols, &|exec, columns, y| {
+            exec.split((outputs.clone(), STRIP), parts, y, &MatMut::split_cols, &|exec, columns, y| {
                 exec.kernels.project(x, &self.weights, columns.start, epilogue, y);
             });
         });
+    }
+
+    /// Fills `row` with the weights of one output, as an embedding table does.
+    #[allow(dead_code)]
+    pub(crate) fn weight_row(&self, output: usize, row: &mut [f32]) {
+        self.weights.unpack_row(output, row);
+    }
+
+    /// The size of the weights in memory.
+    #[allow(dead_code)]
+    pub(crate) fn bytes(&self) -> usize {
+        self.weights.bytes()
     }
 }
 

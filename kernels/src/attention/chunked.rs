@@ -9,7 +9,7 @@
 //! Scores have a column per query, so the normalisers are sums of whole vectors. The scores of
 //! keys that a query cannot see are never used, so a NaN reaches no earlier token.
 
-use super::{Lookahead, Rule, Stage, StateMut, StateRef, Upcoming, normalizer, recurrent::store_scaled};
+use super::{Lookahead, Rule, Stage, StateMut, StateRef, Upcoming, normalizer};
 use crate::{
     MatMut, MatRef, PANEL, padded,
     simd::{Simd, transpose},
@@ -37,24 +37,42 @@ pub(super) fn query<S: Simd>(
     out: MatMut<'_>,
     upcoming: [Upcoming; 2],
 ) {
-    let (shape, tokens) = (stage.shape, stage.tokens);
-    let keys = if stage.has_keys { tokens } else { 0 };
-    if stage.has_keys || rule.eps.is_some() {
-        score(s, stage, keys, state.key_sum());
+    let (tokens, keys, key_sum) = (stage.tokens, stage.key_count, state.key_sum());
+    if keys > 0 || rule.eps.is_some() {
+        stage.keys[keys * key_sum.len()..][..key_sum.len()].copy_from_slice(key_sum);
+        // Tiles of even height are quicker, so a row of zeros may follow.
+        let rows = if keys == 0 { 1 } else { (keys + 1).next_multiple_of(2) };
+        stage.keys[(keys + 1) * key_sum.len()..rows * key_sum.len()].fill(0.0);
+        score(s, stage, rows);
     }
-    let stride = padded(tokens);
-    let (scores, factors) = stage.scores.split_at_mut(keys * stride);
+    let (scores, factors) = stage.scores.split_at_mut(keys * padded(tokens));
     match rule.eps {
         Some(eps) => sum_scores(s, scores, rule.strict, eps, &mut factors[..tokens.next_multiple_of(S::LANES)]),
         None => factors[..tokens].fill(1.0),
     }
+    answer(s, stage, (rule.strict, 0.0), state.matrix(), out, upcoming);
+}
 
+/// The output's product, with each row multiplied by its factor in the row after the scores. Its
+/// sums start at `floor`: 0, or [`Simd::FLOOR`] where the factors are 1.
+#[inline(always)]
+pub(super) fn answer<S: Simd>(
+    s: S,
+    stage: &Stage<'_>,
+    (strict, floor): (bool, f32),
+    state: Panels<'_>,
+    out: MatMut<'_>,
+    upcoming: [Upcoming; 2],
+) {
+    let (shape, tokens, keys, stride) = (stage.shape, stage.tokens, stage.key_count, padded(stage.tokens));
+    let (scores, factors) = stage.scores.split_at(keys * stride);
     let queries = MatRef::strided(stage.queries, tokens, shape.key_dim, padded(shape.key_dim));
     let mut job = Output {
         scores: MatRef::strided(scores, keys, tokens, stride),
-        values: Panels { data: stage.values, stride: tokens * PANEL },
-        strict: rule.strict,
-        from_state: Product { left: queries, right: state.matrix() },
+        values: stage.value_panels(),
+        strict,
+        floor,
+        from_state: Product { left: queries, right: state },
         factors,
         out,
         lookahead: Lookahead::new(upcoming, tile_count::<S>(tokens, shape.value_dim)),
@@ -62,10 +80,10 @@ pub(super) fn query<S: Simd>(
     for_each_tile(s, tokens, shape.value_dim, &mut job);
 }
 
-/// Scores every query against the first `keys` staged keys and, in the row after them, `key_sum`.
+/// Scores every query against the first `keys` rows of the staged keys.
 #[inline(always)]
-fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize, key_sum: &[f32]) {
-    let (key_dim, key_width, tokens) = (stage.shape.key_dim, key_sum.len(), stage.tokens);
+pub(super) fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize) {
+    let (key_dim, key_width, tokens) = (stage.shape.key_dim, padded(stage.shape.key_dim), stage.tokens);
     let (queries, panel_len) = (tokens.next_multiple_of(S::LANES), key_width * PANEL);
     // Stale rows would only reach lanes that nothing reads, but subnormal ones would be slow.
     stage.queries[tokens * key_width..queries * key_width].fill(0.0);
@@ -84,13 +102,12 @@ fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize, key_sum: &[f32]) {
         }
     }
 
-    stage.keys[keys * key_width..][..key_width].copy_from_slice(key_sum);
-    let left = MatRef::strided(stage.keys, keys + 1, key_dim, key_width);
+    let left = MatRef::strided(stage.keys, keys, key_dim, key_width);
     let mut job = Scores {
         product: Product { left, right: Panels { data: stage.queries_by_channel, stride: panel_len } },
-        out: MatMut::strided(stage.scores, keys + 1, queries, padded(tokens)),
+        out: MatMut::strided(stage.scores, keys, queries, padded(tokens)),
     };
-    for_each_tile(s, keys + 1, queries, &mut job);
+    for_each_tile(s, keys, queries, &mut job);
 }
 
 /// Turns `factors` from each query's `φ(q)·z` into the inverse of its normaliser.
@@ -131,6 +148,7 @@ struct Output<'a> {
     scores: MatRef<'a>,
     values: Panels<'a>,
     strict: bool,
+    floor: f32,
     from_state: Product<'a>,
     factors: &'a [f32],
     out: MatMut<'a>,
@@ -142,7 +160,7 @@ impl TileJob for Output<'_> {
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         self.lookahead.advance(s);
         // The chunk's own small terms come first, so that the state's large ones round them once.
-        let mut sums = [[s.zero(); N]; R];
+        let mut sums = [[s.splat(self.floor); N]; R];
         if self.scores.rows() > 0 {
             let earlier = Product::<true> { left: self.scores.slice_rows(0..row), right: self.values };
             earlier.add_to(s, &mut sums, (row, col), || {});
@@ -161,7 +179,10 @@ impl TileJob for Output<'_> {
         self.from_state.add_to(s, &mut sums, (row, col), || {});
         let factors = &self.factors[row..row + R];
         unrolled!(r < R => {
-            store_scaled(s, &mut self.out.row(row + r)[col..], sums[r], factors[r]);
+            for sum in &mut sums[r] {
+                *sum = s.mul_add(*sum, s.splat(factors[r]), s.splat(-self.floor));
+            }
+            store_row(s, &mut self.out.row(row + r)[col..], sums[r]);
         });
     }
 }

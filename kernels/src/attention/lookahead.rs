@@ -15,29 +15,31 @@ pub(super) struct Upcoming {
 }
 
 impl Upcoming {
+    pub const NONE: Self = Self { first: std::ptr::null(), rows: 0, cols: 1, stride: 0 };
+
     /// `rows` rows of `matrix` from `start`.
     #[inline(always)]
     pub fn input(matrix: MatRef<'_>, start: usize, rows: usize) -> Self {
         let (data, stride) = matrix.raw();
-        Self { first: data.as_ptr().wrapping_add(start * stride), rows, cols: matrix.cols(), stride }
+        Self { first: data.wrapping_add(start * stride), rows, cols: matrix.cols(), stride }
     }
 
     /// The same for an output.
     #[inline(always)]
     pub fn output(matrix: MatMut<'_>, start: usize, rows: usize) -> Self {
-        Self { first: matrix.address(start, 0), rows, cols: matrix.cols(), stride: matrix.stride() }
+        Self::input(matrix.as_ref(), start, rows)
     }
 }
 
-/// Spreads the fetching of two matrices over the tiles of a product.
-pub(super) struct Lookahead {
-    matrices: [Upcoming; 2],
+/// Spreads the fetching of `M` matrices over the tiles of a product.
+pub(super) struct Lookahead<const M: usize = 2> {
+    matrices: [Upcoming; M],
     rows_per_tile: usize,
 }
 
-impl Lookahead {
+impl<const M: usize> Lookahead<M> {
     #[inline(always)]
-    pub fn new(matrices: [Upcoming; 2], tiles: usize) -> Self {
+    pub fn new(matrices: [Upcoming; M], tiles: usize) -> Self {
         Self { matrices, rows_per_tile: matrices[0].rows.div_ceil(tiles) }
     }
 

@@ -4,6 +4,7 @@
 //! `recurrent`, and a longer one the small matrix products in `chunked`.
 
 mod chunked;
+mod gated;
 mod lookahead;
 mod recurrent;
 mod stage;
@@ -11,6 +12,7 @@ mod state;
 
 use std::ops::Range;
 
+pub use gated::{GatedInputs, GatedRule, gated_scratch_len};
 use lookahead::{Lookahead, Upcoming};
 use stage::Stage;
 pub use stage::scratch_len;

@@ -4,7 +4,7 @@ use super::{Rule, Stage, StateMut, StateRef, StateShape, normalizer};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     simd::Simd,
-    tile::{Product, TileJob, for_each_tile, panel_offset, store_row},
+    tile::{Heights, Product, TileJob, for_each_tile, panel_offset, store_row},
 };
 
 /// `S += φ(k) ⊗ v` and `z += φ(k)`.
@@ -75,6 +75,8 @@ struct Query<'a> {
 }
 
 impl TileJob for Query<'_> {
+    const HEIGHTS: Heights = Heights::One;
+
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         let mut sums = [[s.zero(); N]];
@@ -150,7 +152,7 @@ impl<S: Simd> Column<S> {
 }
 
 #[inline(always)]
-pub(super) fn store_scaled<S: Simd, const N: usize>(s: S, to: &mut [f32], mut sums: [S::V; N], factor: f32) {
+fn store_scaled<S: Simd, const N: usize>(s: S, to: &mut [f32], mut sums: [S::V; N], factor: f32) {
     for sum in &mut sums {
         *sum = s.mul(*sum, s.splat(factor));
     }

@@ -13,17 +13,17 @@ use crate::{
 pub(super) struct Stage<'a> {
     pub shape: StateShape,
     pub tokens: usize,
-    /// Whether keys and values have been loaded.
-    pub has_keys: bool,
+    /// C once keys and values have been loaded, and 0 before.
+    pub key_count: usize,
     /// φ(q): `padded(C)` rows.
     pub queries: &'a mut [f32],
     /// The same transposed, in panels: `[C / PANEL][padded(K)][PANEL]`.
     pub queries_by_channel: &'a mut [f32],
-    /// φ(k): C rows, and a spare one.
+    /// φ(k): C rows, and two spare ones.
     pub keys: &'a mut [f32],
     /// v in panels: `[V / PANEL][C][PANEL]`.
     pub values: &'a mut [f32],
-    /// `[C + 1][padded(C)]`: a row per key, a column per query.
+    /// `[C + 2][padded(C)]`: a row per key, a column per query.
     pub scores: &'a mut [f32],
 }
 
@@ -31,7 +31,7 @@ pub(super) struct Stage<'a> {
 fn part_lens(shape: StateShape, tokens: usize) -> [usize; 5] {
     let (key_width, queries) = (padded(shape.key_dim), padded(tokens));
     let values = tokens * padded(shape.value_dim);
-    [queries * key_width, queries * key_width, (tokens + 1) * key_width, values, (tokens + 1) * queries]
+    [queries * key_width, queries * key_width, (tokens + 2) * key_width, values, (tokens + 2) * queries]
 }
 
 /// The floats of scratch that the attention kernels need for chunks of up to `chunk` tokens.
@@ -47,7 +47,7 @@ impl<'a> Stage<'a> {
         let (queries_by_channel, rest) = rest.split_at_mut(lens[1]);
         let (keys, rest) = rest.split_at_mut(lens[2]);
         let (values, rest) = rest.split_at_mut(lens[3]);
-        Self { shape, tokens, has_keys: false, queries, queries_by_channel, keys, values, scores: &mut rest[..lens[4]] }
+        Self { shape, tokens, key_count: 0, queries, queries_by_channel, keys, values, scores: &mut rest[..lens[4]] }
     }
 
     /// Loads one head of `q`, which is `[C, heads·K]`.
@@ -59,25 +59,14 @@ impl<'a> Stage<'a> {
 
     #[inline(always)]
     pub fn load_keys<S: Simd>(&mut self, s: S, feature_map: Activation, keys: Keys<'_>) {
-        self.has_keys = true;
+        self.key_count = self.tokens;
         map_rows(s, feature_map, keys.k, self.keys);
         let (key_width, stride) = (padded(self.shape.key_dim), self.tokens * PANEL);
-        for token in 0..self.tokens {
-            let (whole, rest) = keys.v.row(token).as_chunks::<PANEL>();
-            for (panel, values) in whole.iter().enumerate() {
-                self.values[panel * stride + token * PANEL..][..PANEL].copy_from_slice(values);
-            }
-            if !rest.is_empty() {
-                let line = &mut self.values[whole.len() * stride + token * PANEL..][..PANEL];
-                for (i, to) in line.chunks_exact_mut(S::LANES).enumerate() {
-                    s.store(to, s.load_up_to(&rest[rest.len().min(i * S::LANES)..]));
-                }
-            }
-            // Overwritten rather than multiplied by zero, which would keep a NaN.
-            if keys.mask.is_some_and(|mask| !mask[token]) {
-                self.keys[token * key_width..][..key_width].fill(0.0);
-                self.values.chunks_mut(stride).for_each(|panel| panel[token * PANEL..][..PANEL].fill(0.0));
-            }
+        to_panels(s, keys.v, self.values);
+        // Overwritten rather than multiplied by zero, which would keep a NaN.
+        for (token, _) in keys.mask.into_iter().flatten().enumerate().filter(|(_, real)| !**real) {
+            self.keys[token * key_width..][..key_width].fill(0.0);
+            self.values.chunks_mut(stride).for_each(|panel| panel[token * PANEL..][..PANEL].fill(0.0));
         }
     }
 
@@ -90,6 +79,24 @@ impl<'a> Stage<'a> {
     #[inline(always)]
     pub fn value_panels(&self) -> Panels<'_> {
         Panels { data: self.values, stride: self.tokens * PANEL }
+    }
+}
+
+/// Copies `from` into panels that are padded with zeros.
+#[inline(always)]
+pub(super) fn to_panels<S: Simd>(s: S, from: MatRef<'_>, to: &mut [f32]) {
+    let stride = from.rows() * PANEL;
+    for row in 0..from.rows() {
+        let (whole, rest) = from.row(row).as_chunks::<PANEL>();
+        for (panel, values) in whole.iter().enumerate() {
+            to[panel * stride + row * PANEL..][..PANEL].copy_from_slice(values);
+        }
+        if !rest.is_empty() {
+            let line = &mut to[whole.len() * stride + row * PANEL..][..PANEL];
+            for (i, to) in line.chunks_exact_mut(S::LANES).enumerate() {
+                s.store(to, s.load_up_to(&rest[rest.len().min(i * S::LANES)..]));
+            }
+        }
     }
 }
 

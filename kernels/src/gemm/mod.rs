@@ -8,7 +8,7 @@ use crate::{
     Activation, Kernels, MatMut, MatRef, PANEL,
     backend::dispatch,
     simd::Simd,
-    tile::{Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
+    tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
 };
 
 /// What a projection does with its product: `out = activation(product + bias + out)`.
@@ -35,32 +35,40 @@ impl Kernels {
         epilogue: Epilogue<'_>,
         mut out: MatMut<'_>,
     ) {
-        let (rows, cols) = (out.rows(), out.cols());
-        assert!(x.rows() == rows && x.cols() == weights.inputs());
+        let cols = out.cols();
+        assert!(x.rows() == out.rows() && x.cols() == weights.inputs());
         assert!(first_output.is_multiple_of(PANEL) && first_output + cols <= weights.outputs());
         for depth in weights.depth_blocks() {
             let first = depth.start == 0;
-            let right = weights.panels(first_output, &depth);
-            let mut job = Projection {
-                product: Product { left: x.slice_cols(depth), right },
-                bias: epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]),
-                accumulate: epilogue.accumulate || !first,
-                out: out.reborrow(),
-            };
-            dispatch!(self, |s| for_each_tile(s, rows, cols, &mut job));
+            let (left, right) = (x.slice_cols(depth.clone()), weights.panels(first_output, &depth));
+            let bias = epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]);
+            let (accumulate, out) = (epilogue.accumulate || !first, out.reborrow());
+            if weights.is_bf16() {
+                Projection::<true> { product: Product { left, right }, bias, accumulate, out }.run(self);
+            } else {
+                Projection::<false> { product: Product { left, right }, bias, accumulate, out }.run(self);
+            }
         }
         self.activate(epilogue.activation, out);
     }
 }
 
-struct Projection<'a> {
-    product: Product<'a>,
+struct Projection<'a, const PAIRED: bool> {
+    product: Product<'a, false, PAIRED>,
     bias: Option<&'a [f32]>,
     accumulate: bool,
     out: MatMut<'a>,
 }
 
-impl TileJob for Projection<'_> {
+impl<const PAIRED: bool> Projection<'_, PAIRED> {
+    fn run(&mut self, kernels: Kernels) {
+        dispatch!(kernels, |s| for_each_tile(s, self.out.rows(), self.out.cols(), self));
+    }
+}
+
+impl<const PAIRED: bool> TileJob for Projection<'_, PAIRED> {
+    const HEIGHTS: Heights = Heights::Any;
+
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         let Product { left, right } = self.product;
@@ -74,7 +82,8 @@ impl TileJob for Projection<'_> {
 
         // The next strip of weights follows this one, and each tile fetches a share of it.
         let next_strip = (col + width).div_ceil(PANEL) * right.stride;
-        let share = left.cols() / STEPS_PER_LINE * PANEL;
+        let pace = if PAIRED { PANEL / 2 } else { PANEL };
+        let share = left.cols() / STEPS_PER_LINE * pace;
         let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row / S::TILE_ROWS * share);
         let mut sums = [[s.zero(); N]; R];
         self.product.add_to(
@@ -85,7 +94,7 @@ impl TileJob for Projection<'_> {
             || {
                 if R > 1 {
                     s.prefetch(ahead);
-                    ahead = ahead.wrapping_add(PANEL);
+                    ahead = ahead.wrapping_add(pace);
                 }
             },
         );

@@ -3,7 +3,7 @@ use std::arch::x86_64::{__m256, __m256i, _CMP_LT_OQ, _MM_HINT_T1};
 use bytemuck::cast;
 use pulp::x86::V3;
 
-use super::{MANTISSA_BITS, Simd, vector_ops};
+use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 impl Simd for V3 {
     type V = __m256;
@@ -24,6 +24,8 @@ impl Simd for V3 {
         abs(s, a) => s.avx._mm256_andnot_ps(s.splat(-0.0), a);
         mul_add(s, a, b, c) => s.fma._mm256_fmadd_ps(a, b, c);
         select_lt(s, a, b, yes, no) => s.avx._mm256_blendv_ps(no, yes, s.avx._mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
+        widen_low(s, a) => cast(s.avx2._mm256_slli_epi32::<16>(cast(a)));
+        widen_high(s, a) => s.avx._mm256_and_ps(a, s.splat(f32::from_bits(HIGH_HALF)));
         shift_to_exponent(s, a) => cast(s.avx2._mm256_slli_epi32::<{ MANTISSA_BITS as i32 }>(cast(a)));
     }
 

@@ -3,7 +3,7 @@ use std::arch::x86_64::{__m512, __mmask16, _CMP_LT_OQ, _MM_HINT_T1};
 use bytemuck::cast;
 use pulp::x86::V4;
 
-use super::{MANTISSA_BITS, Simd, vector_ops};
+use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 impl Simd for V4 {
     type V = __m512;
@@ -25,6 +25,8 @@ impl Simd for V4 {
         mul_add(s, a, b, c) => s.avx512f._mm512_fmadd_ps(a, b, c);
         select_lt(s, a, b, yes, no) =>
             s.avx512f._mm512_mask_blend_ps(s.avx512f._mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), no, yes);
+        widen_low(s, a) => cast(s.avx512f._mm512_slli_epi32::<16>(cast(a)));
+        widen_high(s, a) => cast(s.avx512f._mm512_and_si512(cast(a), cast([HIGH_HALF; 16])));
         shift_to_exponent(s, a) => cast(s.avx512f._mm512_slli_epi32::<MANTISSA_BITS>(cast(a)));
     }
 

@@ -27,6 +27,14 @@ pub(crate) trait Simd: Copy {
     /// That tile's width in vectors: 2 or 4.
     const TILE_VECTORS: usize;
 
+    /// Where sums start that must not pass through subnormal numbers, which x86 cores compute a
+    /// hundred times slower. Taking it off again leaves a multiple of 2⁻²³ of it, or no trace.
+    ///
+    /// Without a fused multiply-add, products with such multiples must stay normal too.
+    const FLOOR: f32 = 1.5 / (1u128 << if Self::FUSED { 103 } else { 80 }) as f32;
+    /// Whether [`mul_add`](Self::mul_add) is sure to round only once.
+    const FUSED: bool = true;
+
     /// Runs `f` in a function that is compiled with this instruction set.
     fn enable<T>(self, f: impl FnOnce() -> T) -> T;
 
@@ -42,6 +50,10 @@ pub(crate) trait Simd: Copy {
     fn select_lt(self, a: Self::V, b: Self::V, yes: Self::V, no: Self::V) -> Self::V;
     /// Moves the low bits of each lane into its exponent field.
     fn shift_to_exponent(self, a: Self::V) -> Self::V;
+    /// The bf16 values in the low half of each lane.
+    fn widen_low(self, a: Self::V) -> Self::V;
+    /// The bf16 values in the high half of each lane.
+    fn widen_high(self, a: Self::V) -> Self::V;
     /// The sum of the lanes.
     fn sum(self, a: Self::V) -> f32;
     /// `a0 b0 a1 b1 …`, cut in two. Needed only with two or more lanes.
@@ -54,6 +66,17 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn zero(self) -> Self::V {
         self.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn floor(self) -> Self::V {
+        self.splat(Self::FLOOR)
+    }
+
+    /// `a * b`, never subnormal: see [`FLOOR`](Self::FLOOR).
+    #[inline(always)]
+    fn mul_flushed(self, a: Self::V, b: Self::V) -> Self::V {
+        self.sub(self.mul_add(a, b, self.floor()), self.floor())
     }
 
     /// The first `LANES` values of `from`.
@@ -151,6 +174,22 @@ use vector_ops;
 
 /// Bits below the exponent field of an `f32`.
 const MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
+
+/// The bits of an `f32` that a bf16 has.
+const HIGH_HALF: u32 = 0xffff_0000;
+
+/// The sums of the first `LANES` vectors, one in each lane.
+#[inline(always)]
+pub(crate) fn sum_each<S: Simd>(s: S, mut rows: [S::V; PANEL]) -> S::V {
+    for level in 1..=S::LANES.ilog2() {
+        let half = S::LANES >> level;
+        for i in 0..half {
+            let [low, high] = s.interleave(rows[i], rows[i + half]);
+            rows[i] = s.add(low, high);
+        }
+    }
+    rows[0]
+}
 
 /// Transposes the square held in the first `LANES` vectors.
 #[inline(always)]

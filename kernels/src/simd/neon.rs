@@ -3,7 +3,7 @@ use std::arch::{aarch64::float32x4_t, asm};
 use bytemuck::cast;
 use pulp::aarch64::Neon;
 
-use super::{MANTISSA_BITS, Simd, vector_ops};
+use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 impl Simd for Neon {
     type V = float32x4_t;
@@ -24,6 +24,8 @@ impl Simd for Neon {
         abs(s, a) => s.neon.vabsq_f32(a);
         mul_add(s, a, b, c) => s.neon.vfmaq_f32(c, a, b);
         select_lt(s, a, b, yes, no) => s.neon.vbslq_f32(s.neon.vcltq_f32(a, b), yes, no);
+        widen_low(s, a) => cast(s.neon.vshlq_n_u32::<16>(cast(a)));
+        widen_high(s, a) => cast(s.neon.vandq_u32(cast(a), cast([HIGH_HALF; 4])));
         shift_to_exponent(s, a) => cast(s.neon.vshlq_n_u32::<{ MANTISSA_BITS as i32 }>(cast(a)));
     }
 

@@ -1,7 +1,7 @@
 use bytemuck::cast;
 use wide::{f32x4, u32x4};
 
-use super::{MANTISSA_BITS, Simd, vector_ops};
+use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 /// Whatever 128-bit vectors the compile target is sure to have.
 #[derive(Clone, Copy, Debug)]
@@ -12,6 +12,7 @@ impl Simd for Portable {
     // SSE2 has 16 registers and no FMA, so products need registers too.
     const TILE_ROWS: usize = 4;
     const TILE_VECTORS: usize = 2;
+    const FUSED: bool = false;
 
     #[inline]
     fn enable<T>(self, f: impl FnOnce() -> T) -> T {
@@ -26,6 +27,8 @@ impl Simd for Portable {
         abs(_, a) => a.abs();
         mul_add(_, a, b, c) => a.mul_add(b, c);
         select_lt(_, a, b, yes, no) => a.simd_lt(b).select(yes, no);
+        widen_low(_, a) => cast(cast::<_, u32x4>(a) << 16);
+        widen_high(_, a) => cast(cast::<_, u32x4>(a) & u32x4::splat(HIGH_HALF));
         shift_to_exponent(_, a) => cast(cast::<_, u32x4>(a) << MANTISSA_BITS);
     }
 

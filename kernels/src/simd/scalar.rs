@@ -1,4 +1,4 @@
-use super::{MANTISSA_BITS, Simd, vector_ops};
+use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 /// Vectors of one lane.
 #[derive(Clone, Copy, Debug)]
@@ -8,6 +8,7 @@ impl Simd for Scalar {
     type V = f32;
     const TILE_ROWS: usize = 4;
     const TILE_VECTORS: usize = 4;
+    const FUSED: bool = false;
 
     #[inline]
     fn enable<T>(self, f: impl FnOnce() -> T) -> T {
@@ -23,6 +24,8 @@ impl Simd for Scalar {
         // `f32::mul_add` is a library call on CPUs without FMA.
         mul_add(_, a, b, c) => a * b + c;
         select_lt(_, a, b, yes, no) => if a < b { yes } else { no };
+        widen_low(_, a) => f32::from_bits(a.to_bits() << 16);
+        widen_high(_, a) => f32::from_bits(a.to_bits() & HIGH_HALF);
         shift_to_exponent(_, a) => f32::from_bits(a.to_bits() << MANTISSA_BITS);
     }
 

@@ -1,3 +1,5 @@
+mod gated;
+
 use linattn_kernels::{
     Activation, HeadsMut, Kernels, Keys, Random, Rule, StateMut, StateRef, StateShape, reference, scratch_len,
 };

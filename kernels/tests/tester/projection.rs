@@ -1,13 +1,24 @@
-use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, PANEL, Packed, reference};
+use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, PANEL, Packed, Random, reference};
 
 use crate::{Matrix, activation::ALL, assert_close, on_every_backend, size};
+
+/// Packs `weight` as `f32`, or cuts it to bf16 and packs that.
+fn pack(random: &mut Random, weight: &mut [f32], outputs: usize) -> Packed {
+    let inputs = weight.len() / outputs;
+    if random.pick(&[false, true]) {
+        return Packed::new(weight, outputs, inputs, random.pick(&[1, 7, 64, DEPTH_BLOCK]));
+    }
+    weight.iter_mut().for_each(|value| *value = f32::from_bits(value.to_bits() >> 16 << 16));
+    let bits: Vec<_> = weight.iter().map(|value| (value.to_bits() >> 16) as u16).collect();
+    Packed::from_bf16(&bits, outputs, inputs, random.pick(&[2, 6, 64, DEPTH_BLOCK]))
+}
 
 #[test]
 fn matches_the_reference() {
     on_every_backend(150, |kernels, random| {
         let (rows, inputs, outputs) = (size(random, 27), size(random, 150), size(random, 200));
-        let (weight, bias) = (random.uniform(outputs * inputs, 1.0), random.uniform(outputs, 1.0));
-        let packed = Packed::new(&weight, outputs, inputs, random.pick(&[1, 7, 64, DEPTH_BLOCK]));
+        let (mut weight, bias) = (random.uniform(outputs * inputs, 1.0), random.uniform(outputs, 1.0));
+        let packed = pack(random, &mut weight, outputs);
         assert_eq!(packed.unpack(), weight);
 
         let (activation, expected_activation) = random.pick(&ALL);
@@ -33,7 +44,8 @@ fn matches_the_reference() {
 fn bits_do_not_depend_on_the_split() {
     on_every_backend(60, |kernels, random| {
         let (rows, inputs, outputs) = (size(random, 20), size(random, 70), size(random, 200));
-        let packed = Packed::new(&random.uniform(outputs * inputs, 1.0), outputs, inputs, 32);
+        let mut weight = random.uniform(outputs * inputs, 1.0);
+        let packed = pack(random, &mut weight, outputs);
         let bias = random.uniform(outputs, 1.0);
         let epilogue = Epilogue { bias: Some(&bias), accumulate: true, activation: Activation::Gelu };
         let x = Matrix::random(random, rows, inputs, 1.0);

@@ -1,0 +1,215 @@
+//! Gated attention for one head of state and the query heads that share it. For each token:
+//!
+//! ```text
+//! S ← exp(decay)·S
+//! u = v, or by the delta rule beta·(v − Sᵀk)
+//! S ← S + k ⊗ u
+//! out = scale·Sᵀq
+//! ```
+//!
+//! A chunk runs as matrix products in `chunked`, on a copy of the state in panels. A short chunk,
+//! or one in which the state grows, runs token by token in `recurrent`, on the state itself.
+
+mod chunked;
+mod decay;
+mod recurrent;
+
+use std::ops::Range;
+
+use decay::Decay;
+
+use super::{Keys, Stage, StateShape, Upcoming, assert_queries_fit, chunks, scratch_len, stage::to_panels};
+use crate::{Activation, HeadsMut, Kernels, MatMut, MatRef, PANEL, backend::dispatch, padded, simd::Simd};
+
+/// The settings of gated attention.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedRule {
+    /// What queries are multiplied by.
+    pub scale: f32,
+    /// Whether queries and keys are first divided by `√(Σx² + 1e-6)`.
+    pub l2_norm: bool,
+    /// Tokens per chunk, counted from the start of the call. At least 1.
+    pub chunk: usize,
+    /// The fewest tokens that run as a chunk.
+    pub crossover: usize,
+}
+
+/// The tokens of one head of state.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedInputs<'a> {
+    /// `[tokens, heads·K]`.
+    pub q: MatRef<'a>,
+    /// `[tokens, K]`.
+    pub k: MatRef<'a>,
+    /// `[tokens, V]`.
+    pub v: MatRef<'a>,
+    /// In log space: `[tokens, 1]` or `[tokens, K]`.
+    pub decay: Option<MatRef<'a>>,
+    /// `[tokens, 1]`, for the delta rule.
+    pub beta: Option<MatRef<'a>>,
+}
+
+impl GatedInputs<'_> {
+    #[inline(always)]
+    fn slice(self, tokens: Range<usize>) -> Self {
+        let slice = |matrix| MatRef::slice_rows(matrix, tokens.clone());
+        let Self { q, k, v, decay, beta } = self;
+        Self { q: slice(q), k: slice(k), v: slice(v), decay: decay.map(slice), beta: beta.map(slice) }
+    }
+
+    #[inline(always)]
+    fn shape(self) -> StateShape {
+        StateShape { key_dim: self.k.cols(), value_dim: self.v.cols() }
+    }
+}
+
+/// The floats of scratch that [`Kernels::gated_scan`] needs for chunks of up to `chunk` tokens.
+pub fn gated_scratch_len(shape: StateShape, chunk: usize) -> usize {
+    (shape.key_dim + 1) * padded(shape.value_dim) + scratch_len(shape, chunk) + Decay::len(shape.key_dim, chunk)
+}
+
+/// Tokens in scratch, with what both forms need to run them.
+struct Staged<'a> {
+    rule: GatedRule,
+    inputs: GatedInputs<'a>,
+    stage: Stage<'a>,
+    decay: Decay<'a>,
+}
+
+impl<'a> Staged<'a> {
+    #[inline(always)]
+    fn new<S: Simd>(s: S, rule: GatedRule, inputs: GatedInputs<'a>, scratch: &'a mut [f32]) -> Self {
+        let (shape, tokens) = (inputs.shape(), inputs.k.rows());
+        let (for_decay, scratch) = scratch.split_at_mut(Decay::len(shape.key_dim, tokens));
+        let mut stage = Stage::new(scratch, shape, tokens);
+        stage.load_keys(s, Activation::Identity, Keys { k: inputs.k, v: inputs.v, mask: None });
+        let key_width = padded(shape.key_dim);
+        rescale(s, &mut stage.keys[..tokens * key_width], key_width, rule.l2_norm, 1.0);
+        Self { rule, inputs, stage, decay: Decay::load(s, inputs.decay, shape.key_dim, tokens, for_decay) }
+    }
+
+    #[inline(always)]
+    fn load_queries<S: Simd>(&mut self, s: S, head: usize) {
+        let (rule, key_width, stage) = (self.rule, padded(self.stage.shape.key_dim), &mut self.stage);
+        stage.load_queries(s, Activation::Identity, self.inputs.q, head);
+        rescale(s, &mut stage.queries[..stage.tokens * key_width], key_width, rule.l2_norm, rule.scale);
+    }
+
+    /// The delta rule reads the state as a query does.
+    #[inline(always)]
+    fn load_keys_as_queries(&mut self) {
+        let len = self.stage.key_rows().len();
+        self.stage.queries[..len].copy_from_slice(&self.stage.keys[..len]);
+    }
+}
+
+/// Multiplies each padded row by `scale` and, under `l2_norm`, divides it by its length.
+#[inline(always)]
+fn rescale<S: Simd>(s: S, rows: &mut [f32], width: usize, l2_norm: bool, scale: f32) {
+    if !l2_norm && scale == 1.0 {
+        return;
+    }
+    for row in rows.chunks_exact_mut(width) {
+        let mut factor = scale;
+        if l2_norm {
+            let mut squares = s.zero();
+            for vector in row.chunks_exact(S::LANES) {
+                squares = s.mul_add(s.load(vector), s.load(vector), squares);
+            }
+            factor /= (s.sum(squares) + 1e-6).sqrt();
+        }
+        for vector in row.chunks_exact_mut(S::LANES) {
+            s.store(vector, s.mul(s.load(vector), s.splat(factor)));
+        }
+    }
+}
+
+/// A head's state, wherever its current values are.
+struct State<'a> {
+    /// The values, until something has been written.
+    initial: Option<MatRef<'a>>,
+    plain: MatMut<'a>,
+    /// `[V / PANEL][K][PANEL]`: the values, while `in_panels`.
+    panels: &'a mut [f32],
+    in_panels: bool,
+}
+
+impl State<'_> {
+    #[inline(always)]
+    fn move_to_panels<S: Simd>(&mut self, s: S) {
+        if !std::mem::replace(&mut self.in_panels, true) {
+            to_panels(s, self.initial.take().unwrap_or(self.plain.as_ref()), self.panels);
+        }
+    }
+
+    #[inline(always)]
+    fn move_from_panels(&mut self) {
+        if !std::mem::take(&mut self.in_panels) {
+            return;
+        }
+        let stride = self.plain.rows() * PANEL;
+        for row in 0..self.plain.rows() {
+            let (whole, rest) = self.plain.row(row).as_chunks_mut::<PANEL>();
+            for (panel, values) in whole.iter_mut().enumerate() {
+                values.copy_from_slice(&self.panels[panel * stride + row * PANEL..][..PANEL]);
+            }
+            if !rest.is_empty() {
+                rest.copy_from_slice(&self.panels[whole.len() * stride + row * PANEL..][..rest.len()]);
+            }
+        }
+    }
+}
+
+impl Kernels {
+    /// Runs `inputs` from the state `initial`, or else from `state`, and leaves the last state in
+    /// `state`. Both are `[K, V]`, and `out` is `[tokens, heads, V]`.
+    pub fn gated_scan(
+        self,
+        rule: GatedRule,
+        inputs: GatedInputs<'_>,
+        (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+        mut out: HeadsMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        let (shape @ StateShape { key_dim, value_dim }, count) = (inputs.shape(), inputs.q.rows());
+        assert_queries_fit(inputs.q, shape, &out);
+        assert!([inputs.k, inputs.v].into_iter().chain(inputs.decay).chain(inputs.beta).all(|x| x.rows() == count));
+        assert!(inputs.decay.is_none_or(|decay| [1, key_dim].contains(&decay.cols())));
+        assert!(inputs.beta.is_none_or(|beta| beta.cols() == 1));
+        assert!(initial.into_iter().chain([state.as_ref()]).all(|x| x.rows() == key_dim && x.cols() == value_dim));
+
+        let (panels, scratch) = scratch.split_at_mut(key_dim * padded(value_dim));
+        let (sums, scratch) = scratch.split_at_mut(padded(value_dim));
+        let mut state = State { initial, plain: state.reborrow(), panels, in_panels: false };
+        dispatch!(self, |s| {
+            for tokens in chunks(count, rule.chunk) {
+                if tokens.len() >= rule.crossover.max(2) {
+                    let mut chunk = Staged::new(s, rule, inputs.slice(tokens.clone()), scratch);
+                    if !chunk.decay.grows() {
+                        state.move_to_panels(s);
+                        chunked::scan(s, &mut chunk, state.panels, out.slice_tokens(tokens));
+                        continue;
+                    }
+                }
+                state.move_from_panels();
+                for token in tokens.map(|token| token..token + 1) {
+                    vectorize!(s, {
+                        let mut staged = Staged::new(s, rule, inputs.slice(token.clone()), scratch);
+                        let state = (state.initial.take(), state.plain.reborrow());
+                        recurrent::step(s, &mut staged, state, sums, out.slice_tokens(token));
+                    });
+                }
+            }
+            state.move_from_panels();
+        });
+        if let Some(initial) = state.initial {
+            (0..key_dim).for_each(|row| state.plain.row(row).copy_from_slice(initial.row(row)));
+        }
+    }
+}
+
+/// The rows that follow `matrix`, as many as it has.
+#[inline(always)]
+fn after(matrix: Option<MatRef<'_>>) -> Upcoming {
+    matrix.map_or(Upcoming::NONE, |matrix| Upcoming::input(matrix, matrix.rows(), matrix.rows()))
+}

@@ -1,0 +1,188 @@
+use linattn_kernels::{
+    GatedInputs, GatedRule, HeadsMut, Kernels, PANEL, Random, StateShape, gated_scratch_len, reference,
+};
+
+use crate::{Matrix, assert_close, largest, on_every_backend, size};
+
+/// One head's inputs and a non-zero state, under a random rule.
+#[derive(Clone)]
+struct Case {
+    rule: GatedRule,
+    heads: usize,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    decay: Option<Matrix>,
+    beta: Option<Matrix>,
+    initial: Matrix,
+    in_place: bool,
+}
+
+fn fill(matrix: &mut Matrix, mut value: impl FnMut(usize, usize) -> f32) {
+    for row in 0..matrix.rows {
+        matrix.view_mut().row(row).iter_mut().enumerate().for_each(|(col, slot)| *slot = value(row, col));
+    }
+}
+
+fn unit(random: &mut Random) -> f32 {
+    random.uniform(1, 1.0)[0].abs()
+}
+
+impl Case {
+    fn random(random: &mut Random) -> Self {
+        let (key_dim, value_dim, tokens) = (size(random, 70), size(random, 140), size(random, 70));
+        let (heads, l2_norm) = (random.pick(&[1, 1, 3]), random.pick(&[false, true]));
+        let (chunk, crossover) = (random.pick(&[1, 2, 7, 16, 16, 16, 32, 64]), random.pick(&[1, 1, 5]));
+        let mut decay =
+            random.pick(&[None, Some(1), Some(key_dim)]).map(|cols| Matrix::random(random, tokens, cols, 1.0));
+        decay.iter_mut().for_each(|decay| fill(decay, |_, _| -0.3 * unit(random)));
+        let mut beta = random.pick(&[false, true]).then(|| Matrix::random(random, tokens, 1, 1.0));
+        beta.iter_mut().for_each(|beta| fill(beta, |_, _| 2.0 * unit(random)));
+        Self {
+            rule: GatedRule { scale: random.pick(&[1.0, 0.3]), l2_norm, chunk, crossover },
+            q: Matrix::random(random, tokens, heads * key_dim, 1.0),
+            // The delta rule is stable for keys no longer than 1.
+            k: Matrix::random(random, tokens, key_dim, if l2_norm { 3.0 } else { (key_dim as f32).powf(-0.5) }),
+            v: Matrix::random(random, tokens, value_dim, 1.0),
+            initial: Matrix::random(random, key_dim, value_dim, 1.0),
+            in_place: random.pick(&[false, true]),
+            heads,
+            decay,
+            beta,
+        }
+    }
+
+    fn with_decay(mut self, random: &mut Random, mut value: impl FnMut(&mut Random) -> f32) -> Self {
+        let cols = random.pick(&[1, self.k.cols]);
+        fill(self.decay.insert(Matrix::random(random, self.k.rows, cols, 1.0)), |_, _| value(random));
+        self
+    }
+
+    /// The output and the last state, with the value columns divided at `split`.
+    fn run(&self, kernels: Kernels, split: usize) -> (Matrix, Matrix) {
+        let mut out = Matrix::random(&mut Random::new(0), self.q.rows, self.heads * self.v.cols, 1.0);
+        let mut state = self.initial.clone();
+        if !self.in_place {
+            fill(&mut state, |_, _| f32::NAN);
+        }
+        let (outs, states) =
+            (HeadsMut::new(out.view_mut(), self.heads).split_width(split), state.view_mut().split_cols(split));
+        for (columns, out, state) in [(0..split, outs.0, states.0), (split..self.v.cols, outs.1, states.1)] {
+            if columns.is_empty() {
+                continue;
+            }
+            let inputs = GatedInputs {
+                q: self.q.view(),
+                k: self.k.view(),
+                v: self.v.view().slice_cols(columns.clone()),
+                decay: self.decay.as_ref().map(Matrix::view),
+                beta: self.beta.as_ref().map(Matrix::view),
+            };
+            let shape = StateShape { key_dim: self.k.cols, value_dim: columns.len() };
+            let initial = (!self.in_place).then(|| self.initial.view().slice_cols(columns));
+            let scratch = &mut vec![f32::NAN; gated_scratch_len(shape, self.rule.chunk)];
+            kernels.gated_scan(self.rule, inputs, (initial, state), out, scratch);
+        }
+        out.assert_surroundings_intact();
+        state.assert_surroundings_intact();
+        (out, state)
+    }
+
+    fn check(&self, kernels: Kernels) {
+        let unit = |x: &[f64]| if self.rule.l2_norm { reference::l2_norm(x) } else { x.to_vec() };
+        let mut state: Vec<_> = (0..self.k.cols).flat_map(|row| self.initial.wide_row(row)).collect();
+        let (got, got_state) = self.run(kernels, 0);
+        // Rounding is in proportion to the state, which a strong decay can leave far smaller.
+        let mut tolerance = 0.0f64;
+        for token in 0..self.q.rows {
+            let decay = self.decay.as_ref().map_or(vec![], |decay| decay.wide_row(token));
+            let beta = self.beta.as_ref().map(|beta| beta.wide_row(token)[0]);
+            reference::gated_update(&mut state, &unit(&self.k.wide_row(token)), &self.v.wide_row(token), &decay, beta);
+            let query = |q| reference::gated_query(&state, &unit(q), self.rule.scale.into());
+            let expected: Vec<_> = self.q.wide_row(token).chunks(self.k.cols).flat_map(query).collect();
+            tolerance = tolerance.max(1e-5 * largest(&expected).max(largest(&state)));
+            assert_close(got.view().row(token), &expected, tolerance);
+        }
+        for (row, expected) in state.chunks(self.v.cols).enumerate() {
+            assert_close(got_state.view().row(row), expected, tolerance);
+        }
+    }
+}
+
+#[test]
+fn every_rule_matches_the_reference() {
+    on_every_backend(120, |kernels, random| Case::random(random).check(kernels));
+}
+
+#[test]
+fn decays_of_any_strength_share_a_chunk() {
+    let decays = [-1e-3, -1e-3, -1e-3, -0.1, -0.1, 0.0, -5.0, -40.0, -88.0, -1e4, f32::NEG_INFINITY];
+    on_every_backend(50, |kernels, random| {
+        Case::random(random).with_decay(random, |random| random.pick(&decays)).check(kernels)
+    });
+}
+
+#[test]
+fn positive_decays_are_right() {
+    on_every_backend(30, |kernels, random| {
+        Case::random(random).with_decay(random, |random| unit(random).powi(60) - 0.1).check(kernels);
+    });
+}
+
+#[test]
+fn growth_that_only_meets_zeros_does_not_overflow() {
+    on_every_backend(10, |kernels, random| {
+        let mut case = Case::random(random).with_decay(random, |_| 50.0);
+        let last = case.v.rows - 1;
+        fill(&mut case.initial, |_, _| 0.0);
+        fill(&mut case.v, |row, _| if row == last { 1.0 } else { 0.0 });
+        case.check(kernels);
+    });
+}
+
+#[test]
+fn identical_keys_with_beta_up_to_two() {
+    on_every_backend(30, |kernels, random| {
+        let mut case = Case::random(random);
+        let (key, beta) = (random.uniform(case.k.cols, 1.0), random.pick(&[1.0, 1.9, 2.0]));
+        fill(&mut case.k, |_, col| key[col]);
+        fill(case.beta.insert(Matrix::random(random, case.k.rows, 1, 1.0)), |_, _| beta);
+        case.rule.l2_norm = true;
+        case.check(kernels);
+    });
+}
+
+#[test]
+fn a_fading_state_is_never_subnormal() {
+    on_every_backend(30, |kernels, random| {
+        let mut case = Case::random(random).with_decay(random, |random| -0.5 * unit(random));
+        fill(&mut case.v, |_, _| 0.0);
+        fill(&mut case.initial, |_, _| 1e-33 * unit(random) + 2e-38);
+        let (out, state) = case.run(kernels, 0);
+        assert!(!out.data.iter().chain(&state.data).any(|value| value.is_subnormal()));
+    });
+}
+
+#[test]
+fn a_nan_reaches_no_earlier_token() {
+    on_every_backend(40, |kernels, random| {
+        let mut case = Case::random(random);
+        let (token, (clean, _)) = (random.between(0, case.k.rows - 1), case.run(kernels, 0));
+        let inputs = [Some(&mut case.k), Some(&mut case.v), case.decay.as_mut(), case.beta.as_mut()];
+        let mut inputs: Vec<_> = inputs.into_iter().flatten().collect();
+        let spoiled = random.between(0, inputs.len() - 1);
+        inputs[spoiled].view_mut().row(token)[0] = f32::NAN;
+        let (out, _) = case.run(kernels, 0);
+        (0..token).for_each(|row| assert_eq!(out.view().row(row), clean.view().row(row)));
+        assert!(out.view().row(token)[0].is_nan());
+    });
+}
+
+#[test]
+fn bits_do_not_depend_on_the_split() {
+    on_every_backend(40, |kernels, random| {
+        let case = Case::random(random);
+        let (whole, parts) = (case.run(kernels, 0), case.run(kernels, random.between(0, case.v.cols / PANEL) * PANEL));
+        assert_eq!((whole.0.bits(), whole.1.bits()), (parts.0.bits(), parts.1.bits()));
+    });
+}
