@@ -11,12 +11,11 @@ use crate::{
 /// `R` rows of `N` vectors.
 pub(crate) type Tile<S, const R: usize, const N: usize> = [[<S as Simd>::V; N]; R];
 
-/// `for $i in 0..$count`, for a constant count up to 6, always unrolled. A tile stays in registers
+/// `for $i in 0..$count`, for a constant count up to 8, always unrolled. A tile stays in registers
 /// only if every index into it is a constant, and the compiler gives up on long loop bodies.
 macro_rules! unrolled {
     ($i:ident < $count:ident => $body:block) => {
-        const { assert!($count <= 6) };
-        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5)
+        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5 6 7)
     };
     (@ $i:ident, $count:ident, $body:block, $($value:literal)*) => {$(
         if const { $value < $count } {
