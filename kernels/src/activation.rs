@@ -67,7 +67,7 @@ pub(crate) use specialize;
 
 /// Evaluates a polynomial whose coefficients run from the highest power down.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
+pub(crate) fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
     let mut value = s.splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         value = s.mul_add(value, x, s.splat(coefficient));
@@ -116,6 +116,12 @@ impl Kernels {
     pub fn swiglu(self, gate: MatMut<'_>, up: MatRef<'_>) {
         assert!(gate.rows() == up.rows() && gate.cols() == up.cols());
         dispatch!(self, |s| map_rows(s, Activation::Silu, gate, Some(up)));
+    }
+
+    /// `x = x · factors`, value by value.
+    pub fn multiply(self, x: MatMut<'_>, factors: MatRef<'_>) {
+        assert!(x.rows() == factors.rows() && x.cols() == factors.cols());
+        dispatch!(self, |s| map_rows(s, Activation::Identity, x, Some(factors)));
     }
 }
 

@@ -15,11 +15,14 @@ mod activation;
 mod attention;
 mod backend;
 mod buffer;
+mod convolution;
+mod curve;
 mod gemm;
 mod norm;
 mod peak;
 mod random;
 pub mod reference;
+mod row_sums;
 mod simd;
 mod tile;
 mod view;
@@ -28,9 +31,12 @@ pub use activation::{Activation, EXP_MAX_ULP};
 pub use attention::*;
 pub use backend::{Backend, Kernels};
 pub use buffer::Buffer;
+pub use convolution::Filters;
+pub use curve::Curve;
 pub use gemm::*;
 pub use norm::NormParams;
 pub use random::Random;
+pub use row_sums::Divisor;
 pub use view::*;
 
 /// Columns per panel: one 64-byte cache line, and a whole number of vectors on every back end.

@@ -2,6 +2,8 @@
 
 use std::f64::consts::PI;
 
+use crate::{Curve, Divisor};
+
 /// Widens values for the reference.
 pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().map(|&value| f64::from(value)).collect()
@@ -43,6 +45,51 @@ pub fn gelu(x: f64) -> f64 {
         term *= x * x / odd;
     }
     x * (0.5 + sum * (-0.5 * x * x).exp() / (2.0 * PI).sqrt())
+}
+
+/// `1 / (1 + exp(−x))`.
+pub fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// `ln(1 + exp(x))`.
+pub fn softplus(x: f64) -> f64 {
+    if x > 40.0 { x } else { x.exp().ln_1p() }
+}
+
+/// The value of a [`Curve`].
+pub fn curve(curve: Curve, x: f64) -> f64 {
+    match curve {
+        Curve::Sigmoid => sigmoid(x),
+        Curve::LogSigmoid => -softplus(-x),
+        Curve::Softplus => softplus(x),
+        Curve::SquaredRelu => relu(x).powi(2),
+        Curve::TanhGelu => x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+    }
+}
+
+/// `ln Σ exp(x)`.
+pub fn log_sum_exp(x: &[f64]) -> f64 {
+    let largest = x.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    largest + x.iter().map(|x| (x - largest).exp()).sum::<f64>().ln()
+}
+
+/// One row over its [`Divisor`].
+pub fn divide(x: &[f64], divisor: Divisor) -> Vec<f64> {
+    let divisor = match divisor {
+        Divisor::Sum(eps) => x.iter().sum::<f64>() + f64::from(eps),
+        Divisor::AbsoluteSum(eps) => x.iter().map(|x| x.abs()).sum::<f64>().max(eps.into()),
+    };
+    x.iter().map(|x| x / divisor).collect()
+}
+
+/// The causal convolution at the last of `rows`, which zeros precede. `taps` is `[taps, channels]`.
+pub fn convolve(rows: &[Vec<f64>], taps: &[f64], bias: &[f64]) -> Vec<f64> {
+    let mut out = bias.to_vec();
+    for (row, tap) in rows.iter().rev().zip(taps.chunks(bias.len()).rev()) {
+        (0..out.len()).for_each(|channel| out[channel] += tap[channel] * row[channel]);
+    }
+    out
 }
 
 /// RMSNorm of one row.

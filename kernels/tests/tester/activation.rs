@@ -37,16 +37,21 @@ fn activations_match_the_reference() {
 }
 
 #[test]
-fn swiglu_matches_the_reference() {
+fn swiglu_and_products_match_the_reference() {
     on_every_backend(30, |kernels, random| {
         let (rows, cols) = (size(random, 4), size(random, 100));
         let (gate, up) = (Matrix::random(random, rows, cols, 8.0), Matrix::random(random, rows, cols, 1.0));
-        let mut out = gate.clone();
-        kernels.swiglu(out.view_mut(), up.view());
+        let (mut out, plain) = (gate.clone(), random.pick(&[false, true]));
+        if plain {
+            kernels.multiply(out.view_mut(), up.view());
+        } else {
+            kernels.swiglu(out.view_mut(), up.view());
+        }
         out.assert_surroundings_intact();
         for row in 0..rows {
             let pairs = gate.wide_row(row).into_iter().zip(up.wide_row(row));
-            let expected: Vec<_> = pairs.map(|(gate, up)| reference::silu(gate) * up).collect();
+            let expected: Vec<_> =
+                pairs.map(|(gate, up)| up * if plain { gate } else { reference::silu(gate) }).collect();
             assert_close(out.view().row(row), &expected, 2e-6);
         }
     });

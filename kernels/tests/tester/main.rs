@@ -2,8 +2,11 @@
 
 mod activation;
 mod attention;
+mod convolution;
+mod curve;
 mod norm;
 mod projection;
+mod row_sums;
 
 use std::io::Write;
 

@@ -1,0 +1,95 @@
+//! Kernels that turn on a plain sum over a row: log-sum-exp, and division by the sum.
+
+use crate::{
+    Kernels, MatMut, PANEL,
+    activation::exp_nonpositive,
+    backend::dispatch,
+    simd::{Simd, for_each_vector},
+};
+
+/// What a row is divided by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Divisor {
+    /// `Σx + eps`.
+    Sum(f32),
+    /// `max(Σ|x|, eps)`.
+    AbsoluteSum(f32),
+}
+
+impl Kernels {
+    /// `ln Σ exp(x)`, which does not overflow. It is NaN unless the largest value is finite.
+    pub fn log_sum_exp(self, x: &[f32]) -> f32 {
+        assert!(!x.is_empty());
+        dispatch!(self, |s| {
+            let largest = largest(s, x);
+            largest + sum_of(s, x, Term::ExpBelow(largest)).ln()
+        })
+    }
+
+    /// Divides each row of `x` by its own `divisor`.
+    pub fn divide_rows(self, divisor: Divisor, mut x: MatMut<'_>) {
+        dispatch!(self, |s| for row in 0..x.rows() {
+            divide_row(s, divisor, x.row(row));
+        });
+    }
+}
+
+#[inline(always)]
+fn divide_row<S: Simd>(s: S, divisor: Divisor, x: &mut [f32]) {
+    let divisor = s.splat(match divisor {
+        Divisor::Sum(eps) => sum_of(s, x, Term::Value) + eps,
+        Divisor::AbsoluteSum(eps) => sum_of(s, x, Term::Magnitude).clamp(eps, f32::INFINITY),
+    });
+    for_each_vector!(S, x.len(), |at, load, store| {
+        let quotient = s.div(load(s, &x[at..]), divisor);
+        store(s, &mut x[at..], quotient);
+    });
+}
+
+#[derive(Clone, Copy)]
+enum Term {
+    Value,
+    Magnitude,
+    ExpBelow(f32),
+}
+
+impl Term {
+    #[inline(always)]
+    fn of<S: Simd>(self, s: S, x: S::V) -> S::V {
+        match self {
+            Self::Value => x,
+            Self::Magnitude => s.abs(x),
+            Self::ExpBelow(largest) => exp_nonpositive(s, s.sub(x, s.splat(largest))),
+        }
+    }
+}
+
+/// The largest value that is not a NaN.
+#[inline(always)]
+fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
+    let (mut best, vectors) = (s.splat(f32::NEG_INFINITY), x.chunks_exact(S::LANES));
+    let rest = vectors.remainder();
+    for vector in vectors {
+        let vector = s.load(vector);
+        best = s.select_lt(best, vector, vector, best);
+    }
+    let mut lanes = [f32::NEG_INFINITY; PANEL];
+    s.store(&mut lanes, best);
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+#[inline(always)]
+fn sum_of<S: Simd>(s: S, x: &[f32], term: Term) -> f32 {
+    let (mut sum, vectors) = (s.zero(), x.chunks_exact(S::LANES));
+    let rest = vectors.remainder();
+    for vector in vectors {
+        sum = s.add(sum, term.of(s, s.load(vector)));
+    }
+    if !rest.is_empty() {
+        sum = s.add(
+            sum,
+            s.select_lt(s.lane_numbers(), s.splat(rest.len() as f32), term.of(s, s.load_short(rest)), s.zero()),
+        );
+    }
+    s.sum(sum)
+}

@@ -1,0 +1,43 @@
+use linattn_kernels::{Divisor, Kernels, reference};
+
+use crate::{Matrix, assert_close, largest, on_every_backend, size};
+
+#[test]
+fn log_sum_exp_matches_the_reference() {
+    on_every_backend(150, |kernels, random| {
+        let (cols, spread, offset) =
+            (size(random, 1100), random.pick(&[0.0, 5.0, 500.0]), random.pick(&[0.0, -300.0, 300.0]));
+        let mut x = Matrix::random(random, 1, cols, spread);
+        x.view_mut().row(0).iter_mut().for_each(|value| *value += offset);
+        let expected = reference::log_sum_exp(&x.wide_row(0));
+        assert_close(&[kernels.log_sum_exp(x.view().row(0))], &[expected], 1e-7 * expected.abs() + 2e-6);
+    });
+}
+
+#[test]
+fn log_sum_exp_keeps_a_nan_and_skips_minus_infinity() {
+    for (kernels, at) in Kernels::available().flat_map(|kernels| [(kernels, 3), (kernels, 34)]) {
+        let mut x = [f32::NEG_INFINITY; 35];
+        x[at] = -7.0;
+        assert_eq!(kernels.log_sum_exp(&x), -7.0);
+        x[37 - at] = f32::NAN;
+        assert!(kernels.log_sum_exp(&x).is_nan());
+    }
+}
+
+#[test]
+fn division_matches_the_reference() {
+    on_every_backend(100, |kernels, random| {
+        let (rows, cols, limit) = (size(random, 4), size(random, 150), random.pick(&[0.0, 1e-9, 1.0]));
+        let (divisor, offset) = random.pick(&[(Divisor::Sum(1e-4), limit), (Divisor::AbsoluteSum(1e-6), 0.0)]);
+        let mut x = Matrix::random(random, rows, cols, limit);
+        (0..rows).for_each(|row| x.view_mut().row(row).iter_mut().for_each(|value| *value += offset));
+        let mut out = x.clone();
+        kernels.divide_rows(divisor, out.view_mut());
+        out.assert_surroundings_intact();
+        for row in 0..rows {
+            let expected = reference::divide(&x.wide_row(row), divisor);
+            assert_close(out.view().row(row), &expected, 1e-6 * largest(&expected));
+        }
+    });
+}
