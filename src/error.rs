@@ -50,6 +50,11 @@ pub enum Error {
     #[non_exhaustive]
     NotFinite { what: String, value: f32, position: Vec<usize> },
 
+    /// A token id that the model lacks. In a batch, its position is `[sequence, token]`.
+    #[error("token id {id} at position {position:?} is outside the vocabulary, which has {vocab_size} ids from 0")]
+    #[non_exhaustive]
+    TokenId { id: i128, position: Vec<usize>, vocab_size: usize },
+
     /// A state that another model made.
     #[error("the state belongs to a different model: its weights or config differ")]
     #[non_exhaustive]
@@ -115,6 +120,14 @@ pub(crate) fn in_file<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Resul
     })
 }
 
+/// [`in_file`], if there is a file.
+pub(crate) fn in_any_file<T>(path: Option<&Path>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    match path {
+        Some(path) => in_file(path, work),
+        None => work(),
+    }
+}
+
 /// The number of values in a tensor, unless that overflows.
 pub(crate) fn volume(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size))
@@ -152,6 +165,6 @@ pub(crate) fn check_finite(what: &str, values: &[f32], offset: usize, shape: &[u
 }
 
 /// `len` zeros, or an error if the system has not that much memory.
-pub(crate) fn try_zeros(len: usize) -> Result<Vec<f32>> {
+pub(crate) fn try_zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| io::Error::from(io::ErrorKind::OutOfMemory).into())
 }

@@ -21,6 +21,7 @@
 //! # Ok::<(), linattn::Error>(())
 //! ```
 //!
+//! A [`LanguageModel`] runs flash-linear-attention's checkpoints on token ids in the same way.
 //! For other architectures, compose [`Linear`], [`Norm`] and the [`LinearAttention`] operator, with
 //! weights from [`Tensors`].
 
@@ -47,7 +48,7 @@ pub use exec::*;
 pub use files::{Loader, Tensors};
 pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;
-pub use model::{Batch, BlockConfig, Config, MlpKind, Model, NormKind, State};
+pub use model::{Batch, BlockConfig, Config, LanguageModel, MlpKind, Model, NormKind, Output, State};
 pub use nn::{Float, Linear, Norm, Placement};
 
 #[cfg(doctest)]

@@ -4,7 +4,7 @@
 
 use crate::{Error, Result};
 
-/// `d_model`, `d_ff`, and the widths of a [`Linear`](crate::Linear).
+/// `d_model`, `d_ff`, a vocabulary, and the widths of a [`Linear`](crate::Linear).
 pub const MAX_WIDTH: usize = 1 << 18;
 /// Layers in a model.
 pub const MAX_LAYERS: usize = 4096;

@@ -1,9 +1,9 @@
 //! `linattn info`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{args::InfoArgs, caches::data_caches, table};
-use crate::{Backend, Model, Result};
+use super::{any_model::AnyModel, args::InfoArgs, caches::data_caches, table};
+use crate::{Backend, Mode, Result};
 
 const BUILD: [(&str, &str); 4] = [
     ("version", env!("CARGO_PKG_VERSION")),
@@ -13,7 +13,7 @@ const BUILD: [(&str, &str); 4] = [
 ];
 
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
-    let (engine, model, caches) = (args.engine.build()?, args.model.load()?, data_caches());
+    let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, data_caches());
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
     if args.json {
         let mut facts = json!({
@@ -26,14 +26,7 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         });
         BUILD.iter().for_each(|&(key, value)| facts[key] = value.into());
         if let Some(model) = model {
-            let config = model.config();
-            facts["model"] = json!({
-                "d_model": config.d_model(),
-                "n_heads": config.n_heads(),
-                "n_layers": config.n_layers(),
-                "mode": mode(&model),
-                "flops_per_token": model.flops_per_token(),
-            });
+            facts["model"] = model_facts(&model);
         }
         return Ok(format!("{facts:#}"));
     }
@@ -51,17 +44,34 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
     Ok(table(&rows))
 }
 
-fn mode(model: &Model) -> String {
-    format!("{:?}", model.config().attention.mode).to_lowercase()
+fn model_facts(model: &AnyModel) -> Value {
+    let stack = model.stack();
+    let mut facts = json!({
+        "model_type": "linattn",
+        "d_model": stack.width(),
+        "n_heads": stack.layers[0].attention.layout.query_heads,
+        "n_layers": stack.layers.len(),
+        "mode": mode(model),
+        "flops_per_token": model.flops_per_token(),
+        "weight_bytes_per_token": stack.bytes_per_token,
+    });
+    if let AnyModel::Language(model) = model {
+        facts["model_type"] = model.model_type().into();
+        facts["vocab_size"] = model.vocab_size().into();
+    }
+    facts
 }
 
-pub(super) fn describe(model: &Model) -> String {
-    let config = model.config();
-    format!(
-        "{}, d_model {}, n_heads {}, n_layers {}",
-        mode(model),
-        config.d_model(),
-        config.n_heads(),
-        config.n_layers()
-    )
+fn mode(model: &AnyModel) -> String {
+    let mode = if let AnyModel::Plain(model) = model { model.config().attention.mode } else { Mode::Causal };
+    format!("{mode:?}").to_lowercase()
+}
+
+pub(super) fn describe(model: &AnyModel) -> String {
+    let kind = match model {
+        AnyModel::Plain(_) => mode(model),
+        AnyModel::Language(model) => format!("{}, vocab_size {}", model.model_type(), model.vocab_size()),
+    };
+    let (stack, heads) = (model.stack(), model.stack().layers[0].attention.layout.query_heads);
+    format!("{kind}, d_model {}, n_heads {heads}, n_layers {}", stack.width(), stack.layers.len())
 }

@@ -7,7 +7,7 @@ use std::{
 
 use linattn_kernels::Random;
 
-use super::npy::Npy;
+use super::{any_model::AnyModel, npy::Npy};
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
@@ -19,13 +19,15 @@ use crate::{
 pub(super) const MAX_UNSTREAMED_VALUES: u64 = 1 << 30;
 
 pub(super) struct Input {
-    /// `[T, D]` or `[B, T, D]`.
+    /// `[T, D]` or `[B, T, D]`; for token ids, `[T]` or `[B, T]`.
     pub shape: Vec<usize>,
     pub sequences: usize,
     pub tokens: usize,
     /// What errors call it.
     pub name: PathBuf,
     width: usize,
+    /// If the rows are token ids.
+    vocab_size: Option<usize>,
     source: Source,
 }
 
@@ -38,59 +40,93 @@ enum Source {
         position: usize,
     },
     Fortran(Vec<f32>),
+    /// A file in either order, and how many ids into it the reader is.
+    Ids { npy: Npy, position: usize },
+}
+
+impl Source {
+    fn floats(mut npy: Npy) -> Result<Self> {
+        let encoding = npy.float_encoding()?;
+        if !npy.fortran_order {
+            return Ok(Self::Streamed { npy, encoding, position: 0 });
+        }
+        let len = npy.shape.iter().product();
+        let what = "the number of values in Fortran order (C order has no limit)";
+        limits::at_most(what, len as u64, MAX_UNSTREAMED_VALUES)?;
+        let mut values = try_zeros(len)?;
+        encoding.read(&mut npy.reader, npy.big_endian, &mut values)?;
+        Ok(Self::Fortran(values))
+    }
 }
 
 impl Input {
-    pub fn generated(width: usize) -> Self {
-        let (sequences, tokens, name) = (8, 1024, "the generated batch".into());
-        Self { shape: vec![sequences, tokens, width], sequences, tokens, name, width, source: Source::Generated }
+    pub fn generated(model: &AnyModel) -> Self {
+        let ([width, _], vocab_size, name) = (model.widths(), model.vocab_size(), "the generated batch".into());
+        // The first sequence is verified, which takes long for a language model.
+        let shape = if vocab_size.is_some() { vec![8, 64] } else { vec![8, 1024, width] };
+        Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source: Source::Generated }
     }
 
-    pub fn open(path: &Path, width: usize) -> Result<Self> {
+    pub fn open(path: &Path, model: &AnyModel) -> Result<Self> {
+        let ([width, _], vocab_size) = (model.widths(), model.vocab_size());
         in_file(path, || {
-            let mut npy = Npy::open(path)?;
-            let (encoding, shape) = (npy.float_encoding()?, npy.shape.clone());
-            let (sequences, tokens) = match shape[..] {
-                [tokens, found] if found == width => (1, tokens),
-                [sequences, tokens, found] if found == width => (sequences, tokens),
-                _ => {
-                    let expected = format!("[tokens, {width}] or [batch, tokens, {width}]");
-                    return Err(Error::invalid(format!("the input: expected shape {expected}, found {shape:?}")));
-                }
+            let npy = Npy::open(path)?;
+            let shape = npy.shape.clone();
+            let (leading, expected) = match vocab_size {
+                Some(_) => (Some(&shape[..]), "[tokens] or [batch, tokens] of token ids".into()),
+                None => (shape.strip_suffix(&[width]), format!("[tokens, {width}] or [batch, tokens, {width}]")),
+            };
+            let (sequences, tokens) = match leading {
+                Some(&[tokens]) => (1, tokens),
+                Some(&[sequences, tokens]) => (sequences, tokens),
+                _ => return Err(Error::invalid(format!("the input: expected shape {expected}, found {shape:?}"))),
             };
             limits::at_most("the batch size", sequences as u64, limits::MAX_SEQUENCES as u64)?;
-            let source = if npy.fortran_order {
-                let len = sequences * tokens * width;
-                limits::at_most(
-                    "the number of values in Fortran order (C order has no limit)",
-                    len as u64,
-                    MAX_UNSTREAMED_VALUES,
-                )?;
-                let mut values = try_zeros(len)?;
-                encoding.read(&mut npy.reader, npy.big_endian, &mut values)?;
-                Source::Fortran(values)
-            } else {
-                Source::Streamed { npy, encoding, position: 0 }
+            let source = match vocab_size {
+                Some(_) => npy.integer_size().map(|_| Source::Ids { npy, position: 0 })?,
+                None => Source::floats(npy)?,
             };
-            Ok(Self { shape, sequences, tokens, name: path.into(), width, source })
+            Ok(Self { shape, sequences, tokens, name: path.into(), width, vocab_size, source })
         })
     }
 
-    /// How many values precede a token in C order.
-    pub fn offset(&self, sequence: usize, token: usize) -> usize {
-        (sequence * self.tokens + token) * self.width
+    /// The shape of an output with rows of `width`.
+    pub fn output_shape(&self, width: usize) -> Vec<usize> {
+        let leading = self.shape.len() - usize::from(self.vocab_size.is_none());
+        self.shape[..leading].iter().copied().chain([width]).collect()
     }
 
-    /// Fills `x` with some tokens of a sequence, which must be finite. Calls go in C order.
+    /// How many rows precede a token in C order.
+    pub fn row(&self, sequence: usize, token: usize) -> usize {
+        sequence * self.tokens + token
+    }
+
+    /// Fills `x` with some tokens of a sequence, which must be finite or in the vocabulary. Calls go in C order.
     pub fn read(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
-        let first = self.offset(sequence, tokens.start);
+        let first = self.row(sequence, tokens.start) * self.width;
         in_file(&self.name, || {
             let rows = x.chunks_mut(self.width).zip(tokens);
             match &mut self.source {
                 Source::Generated => rows.for_each(|(row, token)| {
-                    let seed = (sequence * self.tokens + token) as u64;
-                    row.copy_from_slice(&Random::new(seed).uniform(self.width, 1.0));
+                    let mut random = Random::new((sequence * self.tokens + token) as u64);
+                    match self.vocab_size {
+                        Some(vocab_size) => row[0] = random.between(0, vocab_size - 1) as f32,
+                        None => row.copy_from_slice(&random.uniform(self.width, 1.0)),
+                    }
                 }),
+                Source::Ids { npy, position } => {
+                    let (size, vocab_size) = (npy.integer_size()?, self.vocab_size.unwrap_or_default());
+                    for (row, token) in rows {
+                        let at = if npy.fortran_order { token * self.sequences + sequence } else { sequence * self.tokens + token };
+                        npy.reader.seek_relative((at as i64 - *position as i64) * size as i64)?;
+                        let id = npy.read_integer()?;
+                        if !(0..vocab_size as i128).contains(&id) {
+                            let position = [sequence, token][2 - self.shape.len()..].to_vec();
+                            return Err(Error::TokenId { id, position, vocab_size });
+                        }
+                        (row[0], *position) = (id as f32, at + 1);
+                    }
+                }
                 Source::Fortran(values) => rows.for_each(|(row, token)| {
                     let column =
                         values[token * self.sequences + sequence..].iter().step_by(self.sequences * self.tokens);

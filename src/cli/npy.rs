@@ -62,25 +62,37 @@ impl Npy {
         }
     }
 
+    /// The size of a value, which must be an integer.
+    pub fn integer_size(&self) -> Result<usize> {
+        match (self.dtype.type_char(), self.dtype.size_field()) {
+            (TypeChar::Int | TypeChar::Uint, size @ (1 | 2 | 4 | 8)) => Ok(size as usize),
+            _ => Err(Error::format(format!("the array has the type {}; expected integers", self.dtype))),
+        }
+    }
+
+    pub fn read_integer(&mut self) -> Result<i128> {
+        let size = self.integer_size()?;
+        let (bits, spare) = (self.read_bits(size)?, 64 - 8 * size);
+        Ok(if self.dtype.type_char() == TypeChar::Uint { bits.into() } else { ((bits << spare) as i64 >> spare).into() })
+    }
+
     /// The next value, which is an integer or a float, as a float.
     fn read_number(&mut self) -> Result<f64> {
-        let (kind, size) = (self.dtype.type_char(), self.dtype.size_field() as usize);
-        if !matches!((kind, size), (TypeChar::Int | TypeChar::Uint, 1 | 2 | 4 | 8) | (TypeChar::Float, 2 | 4 | 8)) {
-            return Err(Error::format(format!("the array has the type {}; expected integers", self.dtype)));
-        }
+        Ok(match self.float_encoding().map(Encoding::size) {
+            Ok(2) => half::f16::from_bits(self.read_bits(2)? as u16).into(),
+            Ok(4) => f32::from_bits(self.read_bits(4)? as u32).into(),
+            Ok(size) => f64::from_bits(self.read_bits(size)?),
+            Err(_) => self.read_integer()? as f64,
+        })
+    }
+
+    fn read_bits(&mut self, size: usize) -> Result<u64> {
         let mut bytes = [0; 8];
         self.reader.read_exact(&mut bytes[..size])?;
         if self.big_endian {
             bytes[..size].reverse();
         }
-        let (bits, spare) = (u64::from_le_bytes(bytes), 64 - 8 * size);
-        Ok(match (kind, size) {
-            (TypeChar::Uint, _) => bits as f64,
-            (TypeChar::Int, _) => ((bits << spare) as i64 >> spare) as f64,
-            (_, 2) => half::f16::from_bits(bits as u16).into(),
-            (_, 4) => f32::from_bits(bits as u32).into(),
-            _ => f64::from_bits(bits),
-        })
+        Ok(u64::from_le_bytes(bytes))
     }
 }
 

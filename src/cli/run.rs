@@ -10,6 +10,7 @@ use std::{
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
+    any_model::AnyModel,
     args::RunArgs,
     info::describe,
     input::{Input, MAX_UNSTREAMED_VALUES},
@@ -17,7 +18,7 @@ use super::{
     verify::Verifier,
 };
 use crate::{
-    Batch, Config, Engine, Model, Result, State,
+    Config, Engine, Model, Result, State,
     error::{check_finite, in_file},
     files::{AtomicFile, StateReader, StateWriter, write_floats},
     limits,
@@ -35,9 +36,9 @@ const WINDOW_SEQUENCES: usize = 1 << 14;
 pub(super) fn run(args: &RunArgs) -> Result<String> {
     let started = Instant::now();
     let engine = args.engine.build()?;
-    let (model, origin) = match args.model.load()? {
+    let (model, origin) = match AnyModel::from_args(&args.model)? {
         Some(model) => (model, ""),
-        None => (Model::seeded(&Config::new(512, 8), 0)?, " (built in, with seeded weights)"),
+        None => (AnyModel::Plain(Model::seeded(&Config::new(512, 8), 0)?.into()), " (built in, with seeded weights)"),
     };
     let mut job = Job::new(args, &engine, &model)?;
     job.progress.tick();
@@ -49,7 +50,8 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
     }
 
     let verdict = job.verifier.verdict()?;
-    let state_file = job.state_out.map(StateWriter::finish).transpose()?;
+    let state_file = job.state_out.map(|(states, mut file)| file.write(|to| states.finish(to)).map(|()| file));
+    let state_file = state_file.transpose()?;
     outputs::commit(job.output.into_iter().chain(state_file).collect())?;
 
     let (tokens, seconds) = (job.progress.position(), job.computing.as_secs_f64());
@@ -71,11 +73,11 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
 
 struct Job<'a> {
     engine: &'a Engine,
-    model: &'a Model,
+    model: &'a AnyModel,
     input: Input,
     lengths: Option<Vec<usize>>,
     state_in: Option<StateReader<'a>>,
-    state_out: Option<StateWriter<'a>>,
+    state_out: Option<(StateWriter, AtomicFile)>,
     output: Option<AtomicFile>,
     verifier: Verifier<'a>,
     /// A whole number of chunks, so that windows do not change the result's bits.
@@ -88,20 +90,20 @@ struct Job<'a> {
 
 impl<'a> Job<'a> {
     /// Opens and checks every file before any work.
-    fn new(args: &RunArgs, engine: &'a Engine, model: &'a Model) -> Result<Self> {
-        let width = model.config().d_model();
-        let input = args.input.as_ref().map_or_else(|| Ok(Input::generated(width)), |path| Input::open(path, width))?;
+    fn new(args: &RunArgs, engine: &'a Engine, model: &'a AnyModel) -> Result<Self> {
+        let (stack, [width, output_width]) = (model.stack(), model.widths());
+        let input = args.input.as_ref().map_or_else(|| Ok(Input::generated(model)), |path| Input::open(path, model))?;
         let Input { sequences, tokens, .. } = input;
         let lengths = args.lengths.as_ref().map(|path| npy::read_lengths(path, sequences, tokens)).transpose()?;
         let real_tokens = lengths.as_ref().map_or(sequences * tokens, |lengths| lengths.iter().sum());
-        if model.is_bidirectional() {
+        if stack.is_bidirectional() {
             let longest =
                 lengths.as_ref().and_then(|lengths| lengths.iter().copied().max()).unwrap_or(tokens.min(real_tokens));
             let what = "the number of values in one bidirectional sequence";
             in_file(&input.name, || limits::at_most(what, (longest * width) as u64, MAX_UNSTREAMED_VALUES))?;
         }
         let state_in =
-            args.state_in.as_ref().map(|path| StateReader::open(model, path)?.expect_streams(sequences)).transpose()?;
+            args.state_in.as_ref().map(|path| StateReader::open(stack, path)?.expect_streams(sequences)).transpose()?;
 
         outputs::clean_up_on_interrupt();
         let read_only: Vec<_> = args.model.files()?.into_iter().chain(args.lengths.clone()).collect();
@@ -109,14 +111,17 @@ impl<'a> Job<'a> {
             path.as_ref().map(|path| outputs::create(path, read_only.iter().chain(other_input))).transpose()
         };
         let state_out = create(&args.state_out, &args.input)?;
-        let state_out = state_out.map(|file| StateWriter::new(model, file, sequences)).transpose()?;
+        let start = |mut file: AtomicFile| file.write(|to| StateWriter::new(stack, sequences, to)).map(|new| (new, file));
+        let state_out = state_out.map(start).transpose()?;
         let mut output = create(&args.output, &args.state_in)?;
-        output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &input.shape)))?;
+        let output_shape = input.output_shape(output_width);
+        output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &output_shape)))?;
 
         let (verified, window_values) = match args.verify {
             true => (usize::MAX, VERIFIED_WINDOW_VALUES),
             false => (usize::from(args.input.is_none()), WINDOW_VALUES),
         };
+        let window_tokens = window_values.div_ceil(stack.width()).min(WINDOW_VALUES.div_ceil(output_width));
         let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} tokens, {eta} left")
             .expect("a valid template");
         Ok(Self {
@@ -128,7 +133,7 @@ impl<'a> Job<'a> {
             state_out,
             output,
             verifier: Verifier::new(model, verified),
-            window_tokens: window_values.div_ceil(width).next_multiple_of(engine.chunk_size()),
+            window_tokens: window_tokens.next_multiple_of(stack.chunk(engine.here())),
             x: Vec::new(),
             y: Vec::new(),
             progress: ProgressBar::new(real_tokens as u64).with_style(style).with_finish(ProgressFinish::AndClear),
@@ -146,7 +151,7 @@ impl<'a> Job<'a> {
 
     /// As many whole sequences as fit in a window, or else one.
     fn group_from(&self, first: usize) -> Range<usize> {
-        let most = if self.has_state_files() { WINDOW_VALUES / self.model.state_floats() } else { usize::MAX };
+        let most = if self.has_state_files() { WINDOW_VALUES / self.model.stack().state_len() } else { usize::MAX };
         let mut tokens = 0;
         let fitting = (first..self.input.sequences).take(most.min(WINDOW_SEQUENCES)).take_while(|&sequence| {
             tokens += self.length(sequence);
@@ -157,9 +162,9 @@ impl<'a> Job<'a> {
 
     fn run_group(&mut self, group: Range<usize>) -> Result<()> {
         let first_length = self.length(group.start);
-        let in_pieces = first_length > self.window_tokens && !self.model.is_bidirectional();
+        let in_pieces = first_length > self.window_tokens && !self.model.stack().is_bidirectional();
         let start_state =
-            |sequence| self.state_in.as_ref().map_or_else(|| self.model.new_state(), |file| file.read(sequence));
+            |sequence| self.state_in.as_ref().map_or_else(|| self.model.stack().new_state(), |file| file.read(sequence));
         let needs_states = in_pieces || self.has_state_files();
         let mut states =
             needs_states.then(|| group.clone().map(start_state).collect::<Result<Vec<_>>>()).transpose()?;
@@ -171,7 +176,8 @@ impl<'a> Job<'a> {
         } else {
             self.run_window(group, 0..self.input.tokens, states.as_deref_mut())?;
         }
-        self.state_out.iter_mut().try_for_each(|file| states.iter().flatten().try_for_each(|state| file.push(state)))
+        let Some((writer, file)) = &mut self.state_out else { return Ok(()) };
+        file.write(|to| states.iter().flatten().try_for_each(|state| writer.push(state, to)))
     }
 
     /// Reads, computes, checks and writes the real tokens that each of `sequences` has in `tokens`.
@@ -181,34 +187,33 @@ impl<'a> Job<'a> {
         tokens: Range<usize>,
         states: Option<&mut [State]>,
     ) -> Result<()> {
-        let (engine, model, width) = (self.engine, self.model, self.model.config().d_model());
+        let (engine, [input_width, width]) = (self.engine, self.model.widths());
+        let values = |rows: &Range<usize>, width| rows.start * width..rows.end * width;
         let (mut offsets, mut pieces) = (vec![0], Vec::new());
         for (i, sequence) in sequences.enumerate() {
             let tokens = tokens.start..tokens.end.min(self.length(sequence));
             offsets.push(offsets[i] + tokens.len());
-            pieces.push((sequence, tokens, offsets[i] * width..offsets[i + 1] * width));
+            pieces.push((sequence, tokens, offsets[i]..offsets[i + 1]));
         }
-        let len = offsets[pieces.len()] * width;
-        for buffer in [&mut self.x, &mut self.y] {
+        let rows = offsets[pieces.len()];
+        for (buffer, len) in [(&mut self.x, rows * input_width), (&mut self.y, rows * width)] {
             buffer.try_reserve_exact(len.saturating_sub(buffer.len())).map_err(io::Error::from)?;
             buffer.resize(len, 0.0);
         }
         for (sequence, tokens, at) in pieces.iter().cloned() {
-            self.input.read(sequence, tokens, &mut self.x[at])?;
+            self.input.read(sequence, tokens, &mut self.x[values(&at, input_width)])?;
         }
 
-        let (batch, started) = (Batch::packed(&self.x, &offsets), Instant::now());
-        match states {
-            Some(states) => model.advance_into(engine, batch, states, &mut self.y)?,
-            None => model.forward_into(engine, batch, &mut self.y)?,
-        }
+        let started = Instant::now();
+        self.model.run(engine, (&self.x, &offsets), states, &mut self.y)?;
         self.computing += started.elapsed();
 
+        let shape = self.input.output_shape(width);
         for (sequence, tokens, at) in pieces {
-            let (x, y) = (&self.x[at.clone()], &self.y[at]);
-            let first = self.input.offset(sequence, tokens.start);
+            let (x, y) = (&self.x[values(&at, input_width)], &self.y[values(&at, width)]);
+            let first = self.input.row(sequence, tokens.start) * width;
             in_file(&self.input.name, || {
-                check_finite("the model overflowed: its output", y, first, &self.input.shape)
+                check_finite("the model overflowed: its output", y, first, &shape)
             })?;
             if self.verifier.covers(sequence) {
                 let start = self.state_in.as_ref().map(|file| file.read(sequence)).transpose()?;
@@ -222,7 +227,7 @@ impl<'a> Job<'a> {
                 })?;
             }
         }
-        self.progress.inc((len / width) as u64);
+        self.progress.inc(rows as u64);
         Ok(())
     }
 }

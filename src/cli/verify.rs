@@ -1,12 +1,13 @@
 //! Compares a run with the `f64` reference as it goes.
 
-use crate::{Error, Model, Result, State, model::ReferenceState};
+use super::any_model::AnyModel;
+use crate::{Error, Result, State, model::ReferenceState};
 
 /// The largest difference allowed, as a share of the largest expected magnitude.
 const TOLERANCE: f64 = 1e-4;
 
 pub(super) struct Verifier<'a> {
-    model: &'a Model,
+    model: &'a AnyModel,
     /// How many leading sequences are compared.
     sequences: usize,
     /// The sequence in progress, and the reference's state of it.
@@ -17,7 +18,7 @@ pub(super) struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(model: &'a Model, sequences: usize) -> Self {
+    pub fn new(model: &'a AnyModel, sequences: usize) -> Self {
         Self { model, sequences, current: None, tokens: 0, largest_difference: 0.0, largest_value: 0.0 }
     }
 
@@ -28,14 +29,14 @@ impl<'a> Verifier<'a> {
     /// Takes the next tokens of a sequence that began in the state `start`.
     pub fn compare(&mut self, sequence: usize, start: Option<&State>, x: &[f32], y: &[f32]) {
         self.current.take_if(|(current, _)| *current != sequence);
-        let (_, state) = self.current.get_or_insert_with(|| (sequence, ReferenceState::new(self.model, start)));
+        let (_, state) = self.current.get_or_insert_with(|| (sequence, ReferenceState::new(self.model.stack(), start)));
         for (&got, expected) in y.iter().zip(self.model.advance_reference(x, state)) {
             let difference = (f64::from(got) - expected).abs();
             self.largest_difference =
                 self.largest_difference.max(if difference.is_nan() { f64::INFINITY } else { difference });
             self.largest_value = self.largest_value.max(expected.abs());
         }
-        self.tokens += x.len() / self.model.config().d_model();
+        self.tokens += x.len() / self.model.widths()[0];
     }
 
     /// A line for the report, if anything was to be compared, or an error if it differed.
@@ -54,12 +55,13 @@ impl<'a> Verifier<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Batch, Config, Engine};
+    use crate::{Batch, Config, Engine, Model};
 
     #[test]
     fn a_wrong_value_fails() {
         let (model, x) = (Model::seeded(&Config::new(8, 2), 0).unwrap(), [0.5; 24]);
         let right = model.forward(&Engine::new().unwrap(), Batch::new(&x, 1, 3)).unwrap();
+        let model = AnyModel::Plain(model.into());
         for (fault, passes) in [(0.0, true), (1e-3, false), (f32::NAN, false)] {
             let (mut verifier, mut y) = (Verifier::new(&model, 1), right.clone());
             y[17] += fault;

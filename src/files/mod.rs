@@ -4,7 +4,9 @@ mod atomic;
 mod encoding;
 mod loader;
 mod safetensors;
+mod shards;
 mod state;
+mod state_methods;
 mod tensors;
 mod weights;
 
@@ -14,9 +16,12 @@ use std::{fs::File, io, path::Path};
 pub(crate) use self::{
     atomic::AtomicFile,
     encoding::{Encoding, write_floats},
-    loader::model_files,
     state::{StateReader, StateWriter},
 };
+#[cfg(any(feature = "cli", feature = "text", feature = "hub"))]
+pub(crate) use self::loader::model_files;
+#[cfg(feature = "hub")]
+pub(crate) use self::shards::shard_names;
 pub use self::{loader::Loader, tensors::Tensors};
 use crate::Result;
 

@@ -1,12 +1,12 @@
 //! Reads parts of a safetensors file on demand. The safetensors crate parses and checks the header.
 
 use std::{
-    fs::File,
-    io::{Read, Seek, SeekFrom},
+    io::{Cursor, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
     sync::{Mutex, PoisonError},
 };
 
+use half::{bf16, vec::HalfBitsVecExt};
 use safetensors::{
     Dtype,
     tensor::{Metadata, TensorInfo},
@@ -15,7 +15,7 @@ use safetensors::{
 use super::{encoding::Encoding, looks_like_pickle, open};
 use crate::{
     Error, Result,
-    error::{check_finite, in_file},
+    error::{check_finite, in_any_file, in_file, try_zeros},
     limits,
 };
 
@@ -23,19 +23,32 @@ pub(super) const PICKLE_ADVICE: &str = "this looks like a PyTorch pickle, which 
     convert it in Python with safetensors.torch.save_file(torch.load(PATH, map_location=\"cpu\", weights_only=True), \
     \"model.safetensors\")";
 
-#[derive(Debug)]
+pub(super) trait Source: Read + Seek + Send {}
+
+impl<T: Read + Seek + Send> Source for T {}
+
 pub(super) struct SafetensorsFile {
-    pub path: PathBuf,
+    /// None for bytes in memory.
+    pub path: Option<PathBuf>,
     pub header: Metadata,
-    file: Mutex<File>,
+    file: Mutex<Box<dyn Source>>,
     data_start: u64,
 }
 
 impl SafetensorsFile {
-    /// Checks that every tensor lies within the file.
     pub fn open(path: &Path) -> Result<Self> {
         in_file(path, || {
-            let (mut file, file_len) = open(path)?;
+            let (file, len) = open(path)?;
+            Self::new(Some(path.into()), Box::new(file), len)
+        })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::new(None, Box::new(Cursor::new(bytes.to_vec())), bytes.len() as u64)
+    }
+
+    /// Checks that every tensor lies within the file.
+    fn new(path: Option<PathBuf>, mut file: Box<dyn Source>, file_len: u64) -> Result<Self> {
             let mut start = Vec::new();
             (&mut file).take(9).read_to_end(&mut start)?;
             // A header's length can begin with a pickle's magic, so the brace decides first.
@@ -64,13 +77,12 @@ impl SafetensorsFile {
                     "the header describes {promised} bytes of data, but {found} follow"
                 )));
             }
-            Ok(Self { path: path.into(), header, file: Mutex::new(file), data_start })
-        })
+        Ok(Self { path, header, file: Mutex::new(file), data_start })
     }
 
     /// Runs `read` on the file, `skip` bytes into a tensor.
-    pub fn read_at<T>(&self, info: &TensorInfo, skip: usize, read: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
-        in_file(&self.path, || {
+    pub fn read_at<T>(&self, info: &TensorInfo, skip: usize, read: impl FnOnce(&mut Box<dyn Source>) -> Result<T>) -> Result<T> {
+        in_any_file(self.path.as_deref(), || {
             let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
             file.seek(SeekFrom::Start(self.data_start + (info.data_offsets.0 + skip) as u64))?;
             read(&mut file)
@@ -90,5 +102,19 @@ impl SafetensorsFile {
             encoding.read(file, false, values)?;
             check_finite(&format!("tensor {name:?}"), values, first, &info.shape)
         })
+    }
+
+    /// All of a BF16 tensor, as it is. The values must be finite.
+    pub fn read_bf16(&self, name: &str, info: &TensorInfo) -> Result<Vec<bf16>> {
+        const EXPONENT: u16 = 0x7f80;
+        let mut bits: Vec<u16> = try_zeros(info.shape.iter().product())?;
+        self.read_at(info, 0, |file| Ok(file.read_exact(bytemuck::cast_slice_mut(&mut bits))?))?;
+        bits.iter_mut().for_each(|bits| *bits = u16::from_le(*bits));
+        // Unlike a search, a fold over everything vectorises.
+        if bits.iter().fold(false, |found, bits| found | (bits & EXPONENT == EXPONENT)) {
+            let first = bits.iter().take_while(|&bits| bits & EXPONENT != EXPONENT).count();
+            self.read_floats(name, info, first, &mut [0.0])?;
+        }
+        Ok(bits.reinterpret_into())
     }
 }

@@ -14,9 +14,10 @@ use safetensors::{
 
 use super::{atomic::AtomicFile, encoding::write_floats, safetensors::SafetensorsFile};
 use crate::{
-    AttentionState, Error, Model, Result, State,
-    error::{check_finite, in_file},
+    AttentionState, Error, Result, State,
+    error::{check_finite, in_any_file, in_file},
     limits,
+    model::Stack,
 };
 
 const FORMAT: &str = "linattn-state";
@@ -25,81 +26,93 @@ const FORMAT_VERSION: &str = "1";
 /// More tokens than any stream will have, and far from overflowing the count.
 const MAX_TOKENS: u64 = 1 << 62;
 
-/// The shape of the `sums` tensor.
-fn sums_shape(model: &Model, streams: usize) -> Vec<usize> {
-    [streams, model.config().n_layers()].into_iter().chain(AttentionState::plain_shape(model.state_dims())).collect()
+/// The name and shape of the tensor that has the plain form of each stream.
+fn contents(stack: &Stack, streams: usize) -> (&'static str, Vec<usize>) {
+    if stack.keeps_last_hidden {
+        return ("values", vec![streams, stack.state_len()]);
+    }
+    let layer = AttentionState::plain_shape(stack.layers[0].attention.layout.state_dims());
+    ("sums", [streams, stack.layers.len()].into_iter().chain(layer).collect())
 }
 
-fn model_id(model: &Model) -> String {
-    format!("{:032x}", model.fingerprint)
+fn model_id(stack: &Stack) -> String {
+    format!("{:032x}", stack.fingerprint)
 }
 
-pub(crate) struct StateWriter<'a> {
-    model: &'a Model,
-    file: AtomicFile,
+/// Each method takes the same writer.
+pub(crate) struct StateWriter {
+    model: u128,
     shape: Vec<usize>,
     tokens: Vec<u64>,
 }
 
-impl<'a> StateWriter<'a> {
+impl StateWriter {
     /// Starts a file to which exactly `streams` states must be pushed.
-    pub fn new(model: &'a Model, mut file: AtomicFile, streams: usize) -> Result<Self> {
-        let shape = sums_shape(model, streams);
-        file.write(|writer| {
-            model.check_streams()?;
-            limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
+    pub fn new(stack: &Stack, streams: usize, writer: &mut impl Write) -> Result<Self> {
+        stack.check_streams()?;
+        limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
+        let (name, shape) = contents(stack, streams);
             let middle = shape.iter().product::<usize>() * size_of::<f32>();
             let end = middle + streams * size_of::<u64>();
             let tensors = vec![
-                ("sums".into(), TensorInfo { dtype: Dtype::F32, shape: shape.clone(), data_offsets: (0, middle) }),
+                (name.into(), TensorInfo { dtype: Dtype::F32, shape: shape.clone(), data_offsets: (0, middle) }),
                 ("tokens".into(), TensorInfo { dtype: Dtype::I64, shape: vec![streams], data_offsets: (middle, end) }),
             ];
-            let about = [("format", FORMAT), ("format_version", FORMAT_VERSION), ("model", &model_id(model))];
+            let about = [("format", FORMAT), ("format_version", FORMAT_VERSION), ("model", &model_id(stack))];
             let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
             let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
             // By way of a sorted value, so that equal states give equal files.
             let mut header = serde_json::to_value(header).map_err(io::Error::from)?.to_string().into_bytes();
             header.resize(header.len().next_multiple_of(8), b' ');
             writer.write_all(&(header.len() as u64).to_le_bytes())?;
-            Ok(writer.write_all(&header)?)
-        })?;
-        Ok(Self { model, file, shape, tokens: Vec::new() })
+        writer.write_all(&header)?;
+        Ok(Self { model: stack.fingerprint, shape, tokens: Vec::new() })
     }
 
-    pub fn push(&mut self, state: &State) -> Result<()> {
-        self.file.write(|writer| {
-            if state.model != self.model.fingerprint {
-                return Err(Error::ForeignState);
-            }
-            let mut plain = Vec::new();
-            state.layers.iter().for_each(|layer| layer.export(&mut plain));
-            check_finite("the state", &plain, self.tokens.len() * plain.len(), &self.shape)?;
-            self.tokens.push(state.tokens());
-            Ok(write_floats(writer, &plain)?)
-        })
+    pub fn push(&mut self, state: &State, writer: &mut impl Write) -> Result<()> {
+        if state.model != self.model {
+            return Err(Error::ForeignState);
+        }
+        let plain = state.export();
+        check_finite("the state", &plain, self.tokens.len() * plain.len(), &self.shape)?;
+        self.tokens.push(state.tokens());
+        Ok(write_floats(writer, &plain)?)
     }
 
-    /// The whole file, ready to commit.
-    pub fn finish(mut self) -> Result<AtomicFile> {
+    pub fn finish(self, writer: &mut impl Write) -> Result<()> {
         assert_eq!(self.tokens.len(), self.shape[0]);
-        self.file
-            .write(|writer| Ok(self.tokens.iter().try_for_each(|count| writer.write_all(&count.to_le_bytes()))?))?;
-        Ok(self.file)
+        Ok(self.tokens.iter().try_for_each(|count| writer.write_all(&count.to_le_bytes()))?)
     }
 }
 
+pub(super) fn write_all(stack: &Stack, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
+    let mut file = StateWriter::new(stack, states.len(), writer)?;
+    states.iter().try_for_each(|state| file.push(state.borrow(), writer))?;
+    file.finish(writer)
+}
+
+pub(super) fn save(stack: &Stack, states: &[impl Borrow<State>], path: &Path) -> Result<()> {
+    let mut file = AtomicFile::create(path)?;
+    file.write(|writer| write_all(stack, states, writer))?;
+    file.commit()
+}
+
 pub(crate) struct StateReader<'a> {
-    model: &'a Model,
+    stack: &'a Stack,
     file: SafetensorsFile,
-    sums: TensorInfo,
+    contents: (&'static str, TensorInfo),
     tokens: TensorInfo,
 }
 
 impl<'a> StateReader<'a> {
-    pub fn open(model: &'a Model, path: &Path) -> Result<Self> {
+    pub fn open(stack: &'a Stack, path: &Path) -> Result<Self> {
         in_file(path, || {
-            model.check_streams()?;
-            let file = SafetensorsFile::open(path)?;
+            stack.check_streams()?;
+            Self::new(stack, SafetensorsFile::open(path)?)
+        })
+    }
+
+    pub(super) fn new(stack: &'a Stack, file: SafetensorsFile) -> Result<Self> {
             let about =
                 |key| file.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str);
             if about("format") != FORMAT {
@@ -111,7 +124,7 @@ impl<'a> StateReader<'a> {
                     format!("state format_version {version:?} is not supported; this release reads {FORMAT_VERSION}");
                 return Err(Error::format(reason));
             }
-            if about("model") != model_id(model) {
+            if about("model") != model_id(stack) {
                 return Err(Error::ForeignState);
             }
 
@@ -122,9 +135,9 @@ impl<'a> StateReader<'a> {
                 _ => Err(Error::format(format!("the state file lacks a {dtype} tensor {name:?} of shape {shape:?}"))),
             };
             let tokens = tensor("tokens", Dtype::I64, &[streams])?;
-            let sums = tensor("sums", Dtype::F32, &sums_shape(model, streams))?;
-            Ok(Self { model, file, sums, tokens })
-        })
+        let (name, shape) = contents(stack, streams);
+        let contents = (name, tensor(name, Dtype::F32, &shape)?);
+        Ok(Self { stack, file, contents, tokens })
     }
 
     /// Fails unless the file holds `expected` streams.
@@ -132,7 +145,7 @@ impl<'a> StateReader<'a> {
         let found = self.tokens.shape[0];
         if found != expected {
             let reason = format!("the number of streams in this state file is {found}, but {expected} must be resumed");
-            return in_file(&self.file.path, || Err(Error::invalid(reason)));
+            return in_any_file(self.file.path.as_deref(), || Err(Error::invalid(reason)));
         }
         Ok(self)
     }
@@ -146,42 +159,13 @@ impl<'a> StateReader<'a> {
                 u64::try_from(tokens).map_err(|_| Error::format(format!("a stream's token count is {tokens}")))?;
             limits::at_most("a stream's token count", tokens, MAX_TOKENS).map(|()| tokens)
         })?;
-        let mut state = self.model.new_state()?;
-        let mut plain = vec![0.0; self.sums.shape[2..].iter().product()];
-        for (index, layer) in state.layers.iter_mut().enumerate() {
-            self.file.read_floats(
-                "sums",
-                &self.sums,
-                (stream * self.sums.shape[1] + index) * plain.len(),
-                &mut plain,
-            )?;
-            layer.import(&plain, tokens);
-        }
+        let (mut state, mut plain) = (self.stack.new_state()?, vec![0.0; self.stack.state_len()]);
+        self.file.read_floats(self.contents.0, &self.contents.1, stream * plain.len(), &mut plain)?;
+        state.import(&plain, tokens);
         Ok(state)
     }
-}
 
-impl Model {
-    /// Saves one stream. An existing file is replaced atomically, or left as it was.
-    pub fn save_state(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
-        self.save_states(&[state], path)
-    }
-
-    /// Saves many streams in one file, as [`save_state`](Self::save_state) does.
-    pub fn save_states(&self, states: &[impl Borrow<State>], path: impl AsRef<Path>) -> Result<()> {
-        let mut writer = StateWriter::new(self, AtomicFile::create(path.as_ref())?, states.len())?;
-        states.iter().try_for_each(|state| writer.push(state.borrow()))?;
-        writer.finish()?.commit()
-    }
-
-    /// Loads a file of one stream. It must come from a model with the same config and weights.
-    pub fn load_state(&self, path: impl AsRef<Path>) -> Result<State> {
-        StateReader::open(self, path.as_ref())?.expect_streams(1)?.read(0)
-    }
-
-    /// Loads every stream of a file, as [`load_state`](Self::load_state) does.
-    pub fn load_states(&self, path: impl AsRef<Path>) -> Result<Vec<State>> {
-        let reader = StateReader::open(self, path.as_ref())?;
-        (0..reader.tokens.shape[0]).map(|stream| reader.read(stream)).collect()
+    pub fn read_all(&self) -> Result<Vec<State>> {
+        (0..self.tokens.shape[0]).map(|stream| self.read(stream)).collect()
     }
 }

@@ -1,22 +1,25 @@
-use std::{collections::BTreeMap, fmt, path::Path};
+use std::{collections::BTreeMap, fmt, path::{Path, PathBuf}};
 
-use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, tensor::TensorInfo};
 
-use super::safetensors::SafetensorsFile;
+use super::{safetensors::SafetensorsFile, shards::{is_index, shard_names}};
 use crate::{
     Error, Result,
-    error::{check_finite, check_len, in_file, list, try_zeros},
+    error::{check_finite, check_len, in_any_file, list, try_zeros},
+    model::Matrix,
 };
 
-/// Named tensors, in a safetensors file or in memory. A file's are read only when asked for.
+/// Named tensors, in safetensors files or in memory. A file's are read only when asked for.
 #[derive(Default)]
 pub struct Tensors {
-    file: Option<SafetensorsFile>,
+    /// What errors name: the one file, or the index of the shards.
+    path: Option<PathBuf>,
+    files: Vec<SafetensorsFile>,
     entries: BTreeMap<String, Entry>,
 }
 
 enum Entry {
-    Stored(TensorInfo),
+    Stored { file: usize, info: TensorInfo },
     Inserted { shape: Vec<usize>, values: Vec<f32> },
 }
 
@@ -26,12 +29,32 @@ impl Tensors {
         Self::default()
     }
 
-    /// The tensors of a safetensors file.
+    /// The tensors of a safetensors file or, given a `*.index.json`, of all the shards that it lists.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let file = SafetensorsFile::open(path.as_ref())?;
-        let entries =
-            file.header.tensors().into_iter().map(|(name, info)| (name, Entry::Stored(info.clone()))).collect();
-        Ok(Self { file: Some(file), entries })
+        let path = path.as_ref();
+        let paths = match is_index(path) {
+            true => shard_names(path)?.iter().map(|name| path.with_file_name(name)).collect(),
+            false => vec![path.to_path_buf()],
+        };
+        let files = paths.iter().map(|path| SafetensorsFile::open(path)).collect::<Result<_>>()?;
+        Self::from_files(Some(path.into()), files)
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::from_files(None, vec![SafetensorsFile::from_bytes(bytes)?])
+    }
+
+    fn from_files(path: Option<PathBuf>, files: Vec<SafetensorsFile>) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        for (file, shard) in files.iter().enumerate() {
+            for (name, info) in shard.header.tensors() {
+                if entries.insert(name.clone(), Entry::Stored { file, info: info.clone() }).is_some() {
+                    let reason = format!("tensor {name:?} is also in another shard");
+                    return in_any_file(shard.path.as_deref(), || Err(Error::format(reason)));
+                }
+            }
+        }
+        Ok(Self { path, files, entries })
     }
 
     /// Adds or replaces a tensor, in memory only. Its values must be finite.
@@ -51,7 +74,7 @@ impl Tensors {
 
     /// The shape of a tensor, if it is there.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        let (Entry::Stored(TensorInfo { shape, .. }) | Entry::Inserted { shape, .. }) = self.entries.get(name)?;
+        let (Entry::Stored { info: TensorInfo { shape, .. }, .. } | Entry::Inserted { shape, .. }) = self.entries.get(name)?;
         Some(shape)
     }
 
@@ -64,21 +87,27 @@ impl Tensors {
             }
             match &self.entries[name] {
                 Entry::Inserted { values, .. } => Ok(values.clone()),
-                Entry::Stored(info) => {
-                    let file = self.file.as_ref().expect("stored tensors come from the file");
+                Entry::Stored { file, info } => {
                     let mut values = try_zeros(shape.iter().product())?;
-                    file.read_floats(name, info, 0, &mut values).map(|()| values)
+                    self.files[*file].read_floats(name, info, 0, &mut values).map(|()| values)
                 }
             }
         })
     }
 
+    /// [`read`](Self::read), except that bf16 is not widened.
+    pub(super) fn read_matrix(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+        match self.entries.get(name) {
+            Some(Entry::Stored { file, info }) if info.dtype == Dtype::BF16 && info.shape == shape => {
+                self.files[*file].read_bf16(name, info).map(Matrix::Bf16)
+            }
+            _ => self.read(name, shape).map(Matrix::F32),
+        }
+    }
+
     /// Runs `work`, naming the file, if there is one, in any error.
     pub(super) fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        match &self.file {
-            Some(file) => in_file(&file.path, work),
-            None => work(),
-        }
+        in_any_file(self.path.as_deref(), work)
     }
 
     pub(super) fn missing(&self, name: &str, shape: &[usize]) -> Error {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Tensors;
-use crate::{Config, Error, Model, Result, model::WeightSource};
+use crate::{Config, Error, Model, Result, model::{Matrix, WeightSource}};
 
 /// What DataParallel and `torch.compile` put into names, at whichever depth they wrap a module.
 const WRAPPERS: [&str; 2] = ["module", "_orig_mod"];
@@ -37,12 +37,9 @@ impl<'a> Weights<'a> {
         Ok(Self { tensors, prefix, unused })
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
-        self.unused.remove(name).map(|stored| self.tensors.read(stored, shape)).transpose()
-    }
-
-    fn require(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        self.take(name, shape)?.ok_or_else(|| self.tensors.missing(&format!("{}{name}", self.prefix), shape))
+    /// The stored name of a tensor that must be there.
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<&'a str> {
+        self.unused.remove(name).ok_or_else(|| self.tensors.missing(&format!("{}{name}", self.prefix), shape))
     }
 }
 
@@ -52,7 +49,11 @@ fn kizzasi_name(module: &str) -> Option<String> {
 }
 
 impl WeightSource for Weights<'_> {
-    fn matrix(&mut self, module: &str, [outputs, inputs]: [usize; 2]) -> Result<Vec<f32>> {
+    fn shape(&self, module: &str) -> Option<&[usize]> {
+        self.tensors.shape(self.unused.get(&format!("{module}.weight"))?)
+    }
+
+    fn matrix(&mut self, module: &str, shape @ [outputs, inputs]: [usize; 2]) -> Result<Matrix> {
         let name = format!("{module}.weight");
         // Taken tensors count too, so that a missing `w_o` is reported by that name.
         let is_kizzasi = || {
@@ -60,24 +61,44 @@ impl WeightSource for Weights<'_> {
             !self.unused.contains_key(&name) && self.tensors.names().any(|name| unwrapped(name).starts_with(&first))
         };
         let Some(name) = kizzasi_name(module).filter(|_| is_kizzasi()) else {
-            return self.require(&name, &[outputs, inputs]);
+            return self.tensors.read_matrix(self.take(&name, &shape)?, &shape);
         };
 
         // Its matrices are `[inputs, outputs]`, often flattened.
         let is_flat =
             self.unused.get(&name).is_some_and(|stored| self.tensors.shape(stored) == Some(&[inputs * outputs]));
         let stored =
-            if is_flat { self.require(&name, &[inputs * outputs]) } else { self.require(&name, &[inputs, outputs]) }?;
-        Ok((0..outputs).flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect())
+            if is_flat { self.tensor(&name, &[inputs * outputs]) } else { self.tensor(&name, &[inputs, outputs]) }?;
+        Ok(Matrix::F32((0..outputs).flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect()))
     }
 
-    fn gain(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.require(&format!("{module}.weight"), &[len])
+    fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.tensors.read(self.take(name, shape)?, shape)
     }
 
     fn bias(&mut self, module: &str, len: usize) -> Result<Option<Vec<f32>>> {
-        self.take(&format!("{module}.bias"), &[len])
+        self.unused.remove(&format!("{module}.bias")).map(|stored| self.tensors.read(stored, &[len])).transpose()
     }
+
+    fn skip(&mut self, name: &str) {
+        self.unused.remove(name);
+    }
+}
+
+/// Runs `build` on the tensors under `prefix`, and fails unless it takes them all.
+pub(super) fn assemble<T>(
+    tensors: &Tensors,
+    prefix: &str,
+    build: impl FnOnce(&mut dyn WeightSource) -> Result<T>,
+) -> Result<T> {
+    tensors.naming_file(|| {
+        let mut weights = Weights::new(tensors, prefix)?;
+        let model = build(&mut weights)?;
+        if !weights.unused.is_empty() {
+            return Err(Error::UnusedTensors { names: weights.unused.into_values().map(String::from).collect() });
+        }
+        Ok(model)
+    })
 }
 
 impl Model {
@@ -87,13 +108,6 @@ impl Model {
     /// has no use for is an error.
     pub fn from_tensors(config: &Config, tensors: &Tensors, prefix: &str) -> Result<Self> {
         config.check()?;
-        tensors.naming_file(|| {
-            let mut weights = Weights::new(tensors, prefix)?;
-            let model = Self::assemble(config, &mut weights)?;
-            if !weights.unused.is_empty() {
-                return Err(Error::UnusedTensors { names: weights.unused.into_values().map(String::from).collect() });
-            }
-            Ok(model)
-        })
+        assemble(tensors, prefix, |weights| Self::assemble(config, weights))
     }
 }

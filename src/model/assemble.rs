@@ -1,44 +1,15 @@
-//! Builds a model from named weights, one tensor at a time, and fingerprints it on the way.
+//! Builds a `linattn` model from its config and named weights.
 
 use linattn_kernels::{Activation, Random, StateShape};
-use xxhash_rust::xxh3::Xxh3;
 
-use super::{BlockConfig, Config, MlpKind, Model, NormKind};
+use super::{BlockConfig, Config, MlpKind, Model, NormKind, WeightSource, parts::{Fingerprint, Parts}};
 use crate::{
-    FeatureMap, Linear, Mode, Norm, Placement, Result,
+    FeatureMap, Mode, Norm, Placement, Result,
     attention::HeadLayout,
-    nn::{AttentionLayer, Layer, Mlp, Residual},
+    nn::{AttentionLayer, Branch, Layer, Mlp, Operator, Residual},
 };
 
-/// Where weights come from. Names are those of modules, such as `layers.0.attn.q_proj`.
-pub(crate) trait WeightSource {
-    /// A matrix of shape `[outputs, inputs]`.
-    fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Vec<f32>>;
-    fn gain(&mut self, module: &str, len: usize) -> Result<Vec<f32>>;
-    fn bias(&mut self, module: &str, len: usize) -> Result<Option<Vec<f32>>>;
-}
-
-/// Xavier-uniform matrices, unit gains and no biases.
-impl WeightSource for Random {
-    fn matrix(&mut self, _: &str, [outputs, inputs]: [usize; 2]) -> Result<Vec<f32>> {
-        Ok(self.uniform(outputs * inputs, (6.0 / (outputs + inputs) as f32).sqrt()))
-    }
-
-    fn gain(&mut self, _: &str, len: usize) -> Result<Vec<f32>> {
-        Ok(vec![1.0; len])
-    }
-
-    fn bias(&mut self, _: &str, _: usize) -> Result<Option<Vec<f32>>> {
-        Ok(None)
-    }
-}
-
-/// Saved states name their model by this hash. What goes into it, and in which order, is part of
-/// the state format and is fixed for every model that a release can load.
-struct Fingerprint(Xxh3);
-
-impl Fingerprint {
-    fn new(config: &Config) -> Self {
+    fn fingerprint(config: &Config) -> Fingerprint {
         let attention = config.attention;
         let mode = match attention.mode {
             Mode::Causal => 0,
@@ -51,7 +22,7 @@ impl Fingerprint {
             FeatureMap::Identity => 2,
         };
         let sizes = [config.d_model, config.n_heads, config.n_layers].map(|size| size as u32);
-        let mut hash = Self(Xxh3::new());
+        let mut hash = Fingerprint::default();
         hash.words(sizes.into_iter().chain([mode, feature_map, attention.normalize.into(), attention.eps.to_bits()]));
         if let Some(block) = &config.block {
             let norm = match block.norm {
@@ -73,39 +44,18 @@ impl Fingerprint {
         hash
     }
 
-    fn words(&mut self, words: impl IntoIterator<Item = u32>) {
-        self.0.update(bytemuck::cast_slice(&words.into_iter().map(u32::to_le).collect::<Vec<_>>()));
-    }
-
-    /// An absent tensor counts as an empty one.
-    fn tensor(&mut self, values: &[f32]) {
-        self.0.update(&(values.len() as u64).to_le_bytes());
-        values.chunks(4096).for_each(|values| self.words(values.iter().map(|value| value.to_bits())));
-    }
-}
-
-struct Assembler<'a, W> {
+struct Assembler<'a> {
     config: &'a Config,
-    source: &'a mut W,
-    fingerprint: Fingerprint,
+    parts: Parts<'a>,
 }
 
-impl<W: WeightSource> Assembler<'_, W> {
-    fn linear(&mut self, module: &str, shape: [usize; 2]) -> Result<Linear> {
-        let (weight, bias) = (self.source.matrix(module, shape)?, self.source.bias(module, shape[0])?);
-        self.fingerprint.tensor(&weight);
-        self.fingerprint.tensor(bias.as_deref().unwrap_or_default());
-        Linear::new(&weight, shape, bias.as_deref())
-    }
-
+impl Assembler<'_> {
     fn norm(&mut self, module: &str, block: &BlockConfig) -> Result<Norm> {
-        let gain = self.source.gain(module, self.config.d_model)?;
-        self.fingerprint.tensor(&gain);
+        let gain = self.parts.gain(module, self.config.d_model)?;
         if block.norm == NormKind::Rms {
             return Norm::rms(&gain, block.norm_eps());
         }
-        let bias = self.source.bias(module, gain.len())?;
-        self.fingerprint.tensor(bias.as_deref().unwrap_or_default());
+        let bias = self.parts.bias(module, gain.len())?;
         Norm::layer(&gain, bias.as_deref(), block.norm_eps())
     }
 
@@ -113,13 +63,14 @@ impl<W: WeightSource> Assembler<'_, W> {
         let Config { d_model, n_heads: heads, attention: operator, .. } = *self.config;
         let shape = StateShape { key_dim: self.config.head_dim(), value_dim: self.config.head_dim() };
         let layout = HeadLayout { query_heads: heads, key_heads: heads, value_heads: heads, shape };
-        let mut linear = |name| self.linear(&format!("{prefix}{name}_proj"), [d_model; 2]);
-        Ok(AttentionLayer { operator, layout, q: linear("q")?, k: linear("k")?, v: linear("v")?, o: linear("o")? })
+        let mut linear = |name| self.parts.linear(&format!("{prefix}{name}_proj"), [d_model; 2]);
+        let qkv = [linear("q")?, linear("k")?, linear("v")?].map(Branch::from);
+        Ok(AttentionLayer::new(Operator::Linear(operator), layout, qkv, linear("o")?))
     }
 
     fn mlp(&mut self, layer: &str, block: &BlockConfig) -> Result<Option<(Mlp, Norm)>> {
         let (d_model, d_ff) = (self.config.d_model, block.d_ff(self.config.d_model));
-        let mut linear = |name, shape| self.linear(&format!("{layer}.mlp.{name}_proj"), shape);
+        let mut linear = |name, shape| self.parts.linear(&format!("{layer}.mlp.{name}_proj"), shape);
         let (wide, narrow) = ([d_ff, d_model], [d_model, d_ff]);
         let mlp = match block.mlp {
             MlpKind::None => return Ok(None),
@@ -149,16 +100,16 @@ impl Model {
         Self::assemble(config, &mut Random::new(seed))
     }
 
-    pub(crate) fn assemble(config: &Config, source: &mut impl WeightSource) -> Result<Self> {
+    pub(crate) fn assemble(config: &Config, source: &mut dyn WeightSource) -> Result<Self> {
         config.check()?;
-        let mut parts = Assembler { config, source, fingerprint: Fingerprint::new(config) };
+        let mut model = Assembler { config, parts: Parts::new(source, fingerprint(config)) };
         let (layers, final_norm) = match &config.block {
-            None => (vec![Layer { attention: parts.attention("")?, residual: None }], None),
+            None => (vec![Layer { attention: model.attention("")?, residual: None }], None),
             Some(block) => (
-                (0..config.n_layers).map(|i| parts.block(&format!("layers.{i}"), block)).collect::<Result<_>>()?,
-                block.final_norm.then(|| parts.norm("norm", block)).transpose()?,
+                (0..config.n_layers).map(|i| model.block(&format!("layers.{i}"), block)).collect::<Result<_>>()?,
+                block.final_norm.then(|| model.norm("norm", block)).transpose()?,
             ),
         };
-        Ok(Self { config: config.clone(), layers, final_norm, fingerprint: parts.fingerprint.0.digest128() })
+        Ok(Self { config: config.clone(), stack: model.parts.into_stack(layers, final_norm) })
     }
 }

@@ -7,34 +7,35 @@ use crate::{
     limits,
 };
 
-/// Sequences of tokens for a [`Model`](crate::Model). The output has the same layout.
+/// Sequences of tokens: `d_model` floats each for a [`Model`](crate::Model), or one `u32` id each,
+/// without the last axis, for a [`LanguageModel`](crate::LanguageModel). The output has the same layout.
 ///
 /// It is checked against the model when it is used.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Batch<'a> {
-    pub(crate) x: &'a [f32],
+pub struct Batch<'a, T = f32> {
+    pub(crate) x: &'a [T],
     pub(crate) sequences: usize,
     /// Where each sequence lies, with its padding.
     pub(crate) offsets: Offsets<'a>,
     lengths: Option<&'a [usize]>,
 }
 
-impl<'a> Batch<'a> {
+impl<'a, T> Batch<'a, T> {
     /// Sequences of equal length: `x` is `[sequences, tokens, d_model]`.
-    pub fn new(x: &'a [f32], sequences: usize, tokens: usize) -> Self {
+    pub fn new(x: &'a [T], sequences: usize, tokens: usize) -> Self {
         Self { x, sequences, offsets: Offsets::Even(tokens), lengths: None }
     }
 
     /// Sequences padded at the end: `x` is `[lengths.len(), tokens, d_model]`. The padding is never
     /// read, and comes out as zeros.
-    pub fn padded(x: &'a [f32], lengths: &'a [usize], tokens: usize) -> Self {
+    pub fn padded(x: &'a [T], lengths: &'a [usize], tokens: usize) -> Self {
         Self { lengths: Some(lengths), ..Self::new(x, lengths.len(), tokens) }
     }
 
     /// Sequences that lie end to end: `x` is `[tokens, d_model]`, and `cu_seqlens` has offsets from
     /// 0 to `tokens`.
-    pub fn packed(x: &'a [f32], cu_seqlens: &'a [usize]) -> Self {
+    pub fn packed(x: &'a [T], cu_seqlens: &'a [usize]) -> Self {
         Self { x, sequences: cu_seqlens.len().saturating_sub(1), offsets: Offsets::Listed(cu_seqlens), lengths: None }
     }
 
@@ -60,9 +61,14 @@ impl<'a> Batch<'a> {
         self.lengths.map_or(rows.clone(), |lengths| rows.start..rows.start + lengths[sequence])
     }
 
+    /// The number of rows, with the padding.
+    pub(crate) fn rows(&self) -> usize {
+        self.offsets.rows(0..self.sequences).len()
+    }
+
     /// The number of real tokens.
     pub(crate) fn tokens(&self) -> usize {
-        self.lengths.map_or(self.offsets.rows(0..self.sequences).len(), |lengths| lengths.iter().sum())
+        self.lengths.map_or(self.rows(), |lengths| lengths.iter().sum())
     }
 
     /// A run of the sequences, whose tokens are `width` wide.

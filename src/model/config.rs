@@ -1,7 +1,8 @@
 //! The description of a model, as in `config.json`.
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, de::{DeserializeOwned, IgnoredAny}};
 
+use super::LanguageConfig;
 use crate::{AttentionState, Error, FeatureMap, LinearAttention, Mode, Placement, Result, error::check_eps, limits};
 
 /// The newest `format_version` of a model folder.
@@ -93,9 +94,26 @@ impl BlockConfig {
 /// The fields that decide how to read the others.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
-struct Kind {
-    model_type: String,
+pub(super) struct Kind {
+    pub model_type: String,
     format_version: Option<u64>,
+}
+
+pub(super) fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let parsed = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    parsed.map_err(|error| Error::format(format!("not a valid config: {error}")))
+}
+
+/// The error for a type that is unknown, or that the other kind of model loads.
+pub(super) fn wrong_model_type(found: &str) -> Error {
+    let language_models: Vec<_> = LanguageConfig::model_types().collect();
+    Error::format(match found {
+        "linattn" => format!("model_type {found:?} is not a language model; expected one of {language_models:?}"),
+        _ if language_models.contains(&found) => {
+            format!("model_type {found:?} is a language model, which takes token ids; load it as a LanguageModel")
+        }
+        _ => format!("model_type {found:?} is not supported; expected \"linattn\" or one of {language_models:?}"),
+    })
 }
 
 #[derive(Deserialize)]
@@ -133,17 +151,15 @@ impl Config {
 
     /// Parses and checks the text of a `config.json`. An unknown field is an error.
     pub fn from_json(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
-        let malformed = |error| Error::format(format!("not a valid config: {error}"));
-        let Kind { model_type, format_version } = serde_json::from_str(text).map_err(malformed)?;
+        let Kind { model_type, format_version } = parse(text)?;
         if model_type != "linattn" {
-            return Err(Error::format(format!("model_type {model_type:?} is not supported; expected \"linattn\"")));
+            return Err(wrong_model_type(&model_type));
         }
         if let Some(version) = format_version.filter(|&version| version != FORMAT_VERSION) {
             let reason = format!("format_version {version} is not supported; this release reads {FORMAT_VERSION}");
             return Err(Error::format(reason));
         }
-        let fields: Fields = serde_json::from_str(text).map_err(malformed)?;
+        let fields: Fields = parse(text)?;
         let default = LinearAttention::new();
         let attention = LinearAttention {
             mode: fields.mode.unwrap_or(default.mode),

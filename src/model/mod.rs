@@ -3,23 +3,33 @@
 mod assemble;
 mod batch;
 mod config;
+mod fla;
+mod language;
+mod parts;
+mod predict;
 mod reference;
 mod schedule;
+mod stack;
 mod state;
 
 use std::{borrow::BorrowMut, fmt, slice};
 
-pub(crate) use assemble::WeightSource;
 pub use batch::Batch;
 pub use config::{BlockConfig, Config, MlpKind, NormKind};
+pub(crate) use fla::LanguageConfig;
+pub use language::{LanguageModel, Output};
+pub(crate) use parts::{Matrix, WeightSource};
 #[cfg(feature = "cli")]
 pub(crate) use reference::ReferenceState;
+use schedule::{Blocks, Task, Widths};
+pub(crate) use stack::Stack;
 pub use state::State;
 
 use crate::{
-    AttentionState, Engine, Error, Mode, Norm, Result,
+    Engine, Mode, Result,
     error::{check_len, try_zeros},
-    nn::{Layer, WEIGHT_TRAFFIC_IN_ROWS},
+    exec::Exec,
+    nn::{Operator, Pass},
 };
 
 /// A multi-head attention layer, or a stack of residual blocks around such layers.
@@ -30,9 +40,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Model {
     config: Config,
-    layers: Vec<Layer>,
-    final_norm: Option<Norm>,
-    pub(crate) fingerprint: u128,
+    pub(crate) stack: Stack,
 }
 
 impl Model {
@@ -43,7 +51,12 @@ impl Model {
 
     /// The FLOPs of one token's matrix products and recurrence, without what chunking adds.
     pub fn flops_per_token(&self) -> usize {
-        self.layers.len() * self.layers[0].flops_per_token()
+        self.stack.flops_per_token()
+    }
+
+    /// A hash of the config and the weights. Models with the same one accept each other's states.
+    pub fn fingerprint(&self) -> u128 {
+        self.stack.fingerprint
     }
 
     /// Runs each sequence from its start.
@@ -55,14 +68,13 @@ impl Model {
     /// [`forward`](Self::forward) into a buffer as long as the input.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_>, y: &mut [f32]) -> Result<()> {
         self.check_batch(batch, y)?;
-        engine.run(self.work(batch), |exec| self.run::<State>(exec, batch, None, y));
+        engine.run(self.work(batch), |exec| schedule::run::<_, State>(self, exec, batch, None, y));
         Ok(())
     }
 
     /// The state of a stream that has not begun. A bidirectional model has none.
     pub fn new_state(&self) -> Result<State> {
-        self.check_streams()?;
-        Ok(self.zero_state())
+        self.stack.new_state()
     }
 
     /// Continues one stream per sequence. `states` holds `State`s or `&mut State`s.
@@ -80,8 +92,8 @@ impl Model {
         S: BorrowMut<State> + Send,
     {
         self.check_batch(batch, y)?;
-        self.check_states(batch, states)?;
-        engine.run(self.work(batch), |exec| self.run(exec, batch, Some(states), y));
+        self.stack.check_states(batch.sequences, states)?;
+        engine.run(self.work(batch), |exec| schedule::run(self, exec, batch, Some(states), y));
         Ok(())
     }
 
@@ -97,8 +109,8 @@ impl Model {
     pub fn step_into(&self, engine: &Engine, x: &[f32], state: &mut State, y: &mut [f32]) -> Result<()> {
         let (batch, states) = (Batch::new(x, 1, 1), slice::from_mut(state));
         self.check_batch(batch, y)?;
-        self.check_states(batch, states)?;
-        self.run(engine.here(), batch, Some(states), y);
+        self.stack.check_states(batch.sequences, states)?;
+        schedule::run(self, engine.here(), batch, Some(states), y);
         Ok(())
     }
 
@@ -120,56 +132,58 @@ impl Model {
     }
 
     fn work(&self, batch: Batch<'_>) -> usize {
-        batch.tokens().max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(self.flops_per_token())
-    }
-
-    fn zero_state(&self) -> State {
-        let layouts = self.layers.iter().map(|layer| layer.attention.layout);
-        let layers = layouts.map(|layout| AttentionState::zeros(layout.value_heads, layout.shape)).collect();
-        State { model: self.fingerprint, layers }
-    }
-
-    /// `[heads, K, V]` of each layer's state.
-    pub(crate) fn state_dims(&self) -> [usize; 3] {
-        self.layers[0].attention.layout.state_dims()
-    }
-
-    /// The floats that a [`State`] holds.
-    #[cfg(feature = "cli")]
-    pub(crate) fn state_floats(&self) -> usize {
-        let layouts = self.layers.iter().map(|layer| layer.attention.layout);
-        layouts.map(|layout| 2 * layout.value_heads * layout.shape.head_len()).sum()
+        Stack::work(batch.tokens(), self.flops_per_token())
     }
 
     /// For `compat`, whose one layer serves two modes. The fingerprint stays as it is.
     pub(crate) fn set_mode(&mut self, mode: Mode) {
         self.config.attention.mode = mode;
-        self.layers.iter_mut().for_each(|layer| layer.attention.operator.mode = mode);
-    }
-
-    pub(crate) fn is_bidirectional(&self) -> bool {
-        self.config.attention.mode == Mode::Bidirectional
-    }
-
-    pub(crate) fn check_streams(&self) -> Result<()> {
-        if self.is_bidirectional() {
-            return Err(Error::invalid("a bidirectional model needs whole sequences, so it has no state"));
-        }
-        Ok(())
+        let operator = Operator::Linear(self.config.attention);
+        self.stack.layers.iter_mut().for_each(|layer| layer.attention.operator = operator);
     }
 
     fn check_batch(&self, batch: Batch<'_>, y: &[f32]) -> Result<()> {
         batch.check(self.config.d_model)?;
         check_len("the output", y.len(), &[batch.x.len()])
     }
+}
 
-    fn check_states<S: BorrowMut<State>>(&self, batch: Batch<'_>, states: &[S]) -> Result<()> {
-        self.check_streams()?;
-        check_len("the states", states.len(), &[batch.sequences])?;
-        if states.iter().all(|state| state.borrow().model == self.fingerprint) {
-            Ok(())
-        } else {
-            Err(Error::ForeignState)
+impl Task for Model {
+    type Value = f32;
+
+    fn stack(&self) -> &Stack {
+        &self.stack
+    }
+
+    fn widths(&self) -> Widths {
+        Widths { input: self.config.d_model, output: self.config.d_model, per_sequence: false }
+    }
+
+    fn run_block<S>(&self, exec: Exec, x: &[f32], y: &mut [f32], pass: Pass<'_>, states: Option<&mut [S]>)
+    where
+        S: BorrowMut<State> + Send,
+    {
+        self.stack.run_block(exec, (Some(x), y), pass, states);
+    }
+
+    fn run_long(&self, blocks: &Blocks<'_>, x: &[f32], y: &mut [f32], state: &mut State) {
+        let (stack, width) = (&self.stack, self.config.d_model);
+        if !stack.is_bidirectional() {
+            return blocks.stream(self, x, y, state);
+        }
+        // Each layer must see every key before any query, so the output holds the stream between layers.
+        for index in 0..stack.layers.len() {
+            for (queries, keys) in [(0, 1), (1, 0)] {
+                for (exec, rows) in blocks.iter() {
+                    let at = rows.start * width..rows.end * width;
+                    let x = (index == 0).then(|| &x[at.clone()]);
+                    let pass = Pass::one(queries * rows.len(), keys * rows.len());
+                    stack.run_layer(exec, index, (x, &mut y[at.clone()]), pass, Some(slice::from_mut(state)));
+                    if queries > 0 && index + 1 == stack.layers.len() {
+                        stack.run_final_norm(exec, &mut y[at]);
+                    }
+                }
+            }
         }
     }
 }

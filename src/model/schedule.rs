@@ -15,7 +15,9 @@ use std::{
     },
 };
 
-use super::{Batch, Model, State};
+use bytemuck::Pod;
+
+use super::{Batch, Stack, State};
 use crate::{
     attention::Offsets,
     exec::{Exec, Scratch},
@@ -25,28 +27,63 @@ use crate::{
 /// A block of a narrower model is too little work to share, so it gets more tokens in proportion.
 const WIDE_ENOUGH_TO_SHARE: usize = 512;
 
+/// A stack, with whatever comes before and after it.
+pub(super) trait Task: Sync + Sized {
+    /// What the input is made of. It is as large as an `f32`.
+    type Value: Pod + Sync;
+
+    fn stack(&self) -> &Stack;
+
+    fn widths(&self) -> Widths;
+
+    /// One block of sequences without padding, any of which may be empty.
+    fn run_block<S>(&self, exec: Exec, x: &[Self::Value], y: &mut [f32], pass: Pass<'_>, states: Option<&mut [S]>)
+    where
+        S: BorrowMut<State> + Send;
+
+    /// One sequence that spans blocks.
+    fn run_long(&self, blocks: &Blocks<'_>, x: &[Self::Value], y: &mut [f32], state: &mut State) {
+        blocks.stream(self, x, y, state);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Widths {
+    pub input: usize,
+    pub output: usize,
+    /// Whether the output has a row for each sequence, and not for each token.
+    pub per_sequence: bool,
+}
+
+impl Widths {
+    /// Where the output for the given rows of the given sequences lies.
+    fn output_of(self, sequences: usize, rows: Range<usize>) -> Range<usize> {
+        if self.per_sequence { 0..sequences * self.output } else { rows.start * self.output..rows.end * self.output }
+    }
+}
+
 /// Sequences with their outputs and states.
-struct Group<'a, S> {
-    batch: Batch<'a>,
+struct Group<'a, T, S> {
+    batch: Batch<'a, T>,
     states: Option<&'a mut [S]>,
     y: &'a mut [f32],
 }
 
-impl<S> Group<'_, S> {
+impl<T: Copy, S> Group<'_, T, S> {
     /// Removes leading sequences with up to `tokens` tokens in all, or else one that is longer.
-    fn take_front(&mut self, tokens: usize, width: usize) -> Option<Self> {
+    fn take_front(&mut self, tokens: usize, widths: Widths) -> Option<Self> {
         let count = fitting(self.batch, 0, tokens)?;
-        let batch = self.batch.slice(0..count, width);
-        self.batch = self.batch.slice(count..self.batch.sequences, width);
+        let batch = self.batch.slice(0..count, widths.input);
+        self.batch = self.batch.slice(count..self.batch.sequences, widths.input);
         let (states, y);
         (states, self.states) = self.states.take().map(|states| states.split_at_mut(count)).unzip();
-        (y, self.y) = mem::take(&mut self.y).split_at_mut(batch.x.len());
+        (y, self.y) = mem::take(&mut self.y).split_at_mut(widths.output_of(count, 0..batch.rows()).end);
         Some(Self { batch, states, y })
     }
 }
 
 /// How many sequences from `first` on make a group, if any are left.
-fn fitting(batch: Batch<'_>, first: usize, tokens: usize) -> Option<usize> {
+fn fitting<T>(batch: Batch<'_, T>, first: usize, tokens: usize) -> Option<usize> {
     let mut total = 0;
     let fits = (first..batch.sequences).take_while(|&sequence| {
         total += batch.real_rows(sequence).len();
@@ -65,12 +102,21 @@ impl Crew {
     fn exec(&self) -> Exec {
         Exec { threads: self.exec.threads / self.working.load(Relaxed), ..self.exec }
     }
+}
 
-    /// Cuts `tokens` into near-equal blocks of whole chunks, each sized for the threads it gets.
-    fn blocks(&self, tokens: usize, width: usize, chunk: usize) -> impl Iterator<Item = (Exec, Range<usize>)> {
-        let mut start = 0;
+/// The blocks of one long sequence.
+pub(super) struct Blocks<'a> {
+    crew: &'a Crew,
+    stack: &'a Stack,
+    tokens: usize,
+}
+
+impl Blocks<'_> {
+    /// Near-equal runs of whole chunks, each sized for the threads it gets.
+    pub fn iter(&self) -> impl Iterator<Item = (Exec, Range<usize>)> {
+        let (width, chunk, mut start) = (self.stack.width(), self.stack.chunk(self.crew.exec), 0);
         std::iter::from_fn(move || {
-            let (exec, left) = (self.exec(), tokens - start);
+            let (exec, left) = (self.crew.exec(), self.tokens - start);
             (left > 0).then(|| {
                 let scale = if exec.threads > 1 { exec.threads * WIDE_ENOUGH_TO_SHARE.div_ceil(width) } else { 1 };
                 let blocks = left.div_ceil(exec.block_size * scale);
@@ -80,135 +126,84 @@ impl Crew {
             })
         })
     }
+
+    /// Takes one block after another through all of `task`.
+    pub fn stream<T: Task>(&self, task: &T, x: &[T::Value], y: &mut [f32], state: &mut State) {
+        let widths = task.widths();
+        for (exec, rows) in self.iter() {
+            let (x, pass) = (&x[rows.start * widths.input..rows.end * widths.input], Pass::one(rows.len(), rows.len()));
+            task.run_block(exec, x, &mut y[widths.output_of(1, rows)], pass, Some(slice::from_mut(state)));
+        }
+    }
 }
 
-impl Model {
-    /// Runs a checked batch.
-    pub(super) fn run<S>(&self, exec: Exec, batch: Batch<'_>, states: Option<&mut [S]>, y: &mut [f32])
-    where
-        S: BorrowMut<State> + Send,
-    {
-        let one_round = exec.block_size * exec.threads;
-        let group_tokens = if batch.tokens() <= one_round { one_round } else { exec.block_size };
-        let starts = std::iter::successors(Some(0), |&first| Some(first + fitting(batch, first, group_tokens)?));
-        let workers = starts.skip(1).take(exec.threads).count();
+/// Runs a checked batch.
+pub(super) fn run<T: Task, S>(task: &T, exec: Exec, batch: Batch<'_, T::Value>, states: Option<&mut [S]>, y: &mut [f32])
+where
+    S: BorrowMut<State> + Send,
+{
+    let one_round = exec.block_size * exec.threads;
+    let group_tokens = if batch.tokens() <= one_round { one_round } else { exec.block_size };
+    let starts = std::iter::successors(Some(0), |&first| Some(first + fitting(batch, first, group_tokens)?));
+    let workers = starts.skip(1).take(exec.threads).count();
 
-        let crew = Crew { exec, working: AtomicUsize::new(workers) };
-        let queue = Mutex::new(Group { batch, states, y });
-        let next = || queue.lock().expect("taking a group never panics").take_front(group_tokens, self.config.d_model);
-        exec.split((0..workers, 1), workers, (), &|(), _| ((), ()), &|_, _, ()| {
-            let mut spare = None;
-            while let Some(group) = next() {
-                if group.batch.tokens() > group_tokens {
-                    self.run_long(&crew, group, &mut spare);
-                } else {
-                    self.run_short(crew.exec(), group);
-                }
-            }
-            crew.working.fetch_sub(1, Relaxed);
-        });
-    }
-
-    /// Whole sequences that fit in one block.
-    fn run_short<S: BorrowMut<State> + Send>(&self, exec: Exec, Group { batch, states, y }: Group<'_, S>) {
-        let width = self.config.d_model;
-        let len = batch.tokens() * width;
-        if len == y.len() {
-            return self.run_block(exec, Some(batch.x), y, Pass::both(batch.sequences, batch.offsets), states);
-        }
-        // Padding is squeezed out, so that the projections see one dense block.
-        let (mut packed, mut offsets) = (Scratch::new(len), vec![0]);
-        for sequence in 0..batch.sequences {
-            let (rows, start) = (batch.real_rows(sequence), offsets[sequence]);
-            offsets.push(start + rows.len());
-            packed[start * width..][..rows.len() * width]
-                .copy_from_slice(&batch.x[rows.start * width..rows.end * width]);
-        }
-        self.run_block(exec, None, &mut packed, Pass::both(batch.sequences, Offsets::Listed(&offsets)), states);
-        for (y, bounds) in y.chunks_mut(y.len() / batch.sequences).zip(offsets.windows(2)) {
-            let (real, padding) = y.split_at_mut((bounds[1] - bounds[0]) * width);
-            real.copy_from_slice(&packed[bounds[0] * width..bounds[1] * width]);
-            padding.fill(0.0);
-        }
-    }
-
-    /// One sequence that spans blocks. If the caller keeps no state, `spare` serves as one.
-    fn run_long<S: BorrowMut<State>>(&self, crew: &Crew, group: Group<'_, S>, spare: &mut Option<State>) {
-        let (width, tokens, x) = (self.config.d_model, group.batch.tokens(), group.batch.x);
-        let (y, padding) = group.y.split_at_mut(tokens * width);
-        padding.fill(0.0);
-        let state = match group.states {
-            Some(states) => states[0].borrow_mut(),
-            None => {
-                spare.iter_mut().for_each(State::reset);
-                spare.get_or_insert_with(|| self.zero_state())
-            }
-        };
-        let blocks = || {
-            let blocks = crew.blocks(tokens, width, self.config.attention.chunk(crew.exec));
-            blocks.map(|(exec, rows)| (exec, rows.len(), rows.start * width..rows.end * width))
-        };
-
-        if !self.is_bidirectional() {
-            for (exec, rows, at) in blocks() {
-                self.run_block(
-                    exec,
-                    Some(&x[at.clone()]),
-                    &mut y[at],
-                    Pass::one(rows, rows),
-                    Some(slice::from_mut(state)),
-                );
-            }
-            return;
-        }
-        // Each layer must see every key before any query, so the output holds the stream between layers.
-        for index in 0..self.layers.len() {
-            for (queries, keys) in [(0, 1), (1, 0)] {
-                for (exec, rows, at) in blocks() {
-                    let (x, pass) = ((index == 0).then(|| &x[at.clone()]), Pass::one(queries * rows, keys * rows));
-                    self.run_layer(exec, index, (x, &mut y[at.clone()]), pass, Some(slice::from_mut(state)));
-                    if queries > 0 && index + 1 == self.layers.len() {
-                        self.run_final_norm(exec, &mut y[at]);
-                    }
-                }
+    let crew = Crew { exec, working: AtomicUsize::new(workers) };
+    let queue = Mutex::new(Group { batch, states, y });
+    let next = || queue.lock().expect("taking a group never panics").take_front(group_tokens, task.widths());
+    exec.split((0..workers, 1), workers, (), &|(), _| ((), ()), &|_, _, ()| {
+        let mut spare = None;
+        while let Some(group) = next() {
+            if group.batch.tokens() > group_tokens {
+                run_long(task, &crew, group, &mut spare);
+            } else {
+                run_short(task, crew.exec(), group);
             }
         }
-    }
+        crew.working.fetch_sub(1, Relaxed);
+    });
+}
 
-    /// Takes one block through every layer; in place without `x`.
-    fn run_block<S>(
-        &self,
-        exec: Exec,
-        mut x: Option<&[f32]>,
-        y: &mut [f32],
-        pass: Pass<'_>,
-        mut states: Option<&mut [S]>,
-    ) where
-        S: BorrowMut<State> + Send,
-    {
-        if y.is_empty() {
-            return;
-        }
-        for index in 0..self.layers.len() {
-            self.run_layer(exec, index, (x.take(), y), pass, states.as_deref_mut());
-        }
-        self.run_final_norm(exec, y);
+/// Whole sequences that fit in one block.
+fn run_short<T: Task, S: BorrowMut<State> + Send>(task: &T, exec: Exec, group: Group<'_, T::Value, S>) {
+    let (Group { batch, states, y }, widths) = (group, task.widths());
+    let (Widths { input, output, .. }, tokens) = (widths, batch.tokens());
+    if tokens == batch.rows() {
+        return task.run_block(exec, batch.x, y, Pass::both(batch.sequences, batch.offsets), states);
     }
-
-    fn run_layer<S: BorrowMut<State> + Send>(
-        &self,
-        exec: Exec,
-        index: usize,
-        rows: (Option<&[f32]>, &mut [f32]),
-        pass: Pass<'_>,
-        states: Option<&mut [S]>,
-    ) {
-        self.layers[index].forward(exec, rows, pass, states, &|state| &mut state.borrow_mut().layers[index]);
+    // Padding is squeezed out, so that the projections see one dense block.
+    let (mut scratch, mut offsets) = (Scratch::new(tokens * input), vec![0]);
+    let packed: &mut [T::Value] = bytemuck::cast_slice_mut(&mut scratch);
+    for sequence in 0..batch.sequences {
+        let (rows, start) = (batch.real_rows(sequence), offsets[sequence]);
+        offsets.push(start + rows.len());
+        packed[start * input..][..rows.len() * input].copy_from_slice(&batch.x[rows.start * input..rows.end * input]);
     }
-
-    fn run_final_norm(&self, exec: Exec, y: &mut [f32]) {
-        if let Some(norm) = &self.final_norm {
-            norm.apply(exec, None, y);
+    let pass = Pass::both(batch.sequences, Offsets::Listed(&offsets));
+    task.run_block(exec, packed, &mut y[widths.output_of(batch.sequences, 0..tokens)], pass, states);
+    if !widths.per_sequence {
+        // From the back, so that no sequence lands on one that has yet to move.
+        for (sequence, bounds) in offsets.windows(2).enumerate().rev() {
+            let (real, end) = (batch.real_rows(sequence), batch.offsets.rows(0..sequence + 1).end);
+            y.copy_within(bounds[0] * output..bounds[1] * output, real.start * output);
+            y[real.end * output..end * output].fill(0.0);
         }
     }
+}
+
+/// One sequence that spans blocks. If the caller keeps no state, `spare` serves as one.
+fn run_long<T: Task, S>(task: &T, crew: &Crew, group: Group<'_, T::Value, S>, spare: &mut Option<State>)
+where
+    S: BorrowMut<State>,
+{
+    let (stack, tokens) = (task.stack(), group.batch.tokens());
+    let (y, padding) = group.y.split_at_mut(task.widths().output_of(1, 0..tokens).end);
+    padding.fill(0.0);
+    let state = match group.states {
+        Some(states) => states[0].borrow_mut(),
+        None => {
+            spare.iter_mut().for_each(State::reset);
+            spare.get_or_insert_with(|| stack.zero_state())
+        }
+    };
+    task.run_long(&Blocks { crew, stack, tokens }, group.batch.x, y, state);
 }

@@ -1,18 +1,35 @@
-use super::{Linear, Norm};
+//! The attention layer of every architecture: branches, an operator, and an output projection.
+
+use linattn_kernels::{Buffer, MatMut, MatRef};
+
+use super::{Branch, Convolution, LayerState, Linear, Memory, Norm, branches::{Branches, Each}, norm::FLOPS_PER_VALUE};
 use crate::{
-    AttentionState, LinearAttention,
-    attention::{HeadLayout, Offsets, Operands, Rows},
+    AttentionState, GatedAttention, LinearAttention,
+    attention::{GateRows, HeadLayout, Offsets, Operands, Rows},
     exec::{Exec, Scratch},
 };
 
-/// Multi-head attention with its four projections, which are all square.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Operator {
+    Linear(LinearAttention),
+    Gated(GatedAttention),
+}
+
+/// Multi-head attention: `o(head_norm(operator(q, k, v, decay, beta)) · output_gate)`.
 #[derive(Clone, Debug)]
 pub(crate) struct AttentionLayer {
-    pub operator: LinearAttention,
+    pub operator: Operator,
     pub layout: HeadLayout,
-    pub q: Linear,
-    pub k: Linear,
-    pub v: Linear,
+    pub q: Branch,
+    pub k: Branch,
+    pub v: Branch,
+    /// For a gated operator: the log of the decay, per value head or per key channel of each.
+    pub decay: Option<Branch>,
+    /// For a gated operator: the delta rule's rate, per value head.
+    pub beta: Option<Branch>,
+    /// As wide as one head.
+    pub head_norm: Option<Norm>,
+    pub output_gate: Option<Branch>,
     pub o: Linear,
 }
 
@@ -37,8 +54,55 @@ impl<'a> Pass<'a> {
 }
 
 impl AttentionLayer {
+    /// A layer with no gates and no norm.
+    pub fn new(operator: Operator, layout: HeadLayout, [q, k, v]: [Branch; 3], o: Linear) -> Self {
+        Self { operator, layout, q, k, v, decay: None, beta: None, head_norm: None, output_gate: None, o }
+    }
+
     pub fn width(&self) -> usize {
-        self.q.inputs()
+        self.o.outputs()
+    }
+
+    pub fn branches(&self) -> Each<Option<&Branch>> {
+        let Self { q, k, v, decay, beta, output_gate, .. } = self;
+        [Some(q), Some(k), Some(v), decay.as_ref(), beta.as_ref(), output_gate.as_ref()]
+    }
+
+    /// Without the output projection.
+    pub fn flops_per_token(&self) -> usize {
+        // The delta rule also queries the state with the key.
+        let recurrence = self.layout.flops(1, 1 + usize::from(self.beta.is_some()));
+        self.branches().into_iter().flatten().map(Branch::flops_per_row).sum::<usize>() + recurrence
+    }
+
+    /// A sequence that is cut at multiples of this gives the same bits as a whole one.
+    pub fn chunk(&self, exec: Exec) -> usize {
+        match &self.operator {
+            Operator::Linear(operator) => operator.chunk(exec),
+            Operator::Gated(operator) => operator.chunk(exec),
+        }
+    }
+
+    pub fn zero_state(&self) -> LayerState {
+        let memory = match self.operator {
+            Operator::Linear(_) => Memory::Linear(AttentionState::zeros(self.layout.value_heads, self.layout.shape)),
+            Operator::Gated(_) => Memory::Gated(Buffer::zeros(self.layout.state_dims().iter().product())),
+        };
+        LayerState { memory, history: vec![0.0; self.history_len()] }
+    }
+
+    /// The number of floats in the plain form of a state.
+    pub fn state_len(&self) -> usize {
+        let dims = self.layout.state_dims();
+        let memory: usize = match self.operator {
+            Operator::Linear(_) => AttentionState::plain_shape(dims).iter().product(),
+            Operator::Gated(_) => dims.iter().product(),
+        };
+        memory + self.history_len()
+    }
+
+    fn history_len(&self) -> usize {
+        self.branches().into_iter().flatten().filter_map(Branch::convolution).map(Convolution::history_len).sum()
     }
 
     /// What the output projection takes, for `norm(x)`. It is empty if the pass has no queries.
@@ -47,46 +111,67 @@ impl AttentionLayer {
         exec: Exec,
         (norm, x): (Option<&Norm>, &[f32]),
         pass: Pass<'_>,
-        states: Option<&mut [S]>,
-        pick: &(impl Fn(&mut S) -> &mut AttentionState + Sync),
+        mut states: Option<&mut [S]>,
+        pick: &(impl Fn(&mut S) -> &mut LayerState + Sync),
     ) -> Scratch {
-        let width = self.width();
-        let [query_len, key_len] = [pass.queries, pass.keys].map(|rows| rows.rows(0..pass.sequences).len() * width);
-        let mut attended = Scratch::new(query_len);
-        let mut projected = Scratch::new(query_len + 2 * key_len);
-        let (q, keys) = projected.split_at_mut(query_len);
-        let (k, v) = keys.split_at_mut(key_len);
+        let [queries, keys] = [pass.queries, pass.keys].map(|rows| rows.rows(0..pass.sequences).len());
+        let mut branches = self.branches();
+        for (branch, rows) in branches.iter_mut().zip([queries, keys, keys, keys, keys, queries]) {
+            branch.take_if(|_| rows == 0);
+        }
+        let branches = Branches { branches, rows: x.len() / self.width(), pass };
 
-        let cut = |outputs, rows| cut_each(outputs, rows * width);
-        exec.row_blocks(x.len() / width, 3 * self.q.flops_per_row(), [&mut *q, k, v], cut, |exec, rows, outputs| {
-            let x = &x[rows.start * width..rows.end * width];
-            let normed = norm.map(|norm| norm.to_scratch(exec, x));
-            for (linear, output) in [&self.q, &self.k, &self.v].into_iter().zip(outputs) {
-                if !output.is_empty() {
-                    linear.write(exec, normed.as_deref().unwrap_or(x), output);
-                }
-            }
-        });
+        let mut attended = Scratch::new(queries * self.o.inputs());
+        let mut scratch = Scratch::new(branches.scratch_len());
+        let histories = states.as_deref_mut().map(|states| states.iter_mut().map(|state| &mut pick(state).history[..]));
+        let [q, k, v, decay, beta, gate] = branches.run(exec, (norm, x), histories, &mut scratch);
+        self.operate(exec, [q, k, v, decay, beta], pass, states, pick, &mut attended);
+        if self.head_norm.is_some() || self.output_gate.is_some() {
+            self.norm_and_gate(exec, gate, &mut attended);
+        }
+        attended
+    }
 
+    fn operate<S: Send>(
+        &self,
+        exec: Exec,
+        [q, k, v, decay, beta]: [&[f32]; 5],
+        pass: Pass<'_>,
+        states: Option<&mut [S]>,
+        pick: &(impl Fn(&mut S) -> &mut LayerState + Sync),
+        out: &mut [f32],
+    ) {
+        let layout @ HeadLayout { query_heads, key_heads, value_heads, shape } = self.layout;
         let operands = Operands {
-            q: Rows::dense(q, self.layout.key_heads, self.layout.shape.key_dim),
-            k: Rows::dense(k, self.layout.key_heads, self.layout.shape.key_dim),
-            v: Rows::dense(v, self.layout.key_heads, self.layout.shape.key_dim),
+            q: Rows::dense(q, query_heads, shape.key_dim),
+            k: Rows::dense(k, key_heads, shape.key_dim),
+            v: Rows::dense(v, value_heads, shape.value_dim),
             key_mask: None,
-            layout: self.layout,
+            layout,
             sequences: pass.sequences,
             query_offsets: pass.queries,
             key_offsets: pass.keys,
         };
-        self.operator.run(exec, operands, states, pick, &mut attended);
-        attended
+        match &self.operator {
+            Operator::Linear(operator) => operator.run(exec, operands, states, &|state| pick(state).linear(), out),
+            Operator::Gated(operator) => {
+                let [decay, beta] = [(&self.decay, decay), (&self.beta, beta)].map(|(branch, values)| {
+                    branch.as_ref().map(|branch| Rows::dense(values, value_heads, branch.outputs() / value_heads))
+                });
+                operator.run(exec, operands, GateRows { decay, beta }, states, &|state| pick(state).gated(), out);
+            }
+        }
     }
-}
 
-type Outputs<'a> = [&'a mut [f32]; 3];
-
-/// Splits each slice at `at`. An empty one gives two empty ones.
-fn cut_each(outputs: Outputs<'_>, at: usize) -> (Outputs<'_>, Outputs<'_>) {
-    let [q, k, v] = outputs.map(|output| output.split_at_mut(at.min(output.len())));
-    ([q.0, k.0, v.0], [q.1, k.1, v.1])
+    fn norm_and_gate(&self, exec: Exec, gate: &[f32], attended: &mut [f32]) {
+        let width = self.o.inputs();
+        exec.slice_blocks(attended, width, width * FLOPS_PER_VALUE, |exec, rows, attended| {
+            if let Some(norm) = &self.head_norm {
+                norm.apply(exec, None, attended);
+            }
+            if self.output_gate.is_some() {
+                exec.kernels.multiply(MatMut::new(attended, width), MatRef::new(gate, width).slice_rows(rows));
+            }
+        });
+    }
 }

@@ -1,7 +1,7 @@
 use serde::Deserialize;
 
-use super::{AttentionLayer, Mlp, Norm, Pass};
-use crate::{AttentionState, exec::Exec};
+use super::{AttentionLayer, LayerState, Mlp, Norm, Pass};
+use crate::exec::Exec;
 
 /// Where a block applies the norm n of a branch f.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -44,7 +44,7 @@ impl Residual {
 
 impl Layer {
     pub fn flops_per_token(&self) -> usize {
-        3 * self.attention.q.flops_per_row() + self.attention.layout.flops(1, 1) + self.flops_after_attention()
+        self.attention.flops_per_token() + self.flops_after_attention()
     }
 
     fn flops_after_attention(&self) -> usize {
@@ -60,7 +60,7 @@ impl Layer {
         (x, y): (Option<&[f32]>, &mut [f32]),
         pass: Pass<'_>,
         states: Option<&mut [S]>,
-        pick: &(impl Fn(&mut S) -> &mut AttentionState + Sync),
+        pick: &(impl Fn(&mut S) -> &mut LayerState + Sync),
     ) {
         let width = self.attention.width();
         let norm = self.residual.as_ref().and_then(|residual| residual.before(&residual.attention_norm));
@@ -69,8 +69,8 @@ impl Layer {
             return;
         }
         exec.slice_blocks(y, width, self.flops_after_attention(), |exec, rows, y| {
-            let values = rows.start * width..rows.end * width;
-            self.finish(exec, &attended[values.clone()], x.map(|x| &x[values]), y);
+            let values = |width| rows.start * width..rows.end * width;
+            self.finish(exec, &attended[values(self.attention.o.inputs())], x.map(|x| &x[values(width)]), y);
         });
     }
 

@@ -1,6 +1,6 @@
 use linattn_kernels::{Activation, MatMut, MatRef};
 
-use super::Linear;
+use super::{Linear, write_together};
 use crate::exec::{Exec, Scratch};
 
 /// The feed-forward branch of a block.
@@ -30,8 +30,8 @@ impl Mlp {
             Self::Plain { up, activation, .. } => up.apply(exec, x, false, *activation, &mut hidden),
             Self::SwiGlu { gate, up, .. } => {
                 let mut factors = Scratch::new(hidden.len());
-                gate.write(exec, x, &mut hidden);
-                up.write(exec, x, &mut factors);
+                let jobs = [Some((gate, &mut hidden[..])), Some((up, &mut factors[..]))];
+                write_together(exec, MatRef::new(x, gate.inputs()), jobs);
                 exec.kernels.swiglu(MatMut::new(&mut hidden, width), MatRef::new(&factors, width));
             }
         }

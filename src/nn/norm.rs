@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A norm waits for memory: a value takes about as long as this many FLOPs of a projection.
-const FLOPS_PER_VALUE: usize = 64;
+pub(super) const FLOPS_PER_VALUE: usize = 64;
 
 /// `f32`, [`f16`](crate::f16) or [`bf16`]: the types that a [`Norm`] reads.
 pub trait Float: sealed::Widen {}

@@ -34,7 +34,7 @@ impl Folder {
         let mut words =
             launcher.iter().copied().chain(runner.split_whitespace()).chain([env!("CARGO_BIN_EXE_linattn")]);
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).args(arguments.split_whitespace()).current_dir(&self.0);
+        command.args(words).args(arguments.split_whitespace()).current_dir(&self.0).env("HF_HUB_OFFLINE", "1");
         command
     }
 
