@@ -1,8 +1,11 @@
 //! The `linattn` program, as a user runs it.
 
+#[path = "../language/checkpoint.rs"]
+mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod language;
 mod results;
 
 use std::{env, fs, path::PathBuf, process::Command};
