@@ -1,5 +1,6 @@
 //! The `linattn` program.
 
+mod any_model;
 mod args;
 mod caches;
 mod info;

@@ -153,17 +153,16 @@ impl<'a> Parts<'a> {
         let bias = weights.1.as_ref().map(|bias| &bias[outputs]);
         let linear = match &weights.0 {
             Matrix::F32(values) => {
-                self.record(&values[at.clone()]);
+                self.fingerprint.tensor(&values[at.clone()], f32::to_bits);
                 Linear::new(&values[at], shape, bias)
             }
             Matrix::Bf16(values) => {
-                let values = &values[at];
-                self.fingerprint.tensor(values, |value| u32::from(value.to_bits()) << 16);
-                self.bytes += size_of_val(values);
-                Linear::from_bf16(values, shape, bias)
+                self.fingerprint.tensor(&values[at.clone()], |value| u32::from(value.to_bits()) << 16);
+                Linear::from_bf16(&values[at], shape, bias)
             }
-        };
+        }?;
         self.record(bias.unwrap_or_default());
-        linear
+        self.bytes += linear.bytes();
+        Ok(linear)
     }
 }

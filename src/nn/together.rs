@@ -1,6 +1,6 @@
 //! Several projections of the same rows in one fork and join, which matters when decoding.
 
-use linattn_kernels::{Epilogue, MatMut, MatRef, PANEL};
+use linattn_kernels::{MatMut, MatRef, PANEL};
 
 use super::{Linear, WEIGHT_TRAFFIC_IN_ROWS};
 use crate::exec::Exec;
@@ -29,8 +29,7 @@ pub(crate) fn write_together<const N: usize>(exec: Exec, x: MatRef<'_>, jobs: [O
     };
     exec.split((0..parts, 1), parts, (0, jobs), &cut, &|exec, _, (part, jobs)| {
         for (linear, y) in jobs.into_iter().flatten().filter(|(_, y)| y.cols() > 0) {
-            let epilogue = Epilogue { bias: linear.bias.as_deref(), ..Epilogue::default() };
-            exec.kernels.project(x, &linear.weights, first_output(linear, part), epilogue, y);
+            linear.write_columns(exec, x, first_output(linear, part), y);
         }
     });
 }
