@@ -49,7 +49,7 @@ pub use files::{Loader, Tensors};
 pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;
 pub use model::{Batch, BlockConfig, Config, LanguageModel, MlpKind, Model, NormKind, Output, State};
-pub use nn::{Float, Linear, Norm, Placement};
+pub use nn::{Linear, Norm, Placement};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

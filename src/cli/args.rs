@@ -5,7 +5,7 @@ use clap::{
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
 
-use crate::{Backend, Config, Engine, Loader, Model, Result, files::model_files, limits};
+use crate::{Backend, Engine, Result, files::model_files, limits};
 
 /// Fast linear attention on the CPU.
 #[derive(Parser)]
@@ -87,14 +87,6 @@ impl ModelArgs {
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let files = self.path()?.as_deref().map(model_files).transpose()?;
         Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
-    }
-
-    pub fn load(&self) -> Result<Option<Model>> {
-        let mut loader = Loader::new().prefix(self.prefix.as_deref().unwrap_or_default());
-        if let Some(path) = &self.config {
-            loader = loader.config(Config::load(path)?);
-        }
-        self.path()?.map(|path| loader.load(path)).transpose()
     }
 }
 

@@ -41,7 +41,10 @@ enum Source {
     },
     Fortran(Vec<f32>),
     /// A file in either order, and how many ids into it the reader is.
-    Ids { npy: Npy, position: usize },
+    Ids {
+        npy: Npy,
+        position: usize,
+    },
 }
 
 impl Source {
@@ -117,7 +120,11 @@ impl Input {
                 Source::Ids { npy, position } => {
                     let (size, vocab_size) = (npy.integer_size()?, self.vocab_size.unwrap_or_default());
                     for (row, token) in rows {
-                        let at = if npy.fortran_order { token * self.sequences + sequence } else { sequence * self.tokens + token };
+                        let at = if npy.fortran_order {
+                            token * self.sequences + sequence
+                        } else {
+                            sequence * self.tokens + token
+                        };
                         npy.reader.seek_relative((at as i64 - *position as i64) * size as i64)?;
                         let id = npy.read_integer()?;
                         if !(0..vocab_size as i128).contains(&id) {

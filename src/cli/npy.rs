@@ -73,7 +73,11 @@ impl Npy {
     pub fn read_integer(&mut self) -> Result<i128> {
         let size = self.integer_size()?;
         let (bits, spare) = (self.read_bits(size)?, 64 - 8 * size);
-        Ok(if self.dtype.type_char() == TypeChar::Uint { bits.into() } else { ((bits << spare) as i64 >> spare).into() })
+        Ok(if self.dtype.type_char() == TypeChar::Uint {
+            bits.into()
+        } else {
+            ((bits << spare) as i64 >> spare).into()
+        })
     }
 
     /// The next value, which is an integer or a float, as a float.

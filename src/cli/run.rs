@@ -111,7 +111,8 @@ impl<'a> Job<'a> {
             path.as_ref().map(|path| outputs::create(path, read_only.iter().chain(other_input))).transpose()
         };
         let state_out = create(&args.state_out, &args.input)?;
-        let start = |mut file: AtomicFile| file.write(|to| StateWriter::new(stack, sequences, to)).map(|new| (new, file));
+        let start =
+            |mut file: AtomicFile| file.write(|to| StateWriter::new(stack, sequences, to)).map(|new| (new, file));
         let state_out = state_out.map(start).transpose()?;
         let mut output = create(&args.output, &args.state_in)?;
         let output_shape = input.output_shape(output_width);
@@ -163,8 +164,9 @@ impl<'a> Job<'a> {
     fn run_group(&mut self, group: Range<usize>) -> Result<()> {
         let first_length = self.length(group.start);
         let in_pieces = first_length > self.window_tokens && !self.model.stack().is_bidirectional();
-        let start_state =
-            |sequence| self.state_in.as_ref().map_or_else(|| self.model.stack().new_state(), |file| file.read(sequence));
+        let start_state = |sequence| {
+            self.state_in.as_ref().map_or_else(|| self.model.stack().new_state(), |file| file.read(sequence))
+        };
         let needs_states = in_pieces || self.has_state_files();
         let mut states =
             needs_states.then(|| group.clone().map(start_state).collect::<Result<Vec<_>>>()).transpose()?;
@@ -212,9 +214,7 @@ impl<'a> Job<'a> {
         for (sequence, tokens, at) in pieces {
             let (x, y) = (&self.x[values(&at, input_width)], &self.y[values(&at, width)]);
             let first = self.input.row(sequence, tokens.start) * width;
-            in_file(&self.input.name, || {
-                check_finite("the model overflowed: its output", y, first, &shape)
-            })?;
+            in_file(&self.input.name, || check_finite("the model overflowed: its output", y, first, &shape))?;
             if self.verifier.covers(sequence) {
                 let start = self.state_in.as_ref().map(|file| file.read(sequence)).transpose()?;
                 engine.install(|| self.verifier.compare(sequence, start.as_ref(), x, y));

@@ -49,39 +49,42 @@ impl SafetensorsFile {
 
     /// Checks that every tensor lies within the file.
     fn new(path: Option<PathBuf>, mut file: Box<dyn Source>, file_len: u64) -> Result<Self> {
-            let mut start = Vec::new();
-            (&mut file).take(9).read_to_end(&mut start)?;
-            // A header's length can begin with a pickle's magic, so the brace decides first.
-            let Some((&header_len, [b'{'])) = start.split_first_chunk() else {
-                return Err(Error::format(if looks_like_pickle(&start) {
-                    PICKLE_ADVICE
-                } else {
-                    "not a safetensors file"
-                }));
-            };
-            let header_len = u64::from_le_bytes(header_len);
-            limits::at_most("the header's size in bytes", header_len, limits::MAX_HEADER_BYTES)?;
-            let data_start = 8 + header_len;
-            if data_start > file_len {
-                return Err(Error::format("the file ends inside its header"));
-            }
+        let mut start = Vec::new();
+        (&mut file).take(9).read_to_end(&mut start)?;
+        // A header's length can begin with a pickle's magic, so the brace decides first.
+        let Some((&header_len, [b'{'])) = start.split_first_chunk() else {
+            return Err(Error::format(if looks_like_pickle(&start) {
+                PICKLE_ADVICE
+            } else {
+                "not a safetensors file"
+            }));
+        };
+        let header_len = u64::from_le_bytes(header_len);
+        limits::at_most("the header's size in bytes", header_len, limits::MAX_HEADER_BYTES)?;
+        let data_start = 8 + header_len;
+        if data_start > file_len {
+            return Err(Error::format("the file ends inside its header"));
+        }
 
-            let mut text = vec![0; header_len as usize];
-            file.seek(SeekFrom::Start(8))?;
-            file.read_exact(&mut text)?;
-            let header: Metadata = serde_json::from_slice(&text)
-                .map_err(|error| Error::format(format!("not a valid safetensors header: {error}")))?;
-            let (promised, found) = (header.data_len() as u64, file_len - data_start);
-            if promised != found {
-                return Err(Error::format(format!(
-                    "the header describes {promised} bytes of data, but {found} follow"
-                )));
-            }
+        let mut text = vec![0; header_len as usize];
+        file.seek(SeekFrom::Start(8))?;
+        file.read_exact(&mut text)?;
+        let header: Metadata = serde_json::from_slice(&text)
+            .map_err(|error| Error::format(format!("not a valid safetensors header: {error}")))?;
+        let (promised, found) = (header.data_len() as u64, file_len - data_start);
+        if promised != found {
+            return Err(Error::format(format!("the header describes {promised} bytes of data, but {found} follow")));
+        }
         Ok(Self { path, header, file: Mutex::new(file), data_start })
     }
 
     /// Runs `read` on the file, `skip` bytes into a tensor.
-    pub fn read_at<T>(&self, info: &TensorInfo, skip: usize, read: impl FnOnce(&mut Box<dyn Source>) -> Result<T>) -> Result<T> {
+    pub fn read_at<T>(
+        &self,
+        info: &TensorInfo,
+        skip: usize,
+        read: impl FnOnce(&mut Box<dyn Source>) -> Result<T>,
+    ) -> Result<T> {
         in_any_file(self.path.as_deref(), || {
             let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
             file.seek(SeekFrom::Start(self.data_start + (info.data_offsets.0 + skip) as u64))?;

@@ -52,19 +52,19 @@ impl StateWriter {
         stack.check_streams()?;
         limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
         let (name, shape) = contents(stack, streams);
-            let middle = shape.iter().product::<usize>() * size_of::<f32>();
-            let end = middle + streams * size_of::<u64>();
-            let tensors = vec![
-                (name.into(), TensorInfo { dtype: Dtype::F32, shape: shape.clone(), data_offsets: (0, middle) }),
-                ("tokens".into(), TensorInfo { dtype: Dtype::I64, shape: vec![streams], data_offsets: (middle, end) }),
-            ];
-            let about = [("format", FORMAT), ("format_version", FORMAT_VERSION), ("model", &model_id(stack))];
-            let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
-            let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
-            // By way of a sorted value, so that equal states give equal files.
-            let mut header = serde_json::to_value(header).map_err(io::Error::from)?.to_string().into_bytes();
-            header.resize(header.len().next_multiple_of(8), b' ');
-            writer.write_all(&(header.len() as u64).to_le_bytes())?;
+        let middle = shape.iter().product::<usize>() * size_of::<f32>();
+        let end = middle + streams * size_of::<u64>();
+        let tensors = vec![
+            (name.into(), TensorInfo { dtype: Dtype::F32, shape: shape.clone(), data_offsets: (0, middle) }),
+            ("tokens".into(), TensorInfo { dtype: Dtype::I64, shape: vec![streams], data_offsets: (middle, end) }),
+        ];
+        let about = [("format", FORMAT), ("format_version", FORMAT_VERSION), ("model", &model_id(stack))];
+        let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
+        let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
+        // By way of a sorted value, so that equal states give equal files.
+        let mut header = serde_json::to_value(header).map_err(io::Error::from)?.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        writer.write_all(&(header.len() as u64).to_le_bytes())?;
         writer.write_all(&header)?;
         Ok(Self { model: stack.fingerprint, shape, tokens: Vec::new() })
     }
@@ -113,28 +113,27 @@ impl<'a> StateReader<'a> {
     }
 
     pub(super) fn new(stack: &'a Stack, file: SafetensorsFile) -> Result<Self> {
-            let about =
-                |key| file.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str);
-            if about("format") != FORMAT {
-                return Err(Error::format("not a linattn state file"));
-            }
-            if about("format_version") != FORMAT_VERSION {
-                let version = about("format_version");
-                let reason =
-                    format!("state format_version {version:?} is not supported; this release reads {FORMAT_VERSION}");
-                return Err(Error::format(reason));
-            }
-            if about("model") != model_id(stack) {
-                return Err(Error::ForeignState);
-            }
+        let about = |key| file.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str);
+        if about("format") != FORMAT {
+            return Err(Error::format("not a linattn state file"));
+        }
+        if about("format_version") != FORMAT_VERSION {
+            let version = about("format_version");
+            let reason =
+                format!("state format_version {version:?} is not supported; this release reads {FORMAT_VERSION}");
+            return Err(Error::format(reason));
+        }
+        if about("model") != model_id(stack) {
+            return Err(Error::ForeignState);
+        }
 
-            let streams = file.header.info("tokens").and_then(|info| info.shape.first().copied()).unwrap_or(0);
-            limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
-            let tensor = |name: &str, dtype, shape: &[usize]| match file.header.info(name) {
-                Some(info) if info.dtype == dtype && info.shape == shape => Ok(info.clone()),
-                _ => Err(Error::format(format!("the state file lacks a {dtype} tensor {name:?} of shape {shape:?}"))),
-            };
-            let tokens = tensor("tokens", Dtype::I64, &[streams])?;
+        let streams = file.header.info("tokens").and_then(|info| info.shape.first().copied()).unwrap_or(0);
+        limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
+        let tensor = |name: &str, dtype, shape: &[usize]| match file.header.info(name) {
+            Some(info) if info.dtype == dtype && info.shape == shape => Ok(info.clone()),
+            _ => Err(Error::format(format!("the state file lacks a {dtype} tensor {name:?} of shape {shape:?}"))),
+        };
+        let tokens = tensor("tokens", Dtype::I64, &[streams])?;
         let (name, shape) = contents(stack, streams);
         let contents = (name, tensor(name, Dtype::F32, &shape)?);
         Ok(Self { stack, file, contents, tokens })

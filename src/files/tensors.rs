@@ -1,8 +1,15 @@
-use std::{collections::BTreeMap, fmt, path::{Path, PathBuf}};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use safetensors::{Dtype, tensor::TensorInfo};
 
-use super::{safetensors::SafetensorsFile, shards::{is_index, shard_names}};
+use super::{
+    safetensors::SafetensorsFile,
+    shards::{is_index, shard_names},
+};
 use crate::{
     Error, Result,
     error::{check_finite, check_len, in_any_file, list, try_zeros},
@@ -74,7 +81,8 @@ impl Tensors {
 
     /// The shape of a tensor, if it is there.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        let (Entry::Stored { info: TensorInfo { shape, .. }, .. } | Entry::Inserted { shape, .. }) = self.entries.get(name)?;
+        let (Entry::Stored { info: TensorInfo { shape, .. }, .. } | Entry::Inserted { shape, .. }) =
+            self.entries.get(name)?;
         Some(shape)
     }
 

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::Tensors;
-use crate::{Config, Error, Model, Result, model::{Matrix, WeightSource}};
+use crate::{
+    Config, Error, Model, Result,
+    model::{Matrix, WeightSource},
+};
 
 /// What DataParallel and `torch.compile` put into names, at whichever depth they wrap a module.
 const WRAPPERS: [&str; 2] = ["module", "_orig_mod"];

@@ -2,47 +2,50 @@
 
 use linattn_kernels::{Activation, Random, StateShape};
 
-use super::{BlockConfig, Config, MlpKind, Model, NormKind, WeightSource, parts::{Fingerprint, Parts}};
+use super::{
+    BlockConfig, Config, MlpKind, Model, NormKind, WeightSource,
+    parts::{Fingerprint, Parts},
+};
 use crate::{
     FeatureMap, Mode, Norm, Placement, Result,
     attention::HeadLayout,
     nn::{AttentionLayer, Branch, Layer, Mlp, Operator, Residual},
 };
 
-    fn fingerprint(config: &Config) -> Fingerprint {
-        let attention = config.attention;
-        let mode = match attention.mode {
-            Mode::Causal => 0,
-            Mode::Strict => 1,
-            Mode::Bidirectional => 2,
+fn fingerprint(config: &Config) -> Fingerprint {
+    let attention = config.attention;
+    let mode = match attention.mode {
+        Mode::Causal => 0,
+        Mode::Strict => 1,
+        Mode::Bidirectional => 2,
+    };
+    let feature_map = match attention.feature_map {
+        FeatureMap::Elu => 0,
+        FeatureMap::Relu => 1,
+        FeatureMap::Identity => 2,
+    };
+    let sizes = [config.d_model, config.n_heads, config.n_layers].map(|size| size as u32);
+    let mut hash = Fingerprint::default();
+    hash.words(sizes.into_iter().chain([mode, feature_map, attention.normalize.into(), attention.eps.to_bits()]));
+    if let Some(block) = &config.block {
+        let norm = match block.norm {
+            NormKind::Rms => 0,
+            NormKind::Layer => 1,
         };
-        let feature_map = match attention.feature_map {
-            FeatureMap::Elu => 0,
-            FeatureMap::Relu => 1,
-            FeatureMap::Identity => 2,
+        let placement = match block.placement {
+            Placement::Pre => 0,
+            Placement::Post => 1,
         };
-        let sizes = [config.d_model, config.n_heads, config.n_layers].map(|size| size as u32);
-        let mut hash = Fingerprint::default();
-        hash.words(sizes.into_iter().chain([mode, feature_map, attention.normalize.into(), attention.eps.to_bits()]));
-        if let Some(block) = &config.block {
-            let norm = match block.norm {
-                NormKind::Rms => 0,
-                NormKind::Layer => 1,
-            };
-            let placement = match block.placement {
-                Placement::Pre => 0,
-                Placement::Post => 1,
-            };
-            let mlp = match block.mlp {
-                MlpKind::None => 0,
-                MlpKind::Relu => 1,
-                MlpKind::Gelu => 2,
-                MlpKind::SwiGlu => 3,
-            };
-            hash.words([norm, placement, mlp, block.norm_eps().to_bits(), block.final_norm.into()]);
-        }
-        hash
+        let mlp = match block.mlp {
+            MlpKind::None => 0,
+            MlpKind::Relu => 1,
+            MlpKind::Gelu => 2,
+            MlpKind::SwiGlu => 3,
+        };
+        hash.words([norm, placement, mlp, block.norm_eps().to_bits(), block.final_norm.into()]);
     }
+    hash
+}
 
 struct Assembler<'a> {
     config: &'a Config,

@@ -1,6 +1,9 @@
 //! The description of a model, as in `config.json`.
 
-use serde::{Deserialize, de::{DeserializeOwned, IgnoredAny}};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use super::LanguageConfig;
 use crate::{AttentionState, Error, FeatureMap, LinearAttention, Mode, Placement, Result, error::check_eps, limits};

@@ -104,7 +104,13 @@ impl LanguageModel {
     }
 
     /// Continues one stream per sequence. `states` holds `State`s or `&mut State`s.
-    pub fn advance<S>(&self, engine: &Engine, batch: Batch<'_, u32>, output: Output, states: &mut [S]) -> Result<Vec<f32>>
+    pub fn advance<S>(
+        &self,
+        engine: &Engine,
+        batch: Batch<'_, u32>,
+        output: Output,
+        states: &mut [S],
+    ) -> Result<Vec<f32>>
     where
         S: BorrowMut<State> + Send,
     {

@@ -2,7 +2,11 @@
 
 use linattn_kernels::{Buffer, MatMut, MatRef};
 
-use super::{Branch, Convolution, LayerState, Linear, Memory, Norm, branches::{Branches, Each}, norm::FLOPS_PER_VALUE};
+use super::{
+    Branch, Convolution, LayerState, Linear, Memory, Norm,
+    branches::{Branches, Each},
+    norm::FLOPS_PER_VALUE,
+};
 use crate::{
     AttentionState, GatedAttention, LinearAttention,
     attention::{GateRows, HeadLayout, Offsets, Operands, Rows},

@@ -26,7 +26,11 @@ pub(crate) enum Mix {
 pub(crate) enum Step {
     Activate(Activation),
     /// `max(curve(x) · factors, floor)`, with one factor per column.
-    Gate { curve: Curve, factors: Vec<f32>, floor: f32 },
+    Gate {
+        curve: Curve,
+        factors: Vec<f32>,
+        floor: f32,
+    },
     /// `a(head) · b(head)` for each head, with square matrices.
     Product([Linear; 2]),
     /// Divides each head of this width.

@@ -47,7 +47,8 @@ impl Branches<'_> {
             // The result of a mix takes the place of the projection, which becomes its source.
             let mut sources: Each<&[f32]> = Default::default();
             for (index, mixed) in mixed.into_iter().enumerate().filter(|(_, mixed)| !mixed.is_empty()) {
-                sources[index] = mem::replace(&mut values[index], mixed);
+                let projected = mem::replace(&mut values[index], mixed);
+                sources[index] = projected;
             }
             let resumed = histories.is_some();
             for (sequence, history) in histories.into_iter().flatten().enumerate() {
@@ -64,7 +65,8 @@ impl Branches<'_> {
         exec.row_blocks(self.rows, 2 * width * widths.iter().sum::<usize>(), y, cut, |exec, rows, mut y| {
             let x = &x[rows.start * width..rows.end * width];
             let normed = norm.map(|norm| norm.to_scratch(exec, x));
-            let jobs: Each<_> = array::from_fn(|i| self.branches[i].map(|branch| (&branch.linear, mem::take(&mut y[i]))));
+            let jobs: Each<_> =
+                array::from_fn(|i| self.branches[i].map(|branch| (&branch.linear, mem::take(&mut y[i]))));
             write_together(exec, MatRef::new(normed.as_deref().unwrap_or(x), width), jobs);
         });
     }

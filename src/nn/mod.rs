@@ -19,6 +19,6 @@ pub(crate) use layer::{Layer, Residual};
 pub use linear::Linear;
 pub(crate) use linear::WEIGHT_TRAFFIC_IN_ROWS;
 pub(crate) use mlp::Mlp;
-pub use norm::{Float, Norm};
+pub use norm::Norm;
 pub(crate) use state::{LayerState, Memory};
 use together::write_together;

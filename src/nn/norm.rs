@@ -1,8 +1,7 @@
-use half::{bf16, f16, slice::HalfFloatSliceExt};
 use linattn_kernels::{MatMut, MatRef, NormParams};
 
 use crate::{
-    Engine, Result,
+    Engine, Float, Result,
     error::{check_eps, check_finite, check_len, try_zeros, whole_rows},
     exec::{Exec, Scratch},
     limits,
@@ -10,38 +9,6 @@ use crate::{
 
 /// A norm waits for memory: a value takes about as long as this many FLOPs of a projection.
 pub(super) const FLOPS_PER_VALUE: usize = 64;
-
-/// `f32`, [`f16`](crate::f16) or [`bf16`]: the types that a [`Norm`] reads.
-pub trait Float: sealed::Widen {}
-
-mod sealed {
-    pub trait Widen: Sized + Sync {
-        /// `from` itself if it is `f32`. Otherwise fills `to` with it.
-        fn widen<'a>(from: &'a [Self], to: &mut [f32]) -> Option<&'a [f32]>;
-    }
-}
-
-impl Float for f32 {}
-
-impl sealed::Widen for f32 {
-    fn widen<'a>(from: &'a [Self], _: &mut [f32]) -> Option<&'a [f32]> {
-        Some(from)
-    }
-}
-
-macro_rules! half_floats {
-    ($($half:ty),*) => {$(
-        impl Float for $half {}
-
-        impl sealed::Widen for $half {
-            fn widen<'a>(from: &'a [Self], to: &mut [f32]) -> Option<&'a [f32]> {
-                from.convert_to_f32_slice(to);
-                None
-            }
-        }
-    )*};
-}
-half_floats!(f16, bf16);
 
 /// RMSNorm or LayerNorm over the last axis, computed in `f32`.
 #[derive(Clone, Debug)]
@@ -88,7 +55,7 @@ impl Norm {
         check_len("the output", y.len(), &[rows, width])?;
         engine.run(x.len() * FLOPS_PER_VALUE, |exec| {
             exec.slice_blocks(y, width, width * FLOPS_PER_VALUE, |exec, rows, y| {
-                let x = T::widen(&x[rows.start * width..rows.end * width], y);
+                let x = T::values(x).widen(rows.start * width..rows.end * width, y);
                 self.apply(exec, x, y);
             });
         });

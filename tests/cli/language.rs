@@ -27,9 +27,13 @@ fn save_ids(folder: &Folder, shape: &[usize], ids: impl IntoIterator<Item = impl
 fn ids_of_any_integer_type_give_logits() {
     let ((folder, mut checkpoint), ids) = (folder_with("gla", json!({})), ids(0, 12));
     let expected = [checkpoint.logits(&ids[..6]), checkpoint.logits(&ids[6..])].concat();
-    for (dtype, size, fortran_order) in [("'|u1'", 1, false), ("'>i2'", 2, true), ("'<i4'", 4, true), ("'<u8'", 8, false)] {
+    for (dtype, size, fortran_order) in
+        [("'|u1'", 1, false), ("'>i2'", 2, true), ("'<i4'", 4, true), ("'<u8'", 8, false)]
+    {
         let stored = (0..12).map(|i| u64::from(ids[if fortran_order { i % 2 * 6 + i / 2 } else { i }]));
-        let bytes = |id: u64| if dtype.contains('>') { id.to_be_bytes()[8 - size..].to_vec() } else { id.to_le_bytes()[..size].to_vec() };
+        let bytes = |id: u64| {
+            if dtype.contains('>') { id.to_be_bytes()[8 - size..].to_vec() } else { id.to_le_bytes()[..size].to_vec() }
+        };
         folder.write_npy("x.npy", dtype, fortran_order, &[2, 6], &stored.flat_map(bytes).collect::<Vec<_>>());
         folder.succeeds("run . --input x.npy --output y.npy");
         assert_close(&folder.load("y.npy", &[2, 6, VOCAB]), &expected, 1e-5);
@@ -88,7 +92,10 @@ fn info_describes_it_and_run_makes_up_a_batch() {
     let (folder, _) = folder_with("gated_deltanet", json!({"num_hidden_layers": 1}));
     fs::rename(folder.path("config.json"), folder.path("other.json")).unwrap();
     let facts: Value = serde_json::from_str(&folder.succeeds("info . --config other.json --json")).unwrap();
-    assert_eq!((&facts["model"]["model_type"], &facts["model"]["vocab_size"]), (&json!("gated_deltanet"), &json!(VOCAB)));
+    assert_eq!(
+        (&facts["model"]["model_type"], &facts["model"]["vocab_size"]),
+        (&json!("gated_deltanet"), &json!(VOCAB))
+    );
     assert!(folder.succeeds("info other.json").contains("gated_deltanet, vocab_size 37, d_model 24"));
     assert!(folder.succeeds("run other.json").contains("64 tokens against the f64 reference"));
 }

@@ -104,13 +104,20 @@ impl Checkpoint {
         for layer in (0..self.size("num_hidden_layers", 0)).map(|index| format!("model.layers.{index}")) {
             let normed = self.norm(Some(&format!("{layer}.attn_norm")), &x);
             x = zip(&x, &self.attention(&format!("{layer}.attn"), &normed), |x, y| x + y);
-            let (normed, wide) = (self.norm(Some(&format!("{layer}.mlp_norm")), &x), self.size("intermediate_size", by_ratio));
-            let [gate, up] = ["gate", "up"].map(|name| self.linear(&format!("{layer}.mlp.{name}_proj"), &normed, wide, false));
+            let (normed, wide) =
+                (self.norm(Some(&format!("{layer}.mlp_norm")), &x), self.size("intermediate_size", by_ratio));
+            let [gate, up] =
+                ["gate", "up"].map(|name| self.linear(&format!("{layer}.mlp.{name}_proj"), &normed, wide, false));
             let hidden = zip(&gate, &up, |gate, up| math::silu(gate) * up);
             x = zip(&x, &self.linear(&format!("{layer}.mlp.down_proj"), &hidden, width, false), |x, y| x + y);
         }
         let x = self.norm(Some("model.norm"), &x);
-        self.linear(if self.flag("tie_word_embeddings", false) { "model.embeddings" } else { "lm_head" }, &x, vocab, false)
+        self.linear(
+            if self.flag("tie_word_embeddings", false) { "model.embeddings" } else { "lm_head" },
+            &x,
+            vocab,
+            false,
+        )
     }
 
     /// `[query heads, key heads, value heads, K, V]`.
@@ -129,7 +136,8 @@ impl Checkpoint {
     /// q, k or v, with its convolution and activation.
     fn input(&mut self, kind: &str, (at, letter): (&str, &str), x: &[f64], width: usize) -> Row {
         let (is_delta, conv) = (kind.contains("delta"), format!("{at}.{letter}_conv1d"));
-        let (mut y, convolved) = (self.linear(&format!("{at}.{letter}_proj"), x, width, false), self.flag("use_short_conv", is_delta));
+        let (mut y, convolved) =
+            (self.linear(&format!("{at}.{letter}_proj"), x, width, false), self.flag("use_short_conv", is_delta));
         if convolved {
             let taps = self.size("conv_size", 4);
             let weight = self.tensor(&format!("{conv}.weight"), &[width, 1, taps]);
@@ -154,12 +162,14 @@ impl Checkpoint {
             ("linear_attn", name) => {
                 let y = if name == "elementwise_product" {
                     let owner = if self.flag("tie_feature_map_qk", false) { "k" } else { letter };
-                    let [a, b] = [1, 2].map(|i| self.linear(&format!("{at}.feature_map_{owner}.layer{i}"), x, x.len(), true));
+                    let [a, b] =
+                        [1, 2].map(|i| self.linear(&format!("{at}.feature_map_{owner}.layer{i}"), x, x.len(), true));
                     zip(&a, &b, |a, b| a * b)
                 } else {
                     map(&name, x)
                 };
-                let divisor = if self.flag(&format!("norm_{letter}"), false) { y.iter().sum::<f64>() + 1e-4 } else { 1.0 };
+                let divisor =
+                    if self.flag(&format!("norm_{letter}"), false) { y.iter().sum::<f64>() + 1e-4 } else { 1.0 };
                 over(y, divisor)
             }
             _ if self.text("qk_norm", "l2") == "l2" => math::l2_norm(x),
@@ -207,8 +217,12 @@ impl Checkpoint {
         // As in fla, shared heads are repeated.
         let (heads, mut out) = (query_heads.max(value_heads), Vec::new());
         for head in 0..heads {
-            let of = |x: &[f64], count: usize| x[head * count / heads * (x.len() / count)..][..x.len() / count].to_vec();
-            let (q, k) = (self.features(kind, (at, "q"), &of(&q, query_heads)), self.features(kind, (at, "k"), &of(&k, key_heads)));
+            let of =
+                |x: &[f64], count: usize| x[head * count / heads * (x.len() / count)..][..x.len() / count].to_vec();
+            let (q, k) = (
+                self.features(kind, (at, "q"), &of(&q, query_heads)),
+                self.features(kind, (at, "k"), &of(&k, key_heads)),
+            );
             // One more column of ones gives the normaliser.
             let v = [of(&v, value_heads), vec![1.0]].concat();
             let state = self.states.entry((at.into(), head)).or_insert_with(|| vec![0.0; key_dim * v.len()]);

@@ -130,7 +130,8 @@ fn shards_load_as_one_file_does() {
     assert_fails(LanguageModel::load(&folder), &["model-3-of-3.safetensors"]);
     write_shards(folder.path(), &checkpoint, &[&tensors[..9], &tensors[8..]]);
     assert_fails(LanguageModel::load(&folder), &["model-2-of-2", &tensors[8].name, "another shard"]);
-    for (index, words) in [("{}", "weight_map"), (r#"{"weight_map": {"a": "sub/x.safetensors"}}"#, "beside the index")] {
+    for (index, words) in [("{}", "weight_map"), (r#"{"weight_map": {"a": "sub/x.safetensors"}}"#, "beside the index")]
+    {
         fs::write(path(INDEX), index).unwrap();
         assert_fails(LanguageModel::load(&folder), &[INDEX, words]);
     }

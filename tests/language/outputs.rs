@@ -57,7 +57,7 @@ fn a_sequence_has_the_same_bits_in_any_batch() {
         model.forward_into(&engine, Batch::padded(&padded, &lengths, TOKENS), output, &mut y).unwrap();
         assert_same_bits(&y, &for_padded);
         assert_same_bits(&model.forward(&engine, Batch::packed(&packed, &offsets), output).unwrap(), &for_packed);
-        assert_eq!(model.forward(&engine, Batch::new(&[], 0, 0), output).unwrap(), []);
+        assert!(model.forward(&engine, Batch::new(&[], 0, 0), output).unwrap().is_empty());
     }
 }
 
@@ -69,7 +69,8 @@ fn bits_do_not_depend_on_the_threads() {
     let model = Checkpoint::new("gated_deltanet", fields).load().unwrap();
     for (tokens, output) in [1, 20, 450].into_iter().flat_map(|tokens| OUTPUTS.map(|output| (tokens, output))) {
         let [one, several] = [1, 3].map(|threads| {
-            let (engine, mut states) = (Engine::builder().threads(threads).build().unwrap(), [model.new_state().unwrap()]);
+            let (engine, mut states) =
+                (Engine::builder().threads(threads).build().unwrap(), [model.new_state().unwrap()]);
             model.advance(&engine, Batch::new(&[5, 6], 1, 2), output, &mut states).unwrap();
             model.advance(&engine, Batch::new(&ids(0, tokens), 1, tokens), output, &mut states).unwrap()
         });
@@ -83,7 +84,8 @@ fn memory_does_not_grow_with_the_tokens() {
     let engine = Engine::builder().threads(1).build().unwrap();
     let [short, long] = [192, 960].map(|tokens| {
         let (ids, mut y) = (ids(0, tokens), vec![0.0; tokens]);
-        let score = || model.forward_into(&engine, Batch::new(&ids, 1, tokens), Output::LogLikelihoods, &mut y).unwrap();
+        let score =
+            || model.forward_into(&engine, Batch::new(&ids, 1, tokens), Output::LogLikelihoods, &mut y).unwrap();
         // A new thread has no scratch memory yet.
         std::thread::scope(|scope| scope.spawn(|| measure(score).bytes_max).join().unwrap())
     });

@@ -51,8 +51,9 @@ fn a_saved_state_resumes_bit_for_bit_whatever_was_asked_of_it() {
         for output in OUTPUTS {
             assert_eq!(model.states_to_bytes(&streams(&model, output)).unwrap(), bytes);
             let [kept, from_file, from_bytes] =
-                [states.clone(), model.load_states(&path).unwrap(), model.states_from_bytes(&bytes).unwrap()]
-                    .map(|mut states| model.advance(&engine(), Batch::new(&ids(2, 6), 3, 2), output, &mut states).unwrap());
+                [states.clone(), model.load_states(&path).unwrap(), model.states_from_bytes(&bytes).unwrap()].map(
+                    |mut states| model.advance(&engine(), Batch::new(&ids(2, 6), 3, 2), output, &mut states).unwrap(),
+                );
             assert_same_bits(&kept, &from_file);
             assert_same_bits(&kept, &from_bytes);
         }
@@ -71,8 +72,11 @@ fn files_of_version_1_still_open() {
     for (model, model_type) in models().iter().zip(MODEL_TYPES) {
         let path = format!("{}/tests/fixtures/{model_type}-state-v1.safetensors", env!("CARGO_MANIFEST_DIR"));
         model.save_states(&streams(model, Output::Logits), &path).unwrap(); // FIXTURE
-        let wholes = ids(1, 90).chunks(30).zip(LENGTHS).map(|(ids, length)| [&ids[..length], &[9]].concat()).collect::<Vec<_>>();
-        for (engine, output) in engines().flat_map(|engine| [(engine.clone(), Output::Logits), (engine, Output::LogLikelihoods)]) {
+        let wholes =
+            ids(1, 90).chunks(30).zip(LENGTHS).map(|(ids, length)| [&ids[..length], &[9]].concat()).collect::<Vec<_>>();
+        for (engine, output) in
+            engines().flat_map(|engine| [(engine.clone(), Output::Logits), (engine, Output::LogLikelihoods)])
+        {
             let mut states = model.load_states(&path).unwrap();
             assert!(states.iter().map(|state| state.tokens() as usize).eq(LENGTHS));
             let last_row = |ids: &Vec<u32>| {
@@ -80,7 +84,11 @@ fn files_of_version_1_still_open() {
                 y.split_off(y.len() - y.len() / ids.len())
             };
             let expected: Vec<_> = wholes.iter().flat_map(last_row).collect();
-            assert_close(&model.advance(&engine, Batch::new(&[9; 3], 3, 1), output, &mut states).unwrap(), &expected, 1e-5);
+            assert_close(
+                &model.advance(&engine, Batch::new(&[9; 3], 3, 1), output, &mut states).unwrap(),
+                &expected,
+                1e-5,
+            );
         }
     }
 }

@@ -106,7 +106,9 @@ impl Fields {
     /// Refuses any field that is left, is switched on, and might change the result.
     pub fn finish(self, model_type: &str) -> Result<Fingerprint> {
         let is_harmless = |name: &str| {
-            IGNORED.contains(&name) || name.starts_with('_') || name.split('_').any(|word| HARMLESS_WORDS.contains(&word))
+            IGNORED.contains(&name)
+                || name.starts_with('_')
+                || name.split('_').any(|word| HARMLESS_WORDS.contains(&word))
         };
         let is_off = |value: &Value| {
             matches!(value, Value::Null | Value::Bool(false)) || value.as_object().is_some_and(Map::is_empty)

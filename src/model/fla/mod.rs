@@ -185,7 +185,9 @@ fn refuse_other_layers(fields: &mut Fields) -> Result<()> {
     };
     if let Some(group) = groups.iter().find(|group| !group["layers"].as_array().is_some_and(Vec::is_empty)) {
         let layers = &group["layers"];
-        return Err(Error::format(format!("attn asks for softmax attention in layers {layers}, which is not supported")));
+        return Err(Error::format(format!(
+            "attn asks for softmax attention in layers {layers}, which is not supported"
+        )));
     }
     if let Some(size) = fields.take::<Value>("attnres_block_size")?.filter(|size| !size.is_null()) {
         return Err(Error::format(format!("attnres_block_size is {size}, but attention residuals are not supported")));

@@ -15,7 +15,12 @@ pub(super) fn expanded_heads(fields: &mut Fields, d_model: usize, heads: usize, 
     let heads = fields.size("num_heads", heads)?;
     let key_dim = fields.expanded("expand_k", expand_k, d_model, heads)? / heads;
     let value_dim = fields.expanded("expand_v", 1.0, d_model, heads)? / heads;
-    Ok(HeadLayout { query_heads: heads, key_heads: heads, value_heads: heads, shape: StateShape { key_dim, value_dim } })
+    Ok(HeadLayout {
+        query_heads: heads,
+        key_heads: heads,
+        value_heads: heads,
+        shape: StateShape { key_dim, value_dim },
+    })
 }
 
 /// Applies `num_kv_heads`.
