@@ -1,0 +1,24 @@
+"""Opens a model of either kind."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ._language import LanguageModel
+from ._model import Model, PathLike
+from ._source import Source, Weights
+
+
+def load(model: PathLike, *, config: PathLike | None = None, prefix: str = "") -> Any:
+    """Loads a `Model` or, if the config names one of flash-linear-attention's types, a `LanguageModel`.
+
+    Args:
+        model: A folder with `config.json` and safetensors weights, or either file. A string like "owner/name"
+            that is no path here is fetched from the Hugging Face hub.
+        config: A file to use in place of the folder's `config.json`.
+        prefix: Takes only the tensors whose names start with this.
+    """
+    may_be_name = isinstance(model, str) and not os.path.lexists(model)
+    where = os.fspath(model if may_be_name else Path(model).absolute())
+    weights = Weights(Source(where, None if config is None else str(Path(config).absolute()), prefix))
+    return LanguageModel(weights) if weights.native.is_language() else Model(weights)

@@ -1,0 +1,36 @@
+"""The operators of `fla.ops` (fla-core 0.6), for CPU tensors and without gradients.
+
+q and k are [B, T, H, K], v and the output [B, T, H, V], and a state is float32 [N, H, K, V] for N sequences.
+Each function returns the output and, if `output_final_state` is set, the state.
+
+The `chunk_` and `fused_recurrent_` forms differ only in their arguments: the engine chooses how to compute.
+An argument that is not supported raises an error.
+"""
+
+from ._additive import (
+    chunk_gla,
+    chunk_linear_attn,
+    chunk_simple_gla,
+    fused_recurrent_gla,
+    fused_recurrent_linear_attn,
+    fused_recurrent_simple_gla,
+)
+from ._delta import (
+    chunk_delta_rule,
+    chunk_gated_delta_rule,
+    fused_recurrent_delta_rule,
+    fused_recurrent_gated_delta_rule,
+)
+
+__all__ = [
+    "chunk_delta_rule",
+    "chunk_gated_delta_rule",
+    "chunk_gla",
+    "chunk_linear_attn",
+    "chunk_simple_gla",
+    "fused_recurrent_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gla",
+    "fused_recurrent_linear_attn",
+    "fused_recurrent_simple_gla",
+]

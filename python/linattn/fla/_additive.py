@@ -1,0 +1,166 @@
+"""The operators whose state adds each k ⊗ v as it is."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._common import (
+    LinearResult,
+    LinearStart,
+    Result,
+    gated,
+    linear,
+    offsets,
+    per_head,
+    per_key,
+    refuse,
+    refuse_others,
+    shaped,
+    v_first,
+)
+
+
+def chunk_linear_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: LinearStart = None,
+    output_final_state: bool = False,
+    normalize: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> LinearResult:
+    """Causal linear attention with no feature map.
+
+    With `normalize`, a state is a pair: [N, H, K, V], and the sum of the keys as [N, 1, H, K].
+    """
+    return linear((q, k, v), scale, initial_state, output_final_state, cu_seqlens, normalize=normalize)
+
+
+def fused_recurrent_linear_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: LinearStart = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    normalize: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+) -> LinearResult:
+    """As `chunk_linear_attn`, but not normalised unless asked."""
+    return linear(
+        (q, k, v), scale, initial_state, output_final_state, cu_seqlens, normalize=normalize, reverse=reverse, out=out
+    )
+
+
+def _head_decay(g: Tensor | None, g_gamma: Tensor | None, v: Tensor) -> Tensor | None:
+    if g_gamma is None:
+        return None if g is None else per_head("g", g, v)
+    fixed = shaped("g_gamma", g_gamma, v.shape[2:3]).float().expand(v.shape[:3])
+    return fixed if g is None else per_head("g", g, v) + fixed
+
+
+def chunk_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """Linear attention with a log decay for each head: `g` as [B, T, H], or `g_gamma` as [H]."""
+    refuse_others(kwargs)
+    if g is not None and g_gamma is not None:
+        raise ValueError("pass only one of `g` and `g_gamma`")
+    decay, cu_seqlens = _head_decay(g, g_gamma, v), offsets(cu_seqlens, cu_seqlens_cpu)
+    return gated(
+        (q, k, v), scale, initial_state, output_final_state, cu_seqlens, decay=decay, state_v_first=state_v_first
+    )
+
+
+def fused_recurrent_simple_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_simple_gla`. Given both `g` and `g_gamma`, it applies both."""
+    return gated(
+        (q, k, v),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        decay=_head_decay(g, g_gamma, v),
+        state_v_first=v_first(state_v_first, kwargs),
+        reverse=reverse,
+        out=out,
+    )
+
+
+def chunk_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    return_intermediate_states: bool = False,
+) -> Result:
+    """Linear attention with a log decay for each key channel: `g` is [B, T, H, K]."""
+    refuse(return_intermediate_states=return_intermediate_states)
+    decay, cu_seqlens = per_key("g", g, k, v), offsets(cu_seqlens, cu_seqlens_cpu)
+    return gated(
+        (q, k, v), scale, initial_state, output_final_state, cu_seqlens, decay=decay, state_v_first=state_v_first
+    )
+
+
+def fused_recurrent_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_gla`, whose `g` is `gk` here."""
+    refuse(gv=gv)
+    return gated(
+        (q, k, v),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        decay=None if gk is None else per_key("gk", gk, k, v),
+        state_v_first=v_first(state_v_first, kwargs),
+        reverse=reverse,
+        out=out,
+    )

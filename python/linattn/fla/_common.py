@@ -1,0 +1,154 @@
+"""flash-linear-attention's conventions, in terms of our two operators."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._arrays import counts
+from .._operators import LinearState, gated_attention, linear_attention
+
+Result: TypeAlias = tuple[Tensor, Tensor | None]
+LinearStart: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
+LinearResult: TypeAlias = tuple[Tensor, Tensor | tuple[Tensor | None, Tensor] | None]
+
+#: What fla adds to its normaliser, after scaling that.
+_EPS = 1e-10
+
+
+def refuse(**arguments: object) -> None:
+    """Fails if any of these, which default to None or False, was given."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise ValueError(f"linattn.fla does not support `{name}`")
+
+
+def refuse_others(kwargs: dict[str, Any]) -> None:
+    if kwargs:
+        raise TypeError(f"linattn.fla does not support {', '.join(f'`{name}`' for name in kwargs)}")
+
+
+def v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
+    """`state_v_first`, which `kwargs` may hold under its old name, and nothing else."""
+    if "transpose_state_layout" in kwargs:
+        if state_v_first:
+            raise ValueError("`transpose_state_layout` is the old name of `state_v_first`: pass only one")
+        warnings.warn("`transpose_state_layout` is now `state_v_first`", DeprecationWarning, stacklevel=3)
+        state_v_first = kwargs.pop("transpose_state_layout")
+    refuse_others(kwargs)
+    return state_v_first
+
+
+def offsets(cu_seqlens: Tensor | None, cu_seqlens_cpu: Tensor | None) -> Tensor | None:
+    if cu_seqlens_cpu is not None and (cu_seqlens is None or cu_seqlens.tolist() != cu_seqlens_cpu.tolist()):
+        raise ValueError("`cu_seqlens_cpu` must be a copy of `cu_seqlens`")
+    return cu_seqlens
+
+
+def shaped(name: str, gate: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if gate.shape != shape:
+        raise ValueError(f"{name}: expected shape {list(shape)}, found {list(gate.shape)}")
+    return gate
+
+
+def per_head(name: str, gate: Tensor, v: Tensor) -> Tensor:
+    return shaped(name, gate, v.shape[:3])
+
+
+def per_key(name: str, gate: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return shaped(name, gate, (*v.shape[:3], k.shape[-1]))
+
+
+@dataclass(frozen=True)
+class Order:
+    """Runs time backwards, if asked, by flipping what goes in and what comes out."""
+
+    reverse: bool
+    packing: Tensor | None
+
+    def tokens(self, x: Tensor) -> Tensor:
+        return x.flip(1) if self.reverse else x
+
+    def states(self, x: Tensor) -> Tensor:
+        # Flipping packed tokens also turns the order of their sequences round.
+        return x.flip(0) if self.reverse and self.packing is not None else x
+
+    def cu_seqlens(self) -> Any:
+        given = counts("cu_seqlens", self.packing)
+        # Both ends stay as given, so that wrong offsets are still refused.
+        return given[:1] + given[-1:] - given[::-1] if self.reverse and given is not None else given
+
+
+def gated(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    *,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    qk_l2norm: bool = False,
+    state_v_first: bool = False,
+    reverse: bool = False,
+    out: Tensor | None = None,
+) -> Result:
+    order = Order(reverse, cu_seqlens)
+
+    def relaid(state: Tensor) -> Tensor:
+        return order.states(state.mT.contiguous() if state_v_first else state)
+
+    o, state = gated_attention(
+        *map(order.tokens, qkv),
+        decay=None if decay is None else order.tokens(decay),
+        beta=None if beta is None else order.tokens(beta),
+        scale=scale,
+        qk_l2norm=qk_l2norm,
+        state=None if initial_state is None else relaid(initial_state),
+        cu_seqlens=order.cu_seqlens(),
+    )
+    o = order.tokens(o)
+    return o if out is None else shaped("out", out, o.shape).copy_(o), relaid(state) if output_final_state else None
+
+
+def linear(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    scale: float | None,
+    initial_state: LinearStart,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    *,
+    normalize: bool,
+    reverse: bool = False,
+    out: Tensor | None = None,
+) -> LinearResult:
+    if not normalize:
+        if isinstance(initial_state, tuple):
+            raise TypeError("`initial_state` may be a pair only with `normalize=True`")
+        return gated(qkv, scale, initial_state, output_final_state, cu_seqlens, reverse=reverse, out=out)
+    if out is not None:
+        raise ValueError("`out` cannot go with `normalize=True`")
+    scale = qkv[1].shape[-1] ** -0.5 if scale is None else scale
+    if not scale > 0:
+        raise ValueError(f"`scale` must be positive with `normalize=True`, but is {scale}")
+
+    order, start = Order(reverse, cu_seqlens), None
+    kv, z = initial_state if isinstance(initial_state, tuple) else (initial_state, None)
+    if kv is None and z is not None:
+        kv = torch.zeros(len(z), *z.shape[2:], qkv[2].shape[-1])
+    if kv is not None:
+        z = torch.zeros(kv.shape[:3]) if z is None else shaped("z_state", z, (len(kv), 1, *kv.shape[1:3]))[:, 0]
+        start = LinearState(order.states(kv), order.states(z))
+    o, state = linear_attention(
+        *map(order.tokens, qkv),
+        feature_map="identity",
+        eps=_EPS / scale,
+        state=start,
+        cu_seqlens=order.cu_seqlens(),
+        inplace=True,
+    )
+    kv, z = (order.states(torch.from_numpy(sums)) for sums in state.sums())
+    # fla gives z whether or not the final state is asked for.
+    return order.tokens(o), (kv if output_final_state else None, z[:, None])

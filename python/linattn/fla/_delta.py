@@ -1,0 +1,154 @@
+"""The operators that follow the delta rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from ._common import Result, gated, offsets, per_head, per_key, refuse, refuse_others, shaped, v_first
+
+
+def _beta(beta: Tensor | None, v: Tensor, use_sigmoid: bool = False, allow_neg_eigval: bool = False) -> Tensor:
+    if allow_neg_eigval and not use_sigmoid:
+        raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel`")
+    beta = torch.ones(v.shape[:3]) if beta is None else per_head("beta", beta, v)
+    return beta.float().sigmoid() * (2 if allow_neg_eigval else 1) if use_sigmoid else beta
+
+
+def _decay(g: Tensor | None, v: Tensor, is_raw: bool, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor | None:
+    if not is_raw:
+        if a_log is not None or dt_bias is not None:
+            raise ValueError("`A_log` and `dt_bias` need `use_gate_in_kernel`")
+        return None if g is None else per_head("g", g, v)
+    if g is None or a_log is None:
+        raise ValueError("`use_gate_in_kernel` needs `g` and `A_log`")
+    bias = 0 if dt_bias is None else shaped("dt_bias", dt_bias, v.shape[2:3]).float()
+    return -shaped("A_log", a_log, v.shape[2:3]).float().exp() * softplus(per_head("g", g, v).float() + bias)
+
+
+def chunk_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """The delta rule, with `beta` as [B, T, H]."""
+    refuse_others(kwargs)
+    cu_seqlens = offsets(cu_seqlens, cu_seqlens_cpu)
+    return fused_recurrent_delta_rule(
+        q, k, v, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+
+
+def fused_recurrent_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Result:
+    """As `chunk_delta_rule`, with a `beta` of 1 by default."""
+    return gated(
+        (q, k, v),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        beta=_beta(beta, v),
+        qk_l2norm=use_qk_l2norm_in_kernel,
+    )
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    **kwargs: Any,
+) -> Result:
+    """The delta rule with a log decay. `g` and `beta` are [B, T, HV], and v may have a multiple of k's heads.
+
+    `kwargs` may hold `use_gate_in_kernel`, with `A_log` and `dt_bias` as [HV].
+    """
+    refuse(chunk_indices=chunk_indices, cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    refuse(disable_recompute=disable_recompute, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    gate = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    return gated(
+        (q, k, v),
+        scale,
+        initial_state,
+        output_final_state,
+        offsets(cu_seqlens, cu_seqlens_cpu),
+        decay=_decay(g, v, *gate),
+        beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        qk_l2norm=use_qk_l2norm_in_kernel,
+        state_v_first=v_first(state_v_first, kwargs),
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_gated_delta_rule`, and with a log decay for each key channel in `gk`, as [B, T, HV, K]."""
+    refuse(gv=gv)
+    decay = _decay(g, v, use_gate_in_kernel, A_log, dt_bias)
+    if gk is not None:
+        decay = per_key("gk", gk, k, v) if decay is None else per_key("gk", gk, k, v).float() + decay[..., None]
+    o, state = gated(
+        (q, k, v),
+        scale,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        decay=decay,
+        beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        qk_l2norm=use_qk_l2norm_in_kernel,
+        state_v_first=v_first(state_v_first, kwargs),
+    )
+    return o.to(v.dtype), state

@@ -1,0 +1,93 @@
+"""Runs the attention layers of an existing PyTorch model on linattn's kernels."""
+
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _loftr, _qwen
+
+__all__ = ["Acceleration", "accelerate"]
+
+
+def _family(layer: nn.Module) -> tuple[ModuleType, type[nn.Module]] | None:
+    """The module of ours that can run `layer`, and the class that it knows. Going by names imports no library."""
+    for base in type(layer).__mro__:
+        for family in (_qwen, _loftr):
+            if f"{base.__module__}.{base.__qualname__}" in family.CLASSES:
+                return family, base
+    return None
+
+
+class _Forward:
+    """Stands in for one layer's `forward`. Unlike a closure, it follows the layer into a deep copy or a pickle."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+            raise ValueError("an accelerated model cannot be traced or exported: undo the acceleration first")
+        found = _family(self.layer)
+        assert found is not None
+        return found[0].forward(self.layer, *args, **kwargs)
+
+
+def _is_switched(layer: nn.Module) -> bool:
+    return isinstance(vars(layer).get("forward"), _Forward)
+
+
+class Acceleration:
+    """What `accelerate` did. As a context manager, it undoes that on leaving.
+
+    Attributes:
+        switched: The names of the layers that run on linattn, as `named_modules` gives them.
+        skipped: For each layer of a known kind that does not, the reason.
+    """
+
+    def __init__(self, layers: dict[str, nn.Module], skipped: dict[str, str]) -> None:
+        self._layers = layers
+        self.switched: list[str] = list(layers)
+        self.skipped: dict[str, str] = skipped
+
+    def undo(self) -> None:
+        """Gives the layers their own code back."""
+        for layer in filter(_is_switched, self._layers.values()):
+            del layer.forward
+
+    def __enter__(self) -> "Acceleration":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"Acceleration(switched={self.switched}, skipped={self.skipped})"
+
+
+def accelerate(model: nn.Module) -> Acceleration:
+    """Switches the layers of `model` that linattn knows to its kernels, in place and for this model alone.
+
+    Those are the Gated DeltaNet layers of transformers' Qwen3.5 and Qwen3-Next, and kornia's LoFTR `LinearAttention`.
+    They then run only on the CPU and without gradients. It warns if it switches nothing, or skips a layer.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    layers, skipped = {}, {}
+    for name, layer in model.named_modules():
+        if (found := _family(layer)) is None:
+            continue
+        family, base = found
+        if type(layer).forward is not base.forward or ("forward" in vars(layer) and not _is_switched(layer)):
+            skipped[name] = "its forward is not the library's own"
+        elif reason := family.objection(layer):
+            skipped[name] = reason
+        else:
+            layer.forward = _Forward(layer)
+            layers[name] = layer
+    if skipped or not layers:
+        reasons = "; ".join(sorted(set(skipped.values()))) or "the model has none that it knows"
+        warnings.warn(f"linattn switched {len(layers)} layers and skipped {len(skipped)}: {reasons}", stacklevel=2)
+    return Acceleration(layers, skipped)

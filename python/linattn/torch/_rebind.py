@@ -1,0 +1,26 @@
+"""Copies of functions that see other globals, so that a library's code can call ours without being changed."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+
+def uses(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function`, under its decorators, refers to the global `name`."""
+    inner = inspect.unwrap(function)
+    return inspect.isfunction(inner) and name in inner.__code__.co_names and name in inner.__globals__
+
+
+def rebind(function: Any, replacements: Mapping[str, object]) -> Callable[..., Any]:
+    """A copy of `function`, with its decorators, for which some globals are replaced."""
+    inner = getattr(function, "__wrapped__", None)
+    scope, closure = function.__globals__, function.__closure__
+    if inner is None:
+        scope = {**scope, **replacements}
+    else:
+        rebound = CellType(rebind(inner, replacements))
+        closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure)
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

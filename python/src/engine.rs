@@ -1,0 +1,106 @@
+//! The process's one engine. It has a pool of its own, because rayon's global pool cannot be
+//! started again in a forked child.
+
+use std::{
+    env, mem,
+    num::NonZero,
+    panic::{AssertUnwindSafe, catch_unwind},
+    process,
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread,
+};
+
+use linattn::{Backend, Engine, EngineBuilder, limits};
+use pyo3::{exceptions::PyRuntimeError, prelude::*};
+
+use crate::error::{invalid, raise};
+
+#[derive(Clone, Default)]
+struct Settings {
+    threads: Option<usize>,
+    backend: Option<Backend>,
+}
+
+impl Settings {
+    fn builder(&self) -> EngineBuilder {
+        let builder = Engine::builder().threads(self.threads.unwrap_or_else(default_threads));
+        self.backend.into_iter().fold(builder, EngineBuilder::backend)
+    }
+}
+
+/// As many as rayon's global pool would have.
+fn default_threads() -> usize {
+    let asked = env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
+    asked.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZero::get).min(limits::MAX_THREADS)
+}
+
+struct Current {
+    settings: Settings,
+    engine: Engine,
+    /// The process that has the engine's threads.
+    process: u32,
+}
+
+/// Python forks with the GIL held. Nothing releases the GIL while it holds this lock, so no child
+/// inherits the lock closed.
+fn current(_: Python<'_>) -> MutexGuard<'static, Option<Current>> {
+    static CURRENT: Mutex<Option<Current>> = Mutex::new(None);
+    CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Replaces the engine, or fails and leaves it. Calls under way keep the one that they have.
+fn configure(py: Python<'_>, change: impl FnOnce(&mut Settings)) -> PyResult<Engine> {
+    let mut current = current(py);
+    let mut settings = current.as_ref().map(|current| current.settings.clone()).unwrap_or_default();
+    change(&mut settings);
+    let (engine, process) = (settings.builder().build().map_err(raise)?, process::id());
+    let old = current.replace(Current { settings, engine: engine.clone(), process });
+    // Dropping a parent's pool would take locks that its threads may have held at the fork.
+    mem::forget(old.filter(|old| old.process != process));
+    Ok(engine)
+}
+
+fn engine(py: Python<'_>) -> PyResult<Engine> {
+    let ours = current(py).as_ref().filter(|current| current.process == process::id()).map(|ours| ours.engine.clone());
+    ours.map_or_else(|| configure(py, |_| {}), Ok)
+}
+
+/// Runs library code without the GIL.
+pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> linattn::Result<T> + Send) -> PyResult<T> {
+    // PyO3 would make a panic a `BaseException`, which programs do not expect to catch.
+    let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(work)));
+    outcome.map_err(|_| PyRuntimeError::new_err("a bug in linattn: see standard error"))?.map_err(raise)
+}
+
+/// Runs arithmetic on the engine, without the GIL.
+pub fn compute<T: Send>(py: Python<'_>, work: impl FnOnce(&Engine) -> linattn::Result<T> + Send) -> PyResult<T> {
+    let engine = engine(py)?;
+    detached(py, || work(&engine))
+}
+
+#[pyfunction]
+pub fn set_num_threads(py: Python<'_>, threads: usize) -> PyResult<()> {
+    configure(py, |settings| settings.threads = Some(threads)).map(drop)
+}
+
+#[pyfunction]
+pub fn get_num_threads(py: Python<'_>) -> PyResult<usize> {
+    Ok(engine(py)?.threads())
+}
+
+#[pyfunction]
+pub fn set_backend(py: Python<'_>, name: &str) -> PyResult<()> {
+    let unknown = || invalid(format!("there is no back end {name:?}; this CPU has: {}", backends().join(", ")));
+    let backend = Backend::from_name(name).ok_or_else(unknown)?;
+    configure(py, |settings| settings.backend = Some(backend)).map(drop)
+}
+
+#[pyfunction]
+pub fn backend(py: Python<'_>) -> PyResult<&'static str> {
+    Ok(engine(py)?.backend().name())
+}
+
+#[pyfunction]
+pub fn backends() -> Vec<&'static str> {
+    Backend::available().map(Backend::name).collect()
+}

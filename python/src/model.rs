@@ -1,0 +1,224 @@
+//! Both kinds of model, and their streams.
+
+use std::path::PathBuf;
+
+use linattn::{Batch, LanguageModel, Loader, Output};
+use numpy::prelude::*;
+use pyo3::prelude::*;
+
+use crate::{
+    arrays::{Array, counts, dense, empty},
+    engine::{compute, detached},
+    error::{check_shape, invalid, raise, state_in_use},
+};
+
+enum Kind {
+    Vectors(linattn::Model),
+    Language(LanguageModel),
+}
+
+/// Evaluates an expression for whichever kind a [`Model`] is.
+macro_rules! either {
+    ($this:expr, |$model:ident| $body:expr) => {
+        match &$this.0 {
+            Kind::Vectors($model) => $body,
+            Kind::Language($model) => $body,
+        }
+    };
+}
+
+#[pyclass(frozen, module = "linattn._linattn")]
+pub struct Model(Kind);
+
+#[pyclass(module = "linattn._linattn")]
+pub struct State(pub linattn::State);
+
+type States<'py> = Vec<Bound<'py, State>>;
+
+#[pymethods]
+impl State {
+    fn tokens(this: &Bound<'_, Self>) -> PyResult<u64> {
+        Ok(this.try_borrow().map_err(state_in_use)?.0.tokens())
+    }
+
+    pub fn copy(this: &Bound<'_, Self>) -> PyResult<Self> {
+        let state = &this.try_borrow().map_err(state_in_use)?.0;
+        Ok(Self(this.py().detach(|| state.clone())))
+    }
+}
+
+fn reading<T>(states: &States<'_>, work: impl FnOnce(&[&linattn::State]) -> PyResult<T>) -> PyResult<T> {
+    let guards = states.iter().map(Bound::try_borrow).collect::<Result<Vec<_>, _>>().map_err(state_in_use)?;
+    work(&guards.iter().map(|state| &state.0).collect::<Vec<_>>())
+}
+
+fn changing(states: &States<'_>, work: impl FnOnce(&mut [&mut linattn::State]) -> PyResult<()>) -> PyResult<()> {
+    let guards = states.iter().map(Bound::try_borrow_mut).collect::<Result<Vec<_>, _>>();
+    let mut guards = guards.map_err(|_| invalid("a state is given twice, or is in use by another call"))?;
+    work(&mut guards.iter_mut().map(|state| &mut state.0).collect::<Vec<_>>())
+}
+
+/// `lengths` and `cu_seqlens`.
+type Ragged<'py> = (Option<Array<'py, i64>>, Option<Array<'py, i64>>);
+
+/// How an input's tokens divide into sequences.
+struct Layout {
+    rows: usize,
+    tokens: usize,
+    lengths: Option<Vec<usize>>,
+    cu_seqlens: Option<Vec<usize>>,
+}
+
+impl Layout {
+    /// `axes` is `[tokens]` or `[batch, tokens]`.
+    fn new(axes: &[usize], (lengths, cu_seqlens): Ragged<'_>) -> PyResult<Self> {
+        let (rows, tokens) = if let [rows, tokens] = *axes { (rows, tokens) } else { (1, axes[0]) };
+        let (lengths, cu_seqlens) = (counts("lengths", lengths)?, counts("cu_seqlens", cu_seqlens)?);
+        if cu_seqlens.is_some() && (rows != 1 || lengths.is_some()) {
+            return Err(invalid("cu_seqlens needs a batch of one, and no lengths"));
+        }
+        lengths.iter().try_for_each(|lengths| check_shape("lengths", &[lengths.len()], &[rows]))?;
+        Ok(Self { rows, tokens, lengths, cu_seqlens })
+    }
+
+    fn batch<'a, T>(&'a self, x: &'a [T]) -> Batch<'a, T> {
+        match (&self.lengths, &self.cu_seqlens) {
+            (Some(lengths), _) => Batch::padded(x, lengths, self.tokens),
+            (None, Some(offsets)) => Batch::packed(x, offsets),
+            (None, None) => Batch::new(x, self.rows, self.tokens),
+        }
+    }
+
+    /// The ids as the library takes them. Padding may hold anything, as -100 for one.
+    fn narrow(&self, ids: &[i64]) -> PyResult<Vec<u32>> {
+        let narrow = |(at, &id)| {
+            let (row, token): (usize, usize) = (at / self.tokens, at % self.tokens);
+            let is_padding = self.lengths.as_ref().is_some_and(|lengths| token >= lengths[row]);
+            let outside = |_| invalid(format!("token id {id} at position [{row}, {token}] is outside the vocabulary"));
+            if is_padding { Ok(0) } else { u32::try_from(id).map_err(outside) }
+        };
+        ids.iter().enumerate().map(narrow).collect()
+    }
+}
+
+impl Model {
+    pub fn language(&self) -> PyResult<&LanguageModel> {
+        match &self.0 {
+            Kind::Language(model) => Ok(model),
+            Kind::Vectors(_) => Err(invalid("this model takes vectors, not token ids")),
+        }
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, config: Option<PathBuf>, prefix: String) -> PyResult<Self> {
+        detached(py, || {
+            // If the config cannot be read, the loader says why, or finds a likelier cause.
+            let is_language = LanguageModel::is_at(config.as_ref().unwrap_or(&path)).unwrap_or(false);
+            let loader = config.into_iter().fold(Loader::new().prefix(prefix), Loader::config_file);
+            if is_language {
+                loader.load_language_model(path).map(Kind::Language)
+            } else {
+                loader.load(path).map(Kind::Vectors)
+            }
+        })
+        .map(Self)
+    }
+
+    fn d_model(&self) -> usize {
+        match &self.0 {
+            Kind::Vectors(model) => model.config().d_model(),
+            Kind::Language(model) => model.d_model(),
+        }
+    }
+
+    fn is_language(&self) -> bool {
+        matches!(self.0, Kind::Language(_))
+    }
+
+    fn vocab_size(&self) -> PyResult<usize> {
+        self.language().map(LanguageModel::vocab_size)
+    }
+
+    fn fingerprint(&self) -> String {
+        format!("{:032x}", either!(self, |model| model.fingerprint()))
+    }
+
+    fn run<'py>(&self, x: Array<'py, f32>, ragged: Ragged<'py>, states: Option<States<'py>>) -> PyResult<Array<'py, f32>> {
+        let Kind::Vectors(model) = &self.0 else { return Err(invalid("this model takes token ids, not vectors")) };
+        let (py, width) = (x.py(), self.d_model());
+        let layout = match x.shape() {
+            [axes @ .., last] if *last == width && matches!(axes.len(), 1 | 2) => Layout::new(axes, ragged)?,
+            found => {
+                let expected = format!("[tokens, {width}] or [batch, tokens, {width}]");
+                return Err(invalid(format!("x: expected shape {expected}, found {found:?}")));
+            }
+        };
+        let (values, (out, mut y)) = (dense("x", &x)?, empty(py, x.shape())?);
+        let (batch, y) = (layout.batch(values.as_slice()?), y.as_slice_mut()?);
+        match states {
+            None => compute(py, |engine| model.forward_into(engine, batch, y)),
+            Some(states) => changing(&states, |all| compute(py, |engine| model.advance_into(engine, batch, all, y))),
+        }?;
+        Ok(out)
+    }
+
+    fn run_ids<'py>(
+        &self,
+        ids: Array<'py, i64>,
+        ragged: Ragged<'py>,
+        states: Option<States<'py>>,
+        output: &str,
+    ) -> PyResult<Array<'py, f32>> {
+        let (py, model, axes) = (ids.py(), self.language()?, ids.shape().to_vec());
+        if !matches!(axes.len(), 1 | 2) {
+            return Err(invalid(format!("ids: expected shape [tokens] or [batch, tokens], found {axes:?}")));
+        }
+        let layout = Layout::new(&axes, ragged)?;
+        let packed = layout.cu_seqlens.as_ref().map(|offsets| vec![offsets.len().saturating_sub(1)]);
+        let sequences = packed.unwrap_or_else(|| axes[..axes.len() - 1].to_vec());
+        let (output, mut shape, width) = match output {
+            "logits" => (Output::Logits, axes, Some(model.vocab_size())),
+            "last_logits" => (Output::LastLogits, sequences, Some(model.vocab_size())),
+            "hidden" => (Output::Hidden, axes, Some(model.d_model())),
+            "log_likelihoods" => (Output::LogLikelihoods, axes, None),
+            _ => return Err(invalid(format!("output is {output:?}, not logits, last_logits, hidden or log_likelihoods"))),
+        };
+        shape.extend(width);
+        let (ids, (out, mut y)) = (layout.narrow(dense("ids", &ids)?.as_slice()?)?, empty(py, &shape)?);
+        let (batch, y) = (layout.batch(&ids), y.as_slice_mut()?);
+        match states {
+            None => compute(py, |engine| model.forward_into(engine, batch, output, y)),
+            Some(states) => {
+                changing(&states, |all| compute(py, |engine| model.advance_into(engine, batch, output, all, y)))
+            }
+        }?;
+        Ok(out)
+    }
+
+    fn new_state(&self) -> PyResult<State> {
+        either!(self, |model| model.new_state()).map(State).map_err(raise)
+    }
+
+    fn save_states(&self, py: Python<'_>, states: States<'_>, path: PathBuf) -> PyResult<()> {
+        reading(&states, |states| detached(py, || either!(self, |model| model.save_states(states, path))))
+    }
+
+    fn load_state(&self, py: Python<'_>, path: PathBuf) -> PyResult<State> {
+        detached(py, || either!(self, |model| model.load_state(path))).map(State)
+    }
+
+    fn load_states(&self, py: Python<'_>, path: PathBuf) -> PyResult<Vec<State>> {
+        Ok(detached(py, || either!(self, |model| model.load_states(path)))?.into_iter().map(State).collect())
+    }
+
+    fn states_to_bytes(&self, py: Python<'_>, states: States<'_>) -> PyResult<Vec<u8>> {
+        reading(&states, |states| detached(py, || either!(self, |model| model.states_to_bytes(states))))
+    }
+
+    fn states_from_bytes(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Vec<State>> {
+        Ok(detached(py, || either!(self, |model| model.states_from_bytes(bytes)))?.into_iter().map(State).collect())
+    }
+}

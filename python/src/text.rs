@@ -1,0 +1,86 @@
+//! Tokenising, scoring, generating, and models on the Hugging Face hub.
+
+use std::{path::PathBuf, process};
+
+use linattn::text::{self, Sampling, Score};
+use pyo3::prelude::*;
+
+use crate::{
+    engine::{compute, detached},
+    error::{invalid, state_in_use},
+    model::{Model, State},
+};
+
+#[pyfunction]
+pub fn locate(py: Python<'_>, model: PathBuf, with_tokenizer: bool) -> PyResult<PathBuf> {
+    detached(py, || if with_tokenizer { text::locate_with_tokenizer(model) } else { text::locate(model) })
+}
+
+/// Temperature, top-k, top-p, seed, and the most tokens.
+type Options = (f32, Option<usize>, Option<f32>, Option<u64>, usize);
+
+#[pyclass(frozen, module = "linattn._linattn")]
+pub struct TextModel(text::TextModel);
+
+#[pymethods]
+impl TextModel {
+    #[new]
+    fn new(py: Python<'_>, model: &Model, tokenizer_json: &str) -> PyResult<Self> {
+        let model = model.language()?.clone();
+        detached(py, || text::TextModel::new(model, tokenizer_json)).map(Self)
+    }
+
+    fn encode(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
+        detached(py, || self.0.encode(text))
+    }
+
+    fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
+        detached(py, || self.0.decode(&ids))
+    }
+
+    fn score(&self, py: Python<'_>, documents: Vec<String>) -> PyResult<Vec<(f64, u64, u64, f64, f64)>> {
+        let fields = |s: Score| (s.log_likelihood(), s.tokens(), s.bytes(), s.perplexity(), s.bits_per_byte());
+        Ok(compute(py, |engine| self.0.score(engine, &documents))?.into_iter().map(fields).collect())
+    }
+
+    fn read(&self, text: &str, state: &Bound<'_, State>) -> PyResult<()> {
+        let (py, state) = (state.py(), &mut state.try_borrow_mut().map_err(state_in_use)?.0);
+        compute(py, |engine| self.0.read(engine, text, state))
+    }
+
+    fn generate(&self, prompt: &str, state: &Bound<'_, State>, options: Options) -> PyResult<Generation> {
+        let (temperature, top_k, top_p, seed, max_tokens) = options;
+        let sampling = Sampling::new().with_temperature(temperature).with_max_tokens(max_tokens);
+        let sampling = top_k.into_iter().fold(sampling, Sampling::with_top_k);
+        let sampling = top_p.into_iter().fold(sampling, Sampling::with_top_p);
+        let sampling = seed.into_iter().fold(sampling, Sampling::with_seed);
+        let (py, State(mut state)) = (state.py(), State::copy(state)?);
+        let pieces = compute(py, |engine| {
+            self.0.read(engine, prompt, &mut state)?;
+            self.0.generate_from(engine, state, &sampling)
+        })?;
+        Ok(Generation { pieces, process: process::id() })
+    }
+}
+
+#[pyclass(module = "linattn._linattn")]
+pub struct Generation {
+    pieces: text::Generation,
+    /// The process that has the threads of the engine in `pieces`.
+    process: u32,
+}
+
+#[pymethods]
+impl Generation {
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__(this: &Bound<'_, Self>) -> PyResult<Option<String>> {
+        let Self { pieces, process } = &mut *this.try_borrow_mut().map_err(state_in_use)?;
+        if *process != process::id() {
+            return Err(invalid("a generation cannot go on in a forked child: start it there"));
+        }
+        detached(this.py(), || pieces.next().transpose())
+    }
+}

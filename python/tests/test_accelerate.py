@@ -1,0 +1,205 @@
+import copy
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+from kornia.feature.loftr.loftr_module.transformer import LoFTREncoderLayer
+from support import assert_close, run_python
+
+import linattn
+from linattn.torch import accelerate
+
+SIZES = {"vocab_size": 100, "hidden_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+SIZES |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 40,
+}
+SIZES |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SIZES |= {"pad_token_id": 0, "initializer_range": 0.1}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+CONFIGS = {
+    "Qwen3_5TextConfig": {"intermediate_size": 64},
+    "Qwen3_5MoeTextConfig": EXPERTS,
+    "Qwen3NextConfig": EXPERTS,
+}
+IDS = torch.randint(1, 100, (2, 230), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Grows by one with each call of an operator of ours."""
+    calls = []
+    for name in ("gated_attention", "linear_attention"):
+        operator = getattr(linattn._linattn, name)
+        monkeypatch.setattr(linattn._linattn, name, lambda *args, run=operator: calls.append(1) or run(*args))
+    return calls
+
+
+def qwen(config="Qwen3_5TextConfig"):
+    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, config)(**SIZES, **CONFIGS[config]))
+    for name, weight in model.named_parameters():
+        # As initialised, a state fades within a token or two, and a wrong one would go unnoticed.
+        if name.endswith("A_log"):
+            weight.uniform_(-5, -2)
+    return model.eval()
+
+
+def prefill(model):
+    return model(IDS, use_cache=False).logits
+
+
+def cached_decoding(model):
+    cache, logits = None, []
+    for ids in IDS[:, :80].split([2, 1, 70, 1, 1, 5], 1):
+        result = model(ids, past_key_values=cache, use_cache=True)
+        cache = result.past_key_values
+        logits.append(result.logits)
+    return torch.cat(logits, 1)
+
+
+def padded_generation(model, **options):
+    mask = torch.arange(20) >= torch.tensor([[0], [13]])
+    options |= {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(IDS[:, :20] * mask, attention_mask=mask.long(), **options).logits)
+
+
+def beam_search(model):
+    return padded_generation(model, num_beams=2)
+
+
+def right_padding(model):
+    mask = torch.arange(40) < torch.tensor([[40], [9]])
+    return model(IDS[:, :40], attention_mask=mask.long()).logits[mask]
+
+
+def speculative_generation(model):
+    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(torch.arange(1, 100).repeat(1, 2), prompt_lookup_num_tokens=3, **options).logits)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize(
+    "use", [prefill, cached_decoding, padded_generation, beam_search, right_padding, speculative_generation]
+)
+def test_qwen_gives_the_same_logits(config, use, calls):
+    model = qwen(config)
+    expected = use(model)
+    assert accelerate(model).switched == ["model.layers.0.linear_attn", "model.layers.2.linear_attn"]
+    assert_close(use(model), expected, 1e-4)
+    assert calls
+
+
+def test_qwen_in_bfloat16():
+    model = qwen().bfloat16()
+    expected = cached_decoding(model)
+    accelerate(model)
+    logits = cached_decoding(model)
+    assert logits.dtype == torch.bfloat16
+    assert_close(logits, expected, 0.1)
+
+
+def test_packed_sequences_are_refused():
+    model = qwen()
+    accelerate(model)
+    with pytest.raises(ValueError, match="packed"):
+        model.model.layers[0].linear_attn(torch.randn(1, 9, 48), cu_seq_lens_q=torch.tensor([0, 4, 9]))
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, saved_and_loaded])
+def test_one_model_is_switched_copied_and_undone(clone, calls):
+    model, other = qwen(), qwen()
+    expected, names = prefill(model), list(model.state_dict())
+    with accelerate(model):
+        prefill(other)
+        assert not calls and list(model.state_dict()) == names
+        twin = clone(model)
+    assert torch.equal(prefill(model), expected) and not calls
+
+    model.model.layers[0].linear_attn.out_proj.weight.zero_()
+    assert_close(prefill(twin), expected, 1e-4)
+    assert len(calls) == 2
+    accelerate(twin).undo()
+    assert torch.equal(prefill(twin), expected) and len(calls) == 2
+
+
+@pytest.mark.parametrize("masks", ["none", "bool", "float", "broadcast", "all padding", "weights"])
+def test_loftr_gives_the_same_features(masks, calls):
+    layer, x, source = LoFTREncoderLayer(64, 4).eval(), torch.randn(2, 90, 64), torch.randn(2, 600, 64)
+    make = {
+        "none": lambda w: None,
+        "bool": lambda w: w > 0.3,
+        "float": torch.round,
+        "broadcast": lambda w: w[:1] > 0.3,
+        "all padding": lambda w: w > torch.tensor([[0], [1]]),
+        "weights": lambda w: w,
+    }[masks]
+    inputs = x, source, make(torch.rand(2, 90)), make(torch.rand(2, 600))
+    expected = layer(*inputs)
+    assert accelerate(layer).switched == ["attention"]
+    assert_close(layer(*inputs), expected, 1e-4)
+    assert len(calls) == (masks != "weights")
+
+
+def test_gradients_and_tracing_are_refused_but_compiling_works():
+    layer, x = LoFTREncoderLayer(32, 2), torch.randn(1, 9, 32)
+    expected = layer(x, x)
+    accelerate(layer)
+    with torch.enable_grad(), pytest.raises(ValueError, match="gradients"):
+        layer(x, x)
+    with pytest.raises(ValueError, match="traced"):
+        torch.jit.trace(layer, (x, x))
+    assert_close(torch.compile(layer, backend="eager")(x, x), expected, 1e-4)
+
+
+def test_what_is_not_switched_is_reported():
+    model = torch.nn.ModuleList(LoFTREncoderLayer(32, 2).attention for _ in range(3))
+    model[0].feature_map = torch.relu
+    model[1].forward = print
+    with pytest.warns(UserWarning, match="switched 1 layers and skipped 2"):
+        report = accelerate(model)
+    assert (report.switched, list(report.skipped)) == (["2"], ["0", "1"])
+    with pytest.warns(UserWarning, match="none that it knows"):
+        assert accelerate(torch.nn.Linear(2, 2)).switched == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are parked only on Linux")
+def test_spinning_threads_sleep_while_ours_work():
+    code = """
+import os, pathlib, time, torch, linattn
+from linattn.torch._openmp import MIN_VALUES, parked_threads
+
+def others_run():
+    others = (task for task in pathlib.Path("/proc/self/task").iterdir() if task.name != str(os.getpid()))
+    return any((task / "stat").read_text().rpartition(")")[2].split()[0] == "R" for task in others)
+
+linattn.set_num_threads(2)
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()
+with parked_threads(MIN_VALUES):
+    while others_run():
+        time.sleep(0.01)
+print(torch.ones(1 << 20).sum().item())
+"""
+    assert run_python(code, GOMP_SPINCOUNT="infinite") == "1048576.0"
