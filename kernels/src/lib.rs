@@ -28,16 +28,18 @@ mod tile;
 mod view;
 
 pub use activation::{Activation, EXP_MAX_ULP};
-pub use attention::*;
+pub use attention::{
+    GatedInputs, GatedRule, Keys, Rule, StateMut, StateRef, StateShape, gated_scratch_len, scratch_len,
+};
 pub use backend::{Backend, Kernels};
 pub use buffer::Buffer;
 pub use convolution::Filters;
 pub use curve::Curve;
-pub use gemm::*;
+pub use gemm::{DEPTH_BLOCK, Epilogue, Packed};
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;
-pub use view::*;
+pub use view::{HeadsMut, MatMut, MatRef};
 
 /// Columns per panel: one 64-byte cache line, and a whole number of vectors on every back end.
 ///

@@ -1,13 +1,18 @@
-//! The yardstick that benchmarks measure kernels against.
+//! The yardsticks that benchmarks measure kernels against.
 
 use std::hint::black_box;
 
-use crate::{Kernels, backend::dispatch, simd::Simd};
+use crate::{Kernels, PANEL, backend::dispatch, simd::Simd};
 
 impl Kernels {
     /// Runs `rounds` rounds of multiply-adds that touch no memory, and returns the FLOPs done.
     pub fn saturate_fma(self, rounds: usize) -> usize {
         dispatch!(self, |s| saturate(s, rounds))
+    }
+
+    /// Reads `data` as fast as the core can, and returns the sum of what it read: all but a short tail.
+    pub fn saturate_reads(self, data: &[f32]) -> f32 {
+        dispatch!(self, |s| read(s, data))
     }
 }
 
@@ -25,4 +30,25 @@ fn saturate<S: Simd>(s: S, rounds: usize) -> usize {
     }
     black_box(chains);
     rounds * CHAINS * S::LANES * 2
+}
+
+#[inline(always)]
+fn read<S: Simd>(s: S, data: &[f32]) -> f32 {
+    // Several streams keep more lines in flight than one does.
+    const STREAMS: usize = 8;
+
+    let (mut sums, len) = ([s.zero(); STREAMS], data.len() / STREAMS / PANEL * PANEL);
+    let streams: [_; STREAMS] = std::array::from_fn(|i| &data[i * len..][..len]);
+    for line in (0..len).step_by(PANEL) {
+        for (sum, stream) in sums.iter_mut().zip(streams) {
+            for vector in stream[line..line + PANEL].chunks_exact(S::LANES) {
+                *sum = s.add(*sum, s.load(vector));
+            }
+        }
+    }
+    let mut total = 0.0;
+    for sum in sums {
+        total += s.sum(sum);
+    }
+    total
 }

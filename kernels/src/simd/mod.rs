@@ -9,6 +9,7 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg_attr(feature = "sixteen-lanes", path = "sixteen.rs")]
 mod portable;
 mod scalar;
 

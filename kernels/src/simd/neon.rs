@@ -7,8 +7,8 @@ use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 impl Simd for Neon {
     type V = float32x4_t;
-    // 16 sums keep four pipes of latency 4 busy, and leave room for operands loaded early.
-    const TILE_ROWS: usize = 4;
+    // 24 sums, 4 operands and the factors, which are multiplied by lane, in 32 registers.
+    const TILE_ROWS: usize = 6;
     const TILE_VECTORS: usize = 4;
 
     #[inline(always)]
