@@ -38,13 +38,13 @@ mod nn;
 #[cfg(any(feature = "text", feature = "hub"))]
 pub mod text;
 
-pub use attention::*;
+pub use attention::{AttentionState, FeatureMap, Float, GatedAttention, Gates, Heads, LinearAttention, Mode, Qkv};
 /// The `linattn` program. Not part of the library's interface.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as __cli_main;
 pub use error::{Error, Result};
-pub use exec::*;
+pub use exec::{Engine, EngineBuilder, Tuning};
 pub use files::{Loader, Tensors};
 pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;

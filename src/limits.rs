@@ -20,9 +20,11 @@ pub const MAX_CHUNK_SIZE: usize = 1024;
 pub const MAX_BLOCK_SIZE: usize = 1 << 16;
 /// Threads in an engine's own pool.
 pub const MAX_THREADS: usize = 1024;
-/// Bytes in a config file.
+/// Bytes in a config file or a tuning file.
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
-/// Bytes in the header of a safetensors file.
+/// Bytes in a document or a prompt.
+pub const MAX_TEXT_BYTES: u64 = 1 << 24;
+/// Bytes in the header of a safetensors file, in an index of shards, and in a `tokenizer.json`.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(crate) fn at_most(what: &'static str, value: u64, limit: u64) -> Result<()> {

@@ -202,8 +202,8 @@ fn bad_arguments_are_named() {
     let qkv = Qkv::new(plain, plain, plain).unwrap();
 
     assert_fails(Heads::new(&data[..5], [1, 2, 1, 3]), &["[1, 2, 1, 3]", "[5]"]);
-    assert_fails(Heads::new(&[], [2, usize::MAX, 2, 2]), &["expected shape"]);
-    assert_fails(Heads::new(&[], [1, 1, 0, 2]), &["heads", "at least 1"]);
+    assert_fails(Heads::new::<f32>(&[], [2, usize::MAX, 2, 2]), &["expected shape"]);
+    assert_fails(Heads::new::<f32>(&[], [1, 1, 0, 2]), &["heads", "at least 1"]);
     assert_fails(Qkv::new(plain, heads([1, 4, 2, 4]), plain), &["k:", "[1, 4, 2, 3]", "[1, 4, 2, 4]"]);
     assert_fails(Qkv::new(plain, plain, heads([1, 5, 2, 3])), &["v:"]);
     assert_fails(Qkv::new(heads([1, 4, 3, 3]), plain, plain), &["cannot group"]);

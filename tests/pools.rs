@@ -25,12 +25,19 @@ fn tiny_work_and_work_with_a_pool_leave_the_global_pool_alone() {
 
 /// Whether `work` ran attention on both threads of the caller's pool. A thread that did keeps its
 /// scratch memory: 30 kB for chunks of 64, where rayon itself keeps about 5 kB.
-fn both_threads_attend(work: impl Fn() + Sync) -> bool {
+fn both_threads_attend(calls: usize, work: impl Fn() + Sync) -> bool {
     let least_kept = AtomicI64::new(i64::MAX);
     let watched = |thread: rayon::ThreadBuilder| {
         least_kept.fetch_min(allocation_counter::measure(|| thread.run()).bytes_current, Ordering::Relaxed);
     };
-    ThreadPoolBuilder::new().num_threads(2).build_scoped(watched, |pool| pool.install(&work)).unwrap();
+    ThreadPoolBuilder::new()
+        .num_threads(2)
+        .build_scoped(watched, |pool| {
+            // On a busy machine, the second thread needs time to start, and may miss any one call.
+            pool.broadcast(|_| ());
+            pool.install(|| (0..calls).for_each(|_| work()));
+        })
+        .unwrap();
     least_kept.into_inner() > 18_000
 }
 
@@ -44,9 +51,11 @@ fn one_sequence_with_one_narrow_head_is_shared_among_threads() {
     for mode in [Mode::Causal, Mode::Bidirectional] {
         let operator = LinearAttention::new().with_mode(mode);
         let model = Model::seeded(&Config::new(16, 1).with_attention(operator), 0).unwrap();
-        // A busy machine may keep the second thread from any one call.
-        assert!((0..500).any(|_| both_threads_attend(|| drop(operator.forward(&shared, &qkv)))));
-        assert!((0..500).any(|_| both_threads_attend(|| drop(model.forward(&shared, Batch::new(&x, 1, tokens))))));
-        assert!(!both_threads_attend(|| drop(operator.forward(&serial, &qkv))));
+        assert!((1..100).any(|calls| both_threads_attend(calls, || drop(operator.forward(&shared, &qkv)))));
+        assert!(
+            (1..100)
+                .any(|calls| both_threads_attend(calls, || drop(model.forward(&shared, Batch::new(&x, 1, tokens)))))
+        );
+        assert!(!both_threads_attend(3, || drop(operator.forward(&serial, &qkv))));
     }
 }

@@ -5,12 +5,13 @@ use std::{
     env, mem,
     num::NonZero,
     panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
     process,
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
 };
 
-use linattn::{Backend, Engine, EngineBuilder, limits};
+use linattn::{Backend, Engine, EngineBuilder, Tuning, limits};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 use crate::error::{invalid, raise};
@@ -19,11 +20,13 @@ use crate::error::{invalid, raise};
 struct Settings {
     threads: Option<usize>,
     backend: Option<Backend>,
+    tuning: Option<Tuning>,
 }
 
 impl Settings {
     fn builder(&self) -> EngineBuilder {
         let builder = Engine::builder().threads(self.threads.unwrap_or_else(default_threads));
+        let builder = self.tuning.clone().into_iter().fold(builder, EngineBuilder::tuning);
         self.backend.into_iter().fold(builder, EngineBuilder::backend)
     }
 }
@@ -103,4 +106,10 @@ pub fn backend(py: Python<'_>) -> PyResult<&'static str> {
 #[pyfunction]
 pub fn backends() -> Vec<&'static str> {
     Backend::available().map(Backend::name).collect()
+}
+
+#[pyfunction]
+pub fn set_tuning(py: Python<'_>, path: Option<PathBuf>) -> PyResult<()> {
+    let tuning = path.map(Tuning::load).transpose().map_err(raise)?;
+    configure(py, |settings| settings.tuning = tuning).map(drop)
 }

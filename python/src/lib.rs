@@ -6,6 +6,7 @@ mod engine;
 mod error;
 mod model;
 mod operators;
+mod text;
 
 use pyo3::prelude::*;
 
@@ -14,9 +15,10 @@ use pyo3::prelude::*;
 mod _linattn {
     #[pymodule_export]
     use crate::{
-        engine::{backend, backends, get_num_threads, set_backend, set_num_threads},
+        engine::{backend, backends, get_num_threads, set_backend, set_num_threads, set_tuning},
         model::{Model, State},
         operators::{LinearStates, gated_attention, linear_attention, norm},
+        text::{Generation, TextModel, locate},
     };
 
     #[pymodule_export]

@@ -146,7 +146,12 @@ impl Model {
         format!("{:032x}", either!(self, |model| model.fingerprint()))
     }
 
-    fn run<'py>(&self, x: Array<'py, f32>, ragged: Ragged<'py>, states: Option<States<'py>>) -> PyResult<Array<'py, f32>> {
+    fn run<'py>(
+        &self,
+        x: Array<'py, f32>,
+        ragged: Ragged<'py>,
+        states: Option<States<'py>>,
+    ) -> PyResult<Array<'py, f32>> {
         let Kind::Vectors(model) = &self.0 else { return Err(invalid("this model takes token ids, not vectors")) };
         let (py, width) = (x.py(), self.d_model());
         let layout = match x.shape() {
@@ -184,7 +189,11 @@ impl Model {
             "last_logits" => (Output::LastLogits, sequences, Some(model.vocab_size())),
             "hidden" => (Output::Hidden, axes, Some(model.d_model())),
             "log_likelihoods" => (Output::LogLikelihoods, axes, None),
-            _ => return Err(invalid(format!("output is {output:?}, not logits, last_logits, hidden or log_likelihoods"))),
+            _ => {
+                return Err(invalid(format!(
+                    "output is {output:?}, not logits, last_logits, hidden or log_likelihoods"
+                )));
+            }
         };
         shape.extend(width);
         let (ids, (out, mut y)) = (layout.narrow(dense("ids", &ids)?.as_slice()?)?, empty(py, &shape)?);

@@ -162,14 +162,14 @@ def test_loftr_gives_the_same_features(masks, calls):
     assert len(calls) == (masks != "weights")
 
 
-def test_gradients_and_tracing_are_refused_but_compiling_works():
+def test_gradients_and_exporting_are_refused_but_compiling_works():
     layer, x = LoFTREncoderLayer(32, 2), torch.randn(1, 9, 32)
     expected = layer(x, x)
     accelerate(layer)
     with torch.enable_grad(), pytest.raises(ValueError, match="gradients"):
         layer(x, x)
     with pytest.raises(ValueError, match="traced"):
-        torch.jit.trace(layer, (x, x))
+        torch.export.export(layer, (x, x))
     assert_close(torch.compile(layer, backend="eager")(x, x), expected, 1e-4)
 
 

@@ -13,8 +13,7 @@ BLOCKS = {
 @pytest.mark.parametrize("page", BLOCKS)
 def test_the_examples_run(page, layer_folder, language_folder, tmp_path, monkeypatch):
     """A page's blocks run in order, beside the files that they speak of."""
-    if not BLOCKS[page]:
-        pytest.skip(f"{page} has no Python")
+    assert BLOCKS[page]
     monkeypatch.chdir(tmp_path)
     for name, target in {"my-layer": layer_folder, "my-lm": language_folder, "models": ROOT / "models"}.items():
         (tmp_path / name).symlink_to(target)

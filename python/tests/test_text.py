@@ -38,7 +38,7 @@ def test_greedy_generation_takes_the_likeliest_tokens(model, greedy):
     ids = model.encode("And")
     for _ in range(12):
         ids.append(int(model.forward(ids, output="last_logits").argmax()))
-    assert model.generate("And", max_tokens=12, **greedy) == model.decode(ids[4:])
+    assert model.generate("And", max_tokens=12, **greedy) == model.decode(ids[4:]).rstrip("\ufffd")
 
 
 def test_a_seed_and_a_state_fix_the_text(model):

@@ -191,7 +191,6 @@ impl GatedAttention {
     }
 
     /// Runs on checked inputs. `pick` finds the `[value heads, K, V]` state in each of `states`.
-    #[allow(dead_code)]
     pub(crate) fn run<S: Send>(
         &self,
         exec: Exec,

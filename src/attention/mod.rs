@@ -9,7 +9,6 @@ mod state;
 mod tensor;
 mod values;
 
-#[allow(unused_imports)]
 pub(crate) use gated::GateRows;
 pub use gated::{GatedAttention, Gates};
 pub use inputs::Qkv;
@@ -18,5 +17,4 @@ pub use linear::{FeatureMap, LinearAttention, Mode};
 pub use state::AttentionState;
 pub use tensor::Heads;
 pub(crate) use tensor::Rows;
-#[allow(unused_imports)]
 pub use values::Float;

@@ -2,7 +2,7 @@
 
 use super::args::ModelArgs;
 use crate::{
-    Batch, Engine, LanguageModel, Loader, Model, Output, Result, State,
+    Batch, Engine, LanguageModel, Model, Output, Result, State,
     model::{ReferenceState, Stack},
 };
 
@@ -16,8 +16,7 @@ pub(super) enum AnyModel {
 impl AnyModel {
     pub fn from_args(args: &ModelArgs) -> Result<Option<Self>> {
         let Some(path) = args.path()? else { return Ok(None) };
-        let loader = Loader::new().prefix(args.prefix.as_deref().unwrap_or_default());
-        let loader = args.config.iter().fold(loader, Loader::config_file);
+        let loader = args.loader();
         // If the config cannot be read, the loader says why, or finds a likelier cause.
         Ok(Some(match LanguageModel::is_at(args.config.as_ref().unwrap_or(&path)) {
             Ok(true) => Self::Language(loader.load_language_model(path)?),

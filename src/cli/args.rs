@@ -5,7 +5,8 @@ use clap::{
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
 
-use crate::{Backend, Engine, Result, files::model_files, limits};
+use super::speed::{BenchArgs, TuneArgs};
+use crate::{Backend, Engine, Loader, Result, Tuning, files::model_files, limits};
 
 /// Fast linear attention on the CPU.
 #[derive(Parser)]
@@ -15,6 +16,16 @@ pub(super) enum Command {
     Run(RunArgs),
     /// Show the back ends, caches, threads and build, and optionally a model.
     Info(InfoArgs),
+    /// Print the log-likelihood and perplexity of each line of a file.
+    #[cfg(feature = "text")]
+    Score(super::text::ScoreArgs),
+    /// Continue a prompt.
+    #[cfg(feature = "text")]
+    Generate(super::text::GenerateArgs),
+    /// Measure the FMA peak and the memory's read rate, and place shapes or a model against them.
+    Bench(BenchArgs),
+    /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
+    Tune(TuneArgs),
 }
 
 #[derive(Args)]
@@ -62,7 +73,7 @@ pub(super) struct InfoArgs {
 
 #[derive(Args)]
 pub(super) struct ModelArgs {
-    /// A model folder, its config.json, a .safetensors file or a Hugging Face name; without one, `run` uses a seeded layer
+    /// A model folder, its config.json, a .safetensors file or a Hugging Face name [default: one that is built in]
     model: Option<PathBuf>,
     /// Use this config in place of the model's config.json
     #[arg(long, value_name = "FILE", requires = "model")]
@@ -75,18 +86,30 @@ pub(super) struct ModelArgs {
 impl ModelArgs {
     /// Where the model is, once it has been fetched if it is a name on the hub.
     pub fn path(&self) -> Result<Option<PathBuf>> {
+        self.path_with_tokenizer(false)
+    }
+
+    pub fn path_with_tokenizer(
+        &self,
+        #[cfg_attr(not(feature = "hub"), expect(unused_variables))] tokenizer: bool,
+    ) -> Result<Option<PathBuf>> {
         #[cfg(feature = "hub")]
         if let Some(model) = &self.model {
-            let needs = crate::text::Needs { config: self.config.is_none(), tokenizer: false };
+            let needs = crate::text::Needs { config: self.config.is_none(), tokenizer };
             return crate::text::locate_files(model, needs).map(Some);
         }
         Ok(self.model.clone())
     }
 
+    pub fn loader(&self) -> Loader {
+        self.config.iter().fold(Loader::new().prefix(self.prefix.as_deref().unwrap_or_default()), Loader::config_file)
+    }
+
     /// The files that the model is read from.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let files = self.path()?.as_deref().map(model_files).transpose()?;
-        Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
+        let tokenizer = files.as_ref().map(|files| files[1].with_file_name("tokenizer.json"));
+        Ok(files.into_iter().flatten().chain(tokenizer).chain(self.config.clone()).collect())
     }
 }
 
@@ -101,6 +124,9 @@ pub(super) struct EngineArgs {
     /// Tokens per chunk of causal attention [default: 16]
     #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_CHUNK_SIZE))]
     chunk_size: Option<usize>,
+    /// Use the sizes that `linattn tune` wrote to this file
+    #[arg(long, value_name = "FILE")]
+    pub tuning: Option<PathBuf>,
 }
 
 fn backend() -> impl TypedValueParser<Value = Backend> {
@@ -123,6 +149,9 @@ impl EngineArgs {
         }
         if let Some(tokens) = self.chunk_size {
             builder = builder.chunk_size(tokens);
+        }
+        if let Some(path) = &self.tuning {
+            builder = builder.tuning(Tuning::load(path)?);
         }
         builder.build()
     }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{any_model::AnyModel, args::InfoArgs, caches::data_caches, table};
-use crate::{Backend, Mode, Result};
+use super::{any_model::AnyModel, args::InfoArgs, table};
+use crate::{Backend, Mode, Result, exec::DATA_CACHES};
 
 const BUILD: [(&str, &str); 4] = [
     ("version", env!("CARGO_PKG_VERSION")),
@@ -13,7 +13,7 @@ const BUILD: [(&str, &str); 4] = [
 ];
 
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
-    let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, data_caches());
+    let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, &*DATA_CACHES);
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
     if args.json {
         let mut facts = json!({
@@ -23,6 +23,7 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
             "caches": caches.iter().map(|cache| json!({"level": cache.level, "bytes": cache.kib * 1024})).collect::<Vec<_>>(),
             "chunk_size": engine.chunk_size(),
             "block_size": engine.block_size(),
+            "crossover": engine.crossover(),
         });
         BUILD.iter().for_each(|&(key, value)| facts[key] = value.into());
         if let Some(model) = model {
@@ -37,7 +38,15 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         ("available", backends.join(", ")),
         ("threads", engine.threads().to_string()),
         ("caches", if caches.is_empty() { "unknown".into() } else { caches.join(", ") }),
-        ("tuning", format!("chunks of {} tokens, blocks of {}", engine.chunk_size(), engine.block_size())),
+        (
+            "tuning",
+            format!(
+                "chunks of {} tokens, blocks of {}, crossover at {}",
+                engine.chunk_size(),
+                engine.block_size(),
+                engine.crossover()
+            ),
+        ),
     ];
     rows.extend(BUILD.map(|(label, fact)| (label, fact.into())));
     rows.extend(model.map(|model| ("model", describe(&model))));

@@ -2,12 +2,14 @@
 
 mod any_model;
 mod args;
-mod caches;
 mod info;
 mod input;
 mod npy;
 mod outputs;
 mod run;
+mod speed;
+#[cfg(feature = "text")]
+mod text;
 mod verify;
 
 use std::{
@@ -20,12 +22,21 @@ use clap::Parser;
 
 use crate::Error;
 
+/// The config, the weights and the tokenizer of the model that `score` and `generate` use by default.
+type BuiltIn = (&'static str, &'static [u8], &'static str);
+
 /// Exits with 0 on success, 1 on an error, 2 on bad usage and 130 when interrupted.
-pub fn main() -> ExitCode {
+pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_in: BuiltIn) -> ExitCode {
     let (report, to): (_, &mut dyn Write) = match Command::parse() {
         Command::Run(args) if args.writes_to_stdout() => (run::run(&args), &mut io::stderr()),
         Command::Run(args) => (run::run(&args), &mut io::stdout()),
         Command::Info(args) => (info::info(&args), &mut io::stdout()),
+        #[cfg(feature = "text")]
+        Command::Score(args) => (text::score(&args, built_in), &mut io::stderr()),
+        #[cfg(feature = "text")]
+        Command::Generate(args) => (text::generate(&args, built_in), &mut io::stdout()),
+        Command::Bench(args) => (speed::bench(&args), &mut io::stdout()),
+        Command::Tune(args) => (speed::tune(&args), &mut io::stdout()),
     };
     match report.and_then(|report| Ok(writeln!(to, "{report}")?)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -106,7 +106,8 @@ impl<'a> Job<'a> {
             args.state_in.as_ref().map(|path| StateReader::open(stack, path)?.expect_streams(sequences)).transpose()?;
 
         outputs::clean_up_on_interrupt();
-        let read_only: Vec<_> = args.model.files()?.into_iter().chain(args.lengths.clone()).collect();
+        let read_only: Vec<_> =
+            args.model.files()?.into_iter().chain(args.lengths.clone()).chain(args.engine.tuning.clone()).collect();
         let create = |path: &Option<PathBuf>, other_input: &Option<PathBuf>| {
             path.as_ref().map(|path| outputs::create(path, read_only.iter().chain(other_input))).transpose()
         };

@@ -7,21 +7,15 @@ use std::{
 use linattn_kernels::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::Exec;
+use super::{Exec, Sizes, Tuning};
 use crate::{Backend, Error, Result, limits};
-
-/// Chunks add arithmetic in proportion to their size, and save passes over the state.
-const DEFAULT_CHUNK_SIZE: usize = 16;
-
-/// Enough rows to hide fetching the weights, and few enough to stay in the second-level cache.
-const DEFAULT_BLOCK_SIZE: usize = 96;
 
 /// The least work that is worth waking a pool for: about 100 µs.
 const MIN_POOL_FLOPS: usize = 12_000_000;
 
 /// A back end, threads and tuning values. It is cheap to clone, and many threads may share one.
 ///
-/// Output bits depend on the back end and the chunk size, and on nothing else here.
+/// Output bits depend on the back end, the chunk size and the crossover, and on nothing else here.
 #[derive(Clone, Debug)]
 pub struct Engine {
     serial: Exec,
@@ -48,6 +42,8 @@ pub struct EngineBuilder {
     threads: Option<usize>,
     chunk_size: Option<usize>,
     block_size: Option<usize>,
+    crossover: Option<usize>,
+    tuning: Option<Tuning>,
 }
 
 impl EngineBuilder {
@@ -73,17 +69,31 @@ impl EngineBuilder {
         Self { block_size: Some(tokens), ..self }
     }
 
-    /// Makes the engine. Fails if the CPU lacks the back end, or a size is 0 or past its limit.
+    /// The fewest tokens for which gated attention takes the chunked form, not the recurrence.
+    pub fn crossover(self, tokens: usize) -> Self {
+        Self { crossover: Some(tokens), ..self }
+    }
+
+    /// Takes the sizes that are not set here from a tuning file, not from the CPU's cache sizes.
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning: Some(tuning), ..self }
+    }
+
+    /// Makes the engine. Fails if the CPU lacks the back end, the tuning file has no entry for the
+    /// two, or a size is 0 or past its limit.
     pub fn build(self) -> Result<Engine> {
         let kernels = match (self.backend, env::var_os("LINATTN_BACKEND")) {
             (Some(backend), _) => kernels_named(backend.name())?,
             (None, Some(name)) if !name.is_empty() => kernels_named(&name.to_string_lossy())?,
             (None, _) => Kernels::best(),
         };
-        let chunk_size = self.chunk_size.unwrap_or(DEFAULT_CHUNK_SIZE);
-        let block_size = self.block_size.unwrap_or(DEFAULT_BLOCK_SIZE);
-        limits::positive("the chunk size", chunk_size, limits::MAX_CHUNK_SIZE)?;
-        limits::positive("the block size", block_size, limits::MAX_BLOCK_SIZE)?;
+        let base = self.tuning.map_or_else(|| Ok(Sizes::for_this_cpu()), |tuning| tuning.sizes(kernels.backend()))?;
+        let sizes = Sizes {
+            chunk_size: self.chunk_size.unwrap_or(base.chunk_size),
+            block_size: self.block_size.unwrap_or(base.block_size),
+            crossover: self.crossover.unwrap_or(base.crossover),
+        };
+        sizes.check()?;
         let threads = match self.threads {
             None => Threads::Ambient,
             Some(1) => Threads::Caller,
@@ -93,7 +103,7 @@ impl EngineBuilder {
                 Threads::Own(Arc::new(pool.build().map_err(io::Error::other)?))
             }
         };
-        Ok(Engine { serial: Exec { kernels, chunk_size, block_size, crossover: 6, threads: 1 }, threads })
+        Ok(Engine { serial: Exec::serial(kernels, sizes), threads })
     }
 }
 
@@ -134,6 +144,17 @@ impl Engine {
     /// See [`EngineBuilder::block_size`].
     pub fn block_size(&self) -> usize {
         self.serial.block_size
+    }
+
+    /// See [`EngineBuilder::crossover`].
+    pub fn crossover(&self) -> usize {
+        self.serial.crossover
+    }
+
+    /// The same back end and threads with other sizes.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_sizes(&self, sizes: Sizes) -> Self {
+        Self { serial: Exec::serial(self.serial.kernels, sizes), threads: self.threads.clone() }
     }
 
     /// Runs `work` on a thread of the engine's pool. Put a decoding loop in it to let

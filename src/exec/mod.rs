@@ -1,13 +1,19 @@
 //! Where the arithmetic runs: the back end, the threads, the tuning values and scratch memory.
 
+mod cpu;
 mod engine;
 mod scratch;
+mod tuning;
 
 use std::ops::Range;
 
+#[cfg(feature = "cli")]
+pub(crate) use cpu::{DATA_CACHES, cpu_name};
 pub use engine::{Engine, EngineBuilder};
 use linattn_kernels::Kernels;
 pub(crate) use scratch::Scratch;
+pub(crate) use tuning::Sizes;
+pub use tuning::Tuning;
 
 /// The least work that is worth offering to another thread of the pool: about 20 µs.
 pub(crate) const MIN_TASK_FLOPS: usize = 2_000_000;
@@ -28,6 +34,10 @@ pub(crate) struct Exec {
 }
 
 impl Exec {
+    fn serial(kernels: Kernels, Sizes { chunk_size, block_size, crossover }: Sizes) -> Self {
+        Self { kernels, chunk_size, block_size, crossover, threads: 1 }
+    }
+
     /// How many threads `flops` of work can keep busy.
     pub fn threads_for(self, flops: usize) -> usize {
         (flops / MIN_TASK_FLOPS).clamp(1, self.threads)

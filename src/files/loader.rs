@@ -11,7 +11,7 @@ use super::{
     shards::{is_index, shard_names},
     weights::assemble,
 };
-use crate::{Config, Error, LanguageModel, Model, Result, error::in_file, limits, model::LanguageConfig};
+use crate::{Config, Error, LanguageModel, Model, Result, Tuning, error::in_file, limits, model::LanguageConfig};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -96,7 +96,7 @@ fn locate(path: &Path) -> Result<[PathBuf; 2]> {
 }
 
 /// The config that `path` stands for, then the weights or their index, and then any shards.
-#[cfg(any(feature = "cli", feature = "text", feature = "hub"))]
+#[cfg(any(feature = "cli", feature = "text"))]
 pub(crate) fn model_files(path: &Path) -> Result<Vec<PathBuf>> {
     let [config, weights] = locate(path)?;
     let shards = if is_index(&weights) { shard_names(&weights)? } else { Vec::new() };
@@ -158,6 +158,13 @@ impl LanguageModel {
 
 impl Config {
     /// Reads a `config.json`.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        read_config(path.as_ref(), Self::from_json)
+    }
+}
+
+impl Tuning {
+    /// Reads a tuning file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         read_config(path.as_ref(), Self::from_json)
     }

@@ -12,7 +12,7 @@ mod weights;
 
 use std::{fs::File, io, path::Path};
 
-#[cfg(any(feature = "cli", feature = "text", feature = "hub"))]
+#[cfg(any(feature = "cli", feature = "text"))]
 pub(crate) use self::loader::model_files;
 #[cfg(feature = "hub")]
 pub(crate) use self::shards::shard_names;

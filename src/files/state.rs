@@ -23,9 +23,6 @@ use crate::{
 const FORMAT: &str = "linattn-state";
 const FORMAT_VERSION: &str = "1";
 
-/// More tokens than any stream will have, and far from overflowing the count.
-const MAX_TOKENS: u64 = 1 << 62;
-
 /// The name and shape of the tensor that has the plain form of each stream.
 fn contents(stack: &Stack, streams: usize) -> (&'static str, Vec<usize>) {
     if stack.keeps_last_hidden {
@@ -156,7 +153,7 @@ impl<'a> StateReader<'a> {
             let tokens = i64::from_le_bytes(bytes);
             let tokens =
                 u64::try_from(tokens).map_err(|_| Error::format(format!("a stream's token count is {tokens}")))?;
-            limits::at_most("a stream's token count", tokens, MAX_TOKENS).map(|()| tokens)
+            limits::at_most("a stream's token count", tokens, AttentionState::MAX_TOKENS).map(|()| tokens)
         })?;
         let (mut state, mut plain) = (self.stack.new_state()?, vec![0.0; self.stack.state_len()]);
         self.file.read_floats(self.contents.0, &self.contents.1, stream * plain.len(), &mut plain)?;

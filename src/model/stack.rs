@@ -19,6 +19,7 @@ pub(crate) struct Stack {
     pub keeps_last_hidden: bool,
     pub fingerprint: u128,
     /// The bytes of weights that one token reads, including those of a language model's head.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the program reports it"))]
     pub bytes_per_token: usize,
 }
 

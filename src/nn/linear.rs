@@ -95,13 +95,11 @@ impl Linear {
     }
 
     /// [`write`](Self::write) for a range of outputs that starts at a multiple of [`PANEL`].
-    #[allow(dead_code)]
     pub(crate) fn write_outputs(&self, exec: Exec, x: &[f32], outputs: Range<usize>, y: &mut [f32]) {
         self.spread(exec, x, outputs, Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() }, y);
     }
 
     /// The same on the calling thread, for as many outputs as `y` has columns.
-    #[allow(dead_code)]
     pub(crate) fn write_columns(&self, exec: Exec, x: MatRef<'_>, first_output: usize, y: MatMut<'_>) {
         let epilogue = Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() };
         exec.kernels.project(x, &self.weights, first_output, epilogue, y);
@@ -122,13 +120,11 @@ impl Linear {
     }
 
     /// Fills `row` with the weights of one output, as an embedding table does.
-    #[allow(dead_code)]
     pub(crate) fn weight_row(&self, output: usize, row: &mut [f32]) {
         self.weights.unpack_row(output, row);
     }
 
     /// The size of the weights in memory.
-    #[allow(dead_code)]
     pub(crate) fn bytes(&self) -> usize {
         self.weights.bytes()
     }

@@ -1,7 +1,6 @@
 //! Finds models by their names on the Hugging Face hub.
 
 use std::{
-    collections::{BTreeSet, HashMap},
     env, fs, io,
     path::{self, Path, PathBuf},
     time::Duration,
@@ -11,9 +10,8 @@ use hf_hub::{
     Cache, CacheRepo,
     api::sync::{ApiBuilder, ApiError, ApiRepo},
 };
-use serde::Deserialize;
 
-use crate::{Config, Error, Result, error::in_file};
+use crate::{Config, Error, LanguageModel, Result, error::in_file, files::shard_names};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -103,7 +101,9 @@ impl<'a> Repository<'a> {
         if needs.config {
             let config = self.require(CONFIG)?;
             // A model of another kind is refused before its weights are downloaded.
-            drop(Config::load(&config)?);
+            if !LanguageModel::is_at(&config)? {
+                drop(Config::load(&config)?);
+            }
             files.push(config);
         }
         if needs.tokenizer {
@@ -177,19 +177,4 @@ impl<'a> Repository<'a> {
         probe.build().call().map_err(|error| uncached(format!("the hub cannot be reached ({error})")))?;
         Ok(remote)
     }
-}
-
-fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
-    }
-    in_file(index, || {
-        let index: Index =
-            serde_json::from_slice(&fs::read(index)?).map_err(|error| Error::format(error.to_string()))?;
-        match index.weight_map.values().find(|name| !is_plain(name)) {
-            Some(name) => Err(Error::format(format!("the shard {name:?} is not a plain file name"))),
-            None => Ok(index.weight_map.into_values().collect()),
-        }
-    })
 }

@@ -5,8 +5,13 @@ mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+#[cfg(all(feature = "hub", feature = "text"))]
+mod hub;
 mod language;
 mod results;
+mod speed;
+#[cfg(feature = "text")]
+mod text;
 
 use std::{env, fs, path::PathBuf, process::Command};
 
@@ -16,6 +21,8 @@ use safetensors::Dtype;
 use tempfile::TempDir;
 
 const WIDTH: usize = 8;
+#[cfg(feature = "text")]
+const BUILT_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/models/kjv-bytes");
 
 /// A working folder that is also a model folder.
 struct Folder(TempDir);

@@ -81,7 +81,7 @@ fn bits_do_not_depend_on_the_threads() {
 #[test]
 fn memory_does_not_grow_with_the_tokens() {
     let model = Checkpoint::new("delta_net", json!({"vocab_size": 4000, "num_hidden_layers": 1})).load().unwrap();
-    let engine = Engine::builder().threads(1).build().unwrap();
+    let engine = Engine::builder().threads(1).block_size(96).build().unwrap();
     let [short, long] = [192, 960].map(|tokens| {
         let (ids, mut y) = (ids(0, tokens), vec![0.0; tokens]);
         let score =

@@ -1,0 +1,134 @@
+//! What `bench` and `tune` time. Each workload reuses its buffers from run to run.
+
+use linattn_kernels::{Buffer, Random};
+
+use super::shape::{Kind, Shape};
+use crate::{
+    Config, Engine, GatedAttention, Gates, Heads, Linear, LinearAttention, Mode, Model, Qkv, Result,
+    cli::any_model::AnyModel, error::try_zeros,
+};
+
+type Run<'a> = Box<dyn FnMut(&Engine) -> Result<()> + Send + 'a>;
+
+pub(super) struct Workload<'a> {
+    pub name: String,
+    /// The fewest that a run needs: chunking earns no credit for its extra work.
+    pub flops: usize,
+    /// The weights of a decoding step, or else the inputs, outputs, states and weights, once each.
+    pub bytes: usize,
+    /// Whether runs start on a thread of the pool, as a decoding loop should.
+    pub in_pool: bool,
+    pub run: Run<'a>,
+}
+
+/// Values in `low..high`, on a cache line as PyTorch would put them.
+fn values(len: usize, [low, high]: [f32; 2]) -> Buffer {
+    let (mut buffer, mut random) = (Buffer::zeros(len), Random::new(len as u64));
+    for part in buffer.chunks_mut(4096) {
+        let units = random.uniform(part.len(), 0.5);
+        part.iter_mut().zip(units).for_each(|(value, unit)| *value = low + (unit + 0.5) * (high - low));
+    }
+    buffer
+}
+
+const SIGNED: [f32; 2] = [-1.0, 1.0];
+
+impl<'a> Workload<'a> {
+    fn new(flops: usize, floats: usize, run: impl FnMut(&Engine) -> Result<()> + Send + 'a) -> Self {
+        Self { name: String::new(), flops, bytes: floats * size_of::<f32>(), in_pool: false, run: Box::new(run) }
+    }
+
+    /// Multiply-adds that touch no memory, on every thread.
+    pub fn fma_peak(engine: &Engine) -> Self {
+        const ROUNDS: usize = 2_000_000;
+        let flops = engine.here().kernels.saturate_fma(1) * ROUNDS * engine.threads();
+        let run = |engine: &Engine| {
+            let exec = engine.here();
+            exec.split((0..exec.threads, 1), exec.threads, (), &|(), _| ((), ()), &|exec, _, ()| {
+                exec.kernels.saturate_fma(ROUNDS);
+            });
+            Ok(())
+        };
+        Self { in_pool: true, ..Self::new(flops, 0, run) }
+    }
+
+    /// Reading `bytes`, shared among the threads, from whichever cache or memory holds that many.
+    pub fn reading(bytes: usize) -> Self {
+        let mut data = Buffer::zeros(bytes.div_ceil(size_of::<f32>()));
+        data.fill(1.0);
+        let floats = data.len();
+        let run = move |engine: &Engine| {
+            let exec = engine.here();
+            exec.split((0..data.len(), 1024), exec.threads, (), &|(), _| ((), ()), &|exec, part, ()| {
+                std::hint::black_box(exec.kernels.saturate_reads(&data[part]));
+            });
+            Ok(())
+        };
+        Self { in_pool: true, ..Self::new(0, floats, run) }
+    }
+
+    pub fn of_shape(shape: &Shape) -> Result<Self> {
+        let workload = match (shape.kind, &shape.sizes[..]) {
+            (Kind::Layer, &[batch, tokens, heads, size]) => {
+                let model = AnyModel::Plain(Model::seeded(&Config::new(heads * size, heads), 0)?.into());
+                Self::of_model(model, batch, tokens)?
+            }
+            (kind, &[batch, tokens, heads, size]) => Self::operator(kind, [batch, tokens, heads, size]),
+            (_, sizes) => Self::projection(sizes[0], [sizes[2], sizes[1]])?,
+        };
+        Ok(Self { name: shape.to_string(), ..workload })
+    }
+
+    fn projection(rows: usize, [outputs, inputs]: [usize; 2]) -> Result<Self> {
+        let linear = Linear::new(&values(outputs * inputs, SIGNED), [outputs, inputs], None)?;
+        let (x, mut y) = (values(rows * inputs, SIGNED), Buffer::zeros(rows * outputs));
+        let floats = x.len() + y.len() + outputs * inputs;
+        Ok(Self::new(rows * linear.flops_per_row(), floats, move |engine| linear.forward_into(engine, &x, &mut y)))
+    }
+
+    /// `gated` decays each key channel, and `gated_delta` each head. Their state is updated in place.
+    fn operator(kind: Kind, shape @ [batch, tokens, heads, size]: [usize; 4]) -> Self {
+        let (len, per_head) = (shape.iter().product::<usize>(), [batch, tokens, heads, 1]);
+        let is_gated = matches!(kind, Kind::Gated | Kind::GatedDelta);
+        let decay_shape = if kind == Kind::Gated { shape } else { per_head };
+        // Keys shorter than 1 keep the delta rule stable.
+        let key_limit = if is_gated { (size as f32).powf(-0.5) } else { 1.0 };
+        let [q, k, v] = [1.0, key_limit, 0.9].map(|limit| values(len, [-limit, limit]));
+        let (decay, beta) = (values(decay_shape.iter().product(), [-0.2, 0.0]), values(len / size, [0.0, 1.0]));
+        let (mut state, mut out) = (Buffer::zeros(batch * heads * size * size), Buffer::zeros(len));
+
+        let flops = len * size * if kind == Kind::GatedDelta { 6 } else { 4 };
+        let floats = 4 * len + if is_gated { decay.len() + state.len() } else { 0 };
+        Self::new(flops, floats, move |engine| {
+            let qkv = Qkv::new(Heads::new(&q, shape)?, Heads::new(&k, shape)?, Heads::new(&v, shape)?)?;
+            let gates = Gates::new().with_decay(Heads::new(&decay, decay_shape)?);
+            let gates = if kind == Kind::GatedDelta { gates.with_beta(Heads::new(&beta, per_head)?) } else { gates };
+            let mode = if kind == Kind::Bidirectional { Mode::Bidirectional } else { Mode::Causal };
+            match is_gated {
+                true => GatedAttention::new().advance_into(engine, &qkv, &gates, &mut state, &mut out),
+                false => LinearAttention::new().with_mode(mode).forward_into(engine, &qkv, &mut out),
+            }
+        })
+    }
+
+    /// Whole sequences or, with one token each, a decoding step. A language model gives all its logits.
+    pub fn of_model(
+        model: impl std::borrow::Borrow<AnyModel> + Send + 'a,
+        sequences: usize,
+        tokens: usize,
+    ) -> Result<Self> {
+        let (any, rows, decodes) = (model.borrow(), sequences * tokens, tokens == 1);
+        let [inputs, outputs] = any.widths();
+        let mut x = values(rows * inputs, any.vocab_size().map_or(SIGNED, |ids| [0.0, ids as f32 - 1.0]));
+        x.iter_mut().filter(|_| any.vocab_size().is_some()).for_each(|id| *id = id.floor());
+        let (mut y, offsets) = (try_zeros(rows * outputs)?, (0..=sequences).map(|i| i * tokens).collect::<Vec<_>>());
+        let mut states =
+            decodes.then(|| (0..sequences).map(|_| any.stack().new_state()).collect::<Result<Vec<_>>>()).transpose()?;
+
+        let name = if decodes { format!("decode {sequences}") } else { format!("prefill {sequences}x{tokens}") };
+        let floats = any.stack().bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
+        let flops = rows * any.flops_per_token();
+        let run = move |engine: &Engine| model.borrow().run(engine, (&x, &offsets), states.as_deref_mut(), &mut y);
+        Ok(Self { name, in_pool: decodes, ..Self::new(flops, floats, run) })
+    }
+}

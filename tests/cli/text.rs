@@ -1,0 +1,93 @@
+//! `score` and `generate`.
+
+use std::fs::{self, File};
+
+use linattn::text::{Sampling, TextModel};
+use serde_json::Value;
+
+use crate::{BUILT_IN, Folder, common::engine};
+
+fn score(folder: &Folder, name: &str, contents: &str, flags: &str) -> String {
+    fs::write(folder.path(name), contents).unwrap();
+    folder.succeeds(&format!("score {name} {flags}"))
+}
+
+#[test]
+fn scores_are_the_library_s_in_input_order() {
+    let (folder, long) = (Folder::new(), "And he said unto them. ".repeat(20));
+    let documents = ["Amen.", &long, " né "];
+    let expected = TextModel::load(BUILT_IN).unwrap().score(&engine(), &documents).unwrap();
+    let printed = score(&folder, "a.txt", &documents.join("\n"), "--json");
+    assert_eq!(printed.lines().count(), 3);
+    for (line, score) in printed.lines().zip(expected) {
+        let line: Value = serde_json::from_str(line).unwrap();
+        for (field, value) in [("log_likelihood", score.log_likelihood()), ("perplexity", score.perplexity())] {
+            assert!((line[field].as_f64().unwrap() / value - 1.0).abs() < 1e-12);
+        }
+    }
+    let named = folder
+        .command(&[], "score --json")
+        .args([BUILT_IN, "-"])
+        .stdin(File::open(folder.path("a.txt")).unwrap())
+        .output();
+    assert_eq!(named.unwrap().stdout, printed.as_bytes());
+}
+
+#[test]
+fn files_as_people_save_them_score_alike() {
+    let folder = Folder::new();
+    let clean = score(&folder, "a.txt", "One.\nTwo é.\n", "");
+    assert_eq!(clean.lines().count(), 3);
+    for (name, contents, flags) in [
+        ("a.txt", "\u{feff}One.\r\n\r\n \t\r\nTwo é.", ""),
+        ("a", "\nOne.\rTwo é.\r", ""),
+        ("a.JSONL", "\u{feff}{\"id\": 1, \"text\": \"One.\"}\r\n\r\n\"Two \\u00e9.\"\r\n", ""),
+        ("a.txt", "{\"body\": \"One.\"}\n{\"body\": \"Two é.\"}", "--format jsonl --field body"),
+    ] {
+        assert_eq!(score(&folder, name, contents, flags), clean, "{contents:?}");
+    }
+    assert_eq!(score(&folder, "a.txt", "\n", ""), "");
+}
+
+#[test]
+fn a_bad_line_is_named_before_any_score() {
+    let (folder, long) = (Folder::new(), [&b"a\n"[..], &vec![b'a'; 17 << 20]].concat());
+    for (name, contents, words) in [
+        ("a.txt", &b"a\r\n\r\nn\xe9\n"[..], ["line 3", "UTF-8"]),
+        ("a.txt", b"\xff\xfea\0", ["line 1", "UTF-8"]),
+        ("a.txt", b"\n{\"text\": \"a\"}\n", ["line 2", "--format"]),
+        ("a.txt", &long, ["line 2", "limit"]),
+        ("a.jsonl", b"\"a\"\n{\"text\": }\n", ["line 2", "JSON"]),
+        ("a.jsonl", b"\"a\"\n\n{\"text\": 3}\n", ["line 3", "\"text\""]),
+    ] {
+        fs::write(folder.path(name), contents).unwrap();
+        folder.fails(&format!("score {name}"), 1, &[name, words[0], words[1]]);
+    }
+    folder.fails("score absent.txt", 1, &["absent.txt"]);
+    fs::write(folder.path("a.txt"), "a").unwrap();
+    folder.fails("score . a.txt", 1, &["config.json", "linattn"]);
+}
+
+#[test]
+fn a_saved_prompt_gives_the_same_text_as_one_that_is_read_again() {
+    let (folder, sampling) = (Folder::new(), Sampling::new().with_top_k(5).with_top_p(0.9).with_temperature(0.8));
+    let pieces =
+        TextModel::load(BUILT_IN).unwrap().generate(&engine(), "Behold,", &sampling.with_seed(3).with_max_tokens(30));
+    let expected = pieces.unwrap().map(Result::unwrap).collect::<String>() + "\n";
+    let generate = |flags| {
+        folder.succeeds(&format!("generate --top-k 5 --top-p 0.9 --temperature 0.8 --seed 3 --max-tokens 30 {flags}"))
+    };
+    fs::write(folder.path("prompt"), "\u{feff}Beho").unwrap();
+    generate("--prompt-file prompt --state-out s");
+    assert_eq!(generate("--prompt Behold,"), expected);
+    assert_eq!(generate("--prompt ld, --state-in s --state-out s"), expected);
+    assert_eq!(generate("--state-in s"), expected);
+    assert_eq!(
+        folder.succeeds("generate --greedy --max-tokens 9"),
+        folder.succeeds("generate --top-k 1 --max-tokens 9")
+    );
+
+    folder.fails("generate --top-p 2", 2, &["top-p"]);
+    folder.fails("generate --prompt-file prompt --state-out prompt", 1, &["would replace an input"]);
+    folder.fails("generate --state-in model.safetensors", 1, &["model.safetensors"]);
+}
