@@ -41,8 +41,13 @@ macro_rules! counted {
 }
 
 counted! {
-    gemm gemv rank1_update single_query fused_step chunked_update chunked_query chunked_scan compensated_scan
-    elu gelu swiglu rms_norm layer_norm
+    gemm gemv bf16_gemm bf16_gemv
+    rank1_update single_query fused_step chunked_update chunked_query chunked_scan compensated_scan
+    additive_chunked additive_head_chunked additive_channel_chunked
+    delta_chunked delta_head_chunked delta_channel_chunked
+    additive_recurrent additive_head_recurrent additive_channel_recurrent
+    delta_recurrent delta_head_recurrent delta_channel_recurrent
+    elu gelu swiglu rms_norm layer_norm gate convolution sum_norm log_sum_exp
     forward stack_forward step
 }
 

@@ -1,13 +1,15 @@
-//! Sweeps the chunk and cache sizes, and weighs fusion and compensation. Each table starts with the default.
+//! Sweeps the chunk and cache sizes, and weighs fusion and strong decay. Criterion's "elements" are FLOPs.
 
 mod common;
 
+use std::{fmt::Display, time::Duration};
+
 use common::{
-    Workload, forward,
-    kernels::{aligned, gemm, named},
+    Workload, forward, gated_delta,
+    kernels::{aligned, gated, gemm},
     operator,
-    timing::print_table,
 };
+use criterion::{BenchmarkId, Criterion, Throughput};
 use linattn::{Config, Engine, Mode};
 use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, Kernels, MatMut, MatRef, Packed};
 
@@ -30,43 +32,45 @@ fn residual(kernels: Kernels, fused: bool) -> Workload {
     })
 }
 
-/// The default, and then the other candidates.
-fn from_default(default: usize, candidates: &[usize]) -> impl Iterator<Item = usize> {
-    [default].into_iter().chain(candidates.iter().copied().filter(move |&size| size != default))
+fn sweep<T: Copy + Display>(criterion: &mut Criterion, name: &str, values: &[T], make: impl Fn(T) -> Workload) {
+    let mut group = criterion.benchmark_group(name);
+    for &value in values {
+        let mut workload = make(value);
+        group.throughput(Throughput::Elements(workload.flops as u64));
+        group.bench_function(BenchmarkId::from_parameter(value), |b| b.iter(&mut workload.run));
+    }
 }
 
 fn main() {
+    let quick = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(300));
+    let criterion = &mut quick.measurement_time(Duration::from_secs(1)).configure_from_args();
     let default = Engine::new().unwrap();
     let kernels = Kernels::new(default.backend()).unwrap();
-    println!("back end {}, {} threads", default.backend(), default.threads());
 
-    for head_size in [32, 64, 128] {
-        let rows = from_default(default.chunk_size(), &[1, 8, 16, 32, 64]).map(|size| {
-            let engine = Engine::builder().chunk_size(size).build().unwrap();
-            (size, operator(&engine, Mode::Causal, [2, 1024, 4, head_size]))
+    let (chunks, with_chunk) = ([1, 4, 8, 16, 32, 64, 128], |size| Engine::builder().chunk_size(size).build().unwrap());
+    for head in [32, 64, 128] {
+        let shape = [2, 1024, 4, head];
+        sweep(criterion, &format!("chunk_causal_{head}"), &chunks, |size| {
+            operator(&with_chunk(size), Mode::Causal, shape)
         });
-        print_table(&format!("chunk size, heads of {head_size}"), rows);
+        sweep(criterion, &format!("chunk_gated_delta_{head}"), &chunks, |size| gated_delta(&with_chunk(size), shape));
     }
     for (width, sequences) in [(128, 32), (512, 4), (1024, 2)] {
-        let rows = from_default(default.block_size(), &[24, 48, 96, 192, 384]).map(|size| {
-            (
-                size,
-                forward(
-                    &Engine::builder().block_size(size).build().unwrap(),
-                    &Config::new(width, width / 64),
-                    sequences,
-                    768,
-                ),
-            )
+        sweep(criterion, &format!("block_width_{width}"), &[24, 48, 96, 192, 384], |size| {
+            let engine = Engine::builder().block_size(size).build().unwrap();
+            forward(&engine, &Config::new(width, width / 64), sequences, 768)
         });
-        print_table(&format!("block size, width {width}"), rows);
     }
-    let rows = from_default(DEPTH_BLOCK, &[128, 256, 512, 1024, 2048]);
-    print_table(
-        "depth block, 2048 inputs",
-        rows.map(|size| (size, gemm(kernels, [default.block_size(), 2048, 1024], size))),
-    );
-
-    print_table("bias and residual", [("fused", residual(kernels, true)), ("separate", residual(kernels, false))]);
-    print_table("state", ["chunked_scan", "compensated_scan"].map(|name| (name, named(kernels, name))));
+    sweep(criterion, "depth_block", &[128, 256, 512, 1024, 2048], |size| {
+        gemm(kernels, [default.block_size(), 2048, 1024], size)
+    });
+    sweep(criterion, "fused_residual", &[true, false], |fused| residual(kernels, fused));
+    // A decay of −6 takes a chunk's products through the subnormal range, and −95 a single gate.
+    for (form, chunk) in [("chunked", 16), ("recurrent", 1)] {
+        for rule in ["delta_head", "additive_channel"] {
+            let decays = [-0.1, -6.0, -95.0];
+            sweep(criterion, &format!("decay_{rule}_{form}"), &decays, |decay| gated(kernels, rule, chunk, decay));
+        }
+    }
+    criterion.final_summary();
 }

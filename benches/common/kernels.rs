@@ -1,15 +1,18 @@
 //! One workload per kernel, on one thread and in cache.
 
+use linattn::bf16;
 use linattn_kernels::{
-    Activation, Buffer, Epilogue, HeadsMut, Kernels, Keys, MatMut, MatRef, NormParams, Packed, Rule, StateMut,
-    StateRef, StateShape, scratch_len,
+    Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, HeadsMut, Kernels,
+    Keys, MatMut, MatRef, NormParams, Packed, Rule, StateMut, StateRef, StateShape, gated_scratch_len, scratch_len,
 };
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 14] = [
+pub const NAMES: [&str; 32] = [
     "gemm",
     "gemv",
+    "bf16_gemm",
+    "bf16_gemv",
     "rank1_update",
     "single_query",
     "fused_step",
@@ -17,11 +20,27 @@ pub const NAMES: [&str; 14] = [
     "chunked_query",
     "chunked_scan",
     "compensated_scan",
+    "additive_chunked",
+    "additive_head_chunked",
+    "additive_channel_chunked",
+    "delta_chunked",
+    "delta_head_chunked",
+    "delta_channel_chunked",
+    "additive_recurrent",
+    "additive_head_recurrent",
+    "additive_channel_recurrent",
+    "delta_recurrent",
+    "delta_head_recurrent",
+    "delta_channel_recurrent",
     "elu",
     "gelu",
     "swiglu",
     "rms_norm",
     "layer_norm",
+    "gate",
+    "convolution",
+    "sum_norm",
+    "log_sum_exp",
 ];
 
 /// The workload of one of [`NAMES`]. Element-wise kernels count a FLOP per value.
@@ -29,6 +48,8 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
     match name {
         "gemm" => gemm(kernels, [96, 256, 256], 512),
         "gemv" => gemm(kernels, [1, 256, 256], 512),
+        "bf16_gemm" => bf16_gemm(kernels, [96, 256, 256]),
+        "bf16_gemv" => bf16_gemm(kernels, [1, 256, 256]),
         "rank1_update" => attention(kernels, Part::Update, 1, 0),
         "single_query" => attention(kernels, Part::Query, 1, 0),
         "fused_step" => attention(kernels, Part::Both, 1, 0),
@@ -43,6 +64,16 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
             let center = name == "layer_norm";
             rowwise(move |x, y| kernels.norm(NormParams { center, gain: x.row(0), bias: None, eps: 1e-6 }, Some(x), y))
         }
+        "gate" => rowwise(move |x, y| kernels.gate(Curve::Sigmoid, x.row(0), f32::NEG_INFINITY, y)),
+        "convolution" => rowwise(move |x, y| {
+            kernels.convolve(Filters { taps: x.slice_rows(0..4), bias: x.row(0) }, x.slice_rows(0..3), x, y);
+        }),
+        "sum_norm" => rowwise(move |_, y| kernels.divide_rows(Divisor::AbsoluteSum(1e-6), y)),
+        "log_sum_exp" => {
+            rowwise(move |x, mut y| (0..x.rows()).for_each(|row| y.row(row)[0] = kernels.log_sum_exp(x.row(row))))
+        }
+        _ if name.ends_with("_chunked") => gated(kernels, name, 16, -0.1),
+        _ if name.ends_with("_recurrent") => gated(kernels, name, 1, -0.1),
         _ => panic!("no kernel is called {name}"),
     }
 }
@@ -54,7 +85,16 @@ pub fn aligned(len: usize) -> Buffer {
 }
 
 pub fn gemm(kernels: Kernels, [rows, inputs, outputs]: [usize; 3], depth_block: usize) -> Workload {
-    let weights = Packed::new(&values(outputs * inputs), outputs, inputs, depth_block);
+    product(kernels, rows, Packed::new(&values(outputs * inputs), outputs, inputs, depth_block))
+}
+
+fn bf16_gemm(kernels: Kernels, [rows, inputs, outputs]: [usize; 3]) -> Workload {
+    let bits: Vec<_> = values(outputs * inputs).into_iter().map(|value| bf16::from_f32(value).to_bits()).collect();
+    product(kernels, rows, Packed::from_bf16(&bits, outputs, inputs, DEPTH_BLOCK))
+}
+
+fn product(kernels: Kernels, rows: usize, weights: Packed) -> Workload {
+    let (inputs, outputs) = (weights.inputs(), weights.outputs());
     let (x, mut y) = (aligned(rows * inputs), aligned(rows * outputs));
     Workload::new(2 * rows * inputs * outputs, move || {
         kernels.project(MatRef::new(&x, inputs), &weights, 0, Epilogue::default(), MatMut::new(&mut y, outputs));
@@ -85,6 +125,22 @@ fn attention(kernels: Kernels, part: Part, chunk: usize, seen: u64) -> Workload 
             Part::Query => kernels.query(rule, x, StateRef { shape, sums: state.sums }, out, &mut scratch),
             Part::Both => kernels.scan(rule, x, keys, state, out, &mut scratch),
         }
+    })
+}
+
+/// 128 tokens of a 64 × 64 head. `rule` says whether it is `delta`, and decays per `head` or `channel`.
+pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Workload {
+    let (tokens, dim, is_delta) = (128, 64, rule.contains("delta"));
+    let decay_width = [("head", 1), ("channel", dim)].into_iter().find(|(kind, _)| rule.contains(kind));
+    let rule = GatedRule { scale: 0.125, l2_norm: is_delta, chunk, crossover: 2 };
+    let [x, mut out, mut state] = [tokens * dim, tokens * dim, dim * dim].map(aligned);
+    let mut scratch = aligned(gated_scratch_len(StateShape { key_dim: dim, value_dim: dim }, chunk));
+    let (decay, beta) = (vec![log_decay; tokens * dim], vec![0.5; tokens]);
+    Workload::new(tokens * dim * dim * if is_delta { 6 } else { 4 }, move || {
+        let (x, out) = (MatRef::new(&x, dim), HeadsMut::new(MatMut::new(&mut out, dim), 1));
+        let decay = decay_width.map(|(_, width)| MatRef::new(&decay[..tokens * width], width));
+        let inputs = GatedInputs { q: x, k: x, v: x, decay, beta: is_delta.then(|| MatRef::new(&beta, 1)) };
+        kernels.gated_scan(rule, inputs, (None, MatMut::new(&mut state, dim)), out, &mut scratch);
     })
 }
 

@@ -3,9 +3,8 @@
 #![allow(dead_code, reason = "each benchmark uses some of them")]
 
 pub mod kernels;
-pub mod timing;
 
-use linattn::{Batch, Config, Engine, Heads, Linear, LinearAttention, Mode, Model, Qkv};
+use linattn::{Batch, Config, Engine, GatedAttention, Gates, Heads, LinearAttention, Mode, Model, Qkv};
 use linattn_kernels::Random;
 
 pub struct Workload {
@@ -24,12 +23,6 @@ pub fn values(len: usize) -> Vec<f32> {
     Random::new(len as u64).uniform(len, 1.0)
 }
 
-pub fn projection(engine: &Engine, [rows, inputs, outputs]: [usize; 3]) -> Workload {
-    let linear = Linear::new(&values(outputs * inputs), [outputs, inputs], None).unwrap();
-    let (engine, x, mut y) = (engine.clone(), values(rows * inputs), values(rows * outputs));
-    Workload::new(2 * rows * inputs * outputs, move || linear.forward_into(&engine, &x, &mut y).unwrap())
-}
-
 /// `shape` is `[batch, tokens, heads, head size]`.
 pub fn operator(engine: &Engine, mode: Mode, shape: [usize; 4]) -> Workload {
     let (engine, len) = (engine.clone(), shape.iter().product());
@@ -37,6 +30,18 @@ pub fn operator(engine: &Engine, mode: Mode, shape: [usize; 4]) -> Workload {
     Workload::new(4 * len * shape[3], move || {
         let [q, k, v] = [0, 1, 2].map(|i| Heads::new(&inputs[i * len..][..len], shape).unwrap());
         LinearAttention::new().with_mode(mode).forward_into(&engine, &Qkv::new(q, k, v).unwrap(), &mut out).unwrap();
+    })
+}
+
+/// The same for the gated delta rule.
+pub fn gated_delta(engine: &Engine, shape @ [batch, tokens, heads, size]: [usize; 4]) -> Workload {
+    let (engine, len) = (engine.clone(), shape.iter().product());
+    let (inputs, mut out, gates) = (values(3 * len), values(len), [-0.1, 0.5].map(|gate| vec![gate; len / size]));
+    Workload::new(6 * len * size, move || {
+        let [q, k, v] = [0, 1, 2].map(|i| Heads::new(&inputs[i * len..][..len], shape).unwrap());
+        let [decay, beta] = gates.each_ref().map(|gate| Heads::new(gate, [batch, tokens, heads, 1]).unwrap());
+        let (qkv, gates) = (Qkv::new(q, k, v).unwrap(), Gates::new().with_decay(decay).with_beta(beta));
+        GatedAttention::new().with_qk_l2norm(true).forward_into(&engine, &qkv, &gates, &mut out).unwrap();
     })
 }
 
