@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="UTF-8 text, one document a line")
     parser.add_argument("folder", type=Path, help="where to save the model")
     parser.add_argument("--held-out", type=Path, help=f"where to save every {HELD_OUT_EVERY}th line, the test set")
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=2)
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)

@@ -57,7 +57,7 @@ fn the_built_in_model_scores_as_it_does_in_pytorch() {
     let lines = ["In the beginning God created the heaven and the earth.", "Jesus wept.", "né"];
     let scores = TextModel::load(FOLDER).unwrap().score(&engine(), &lines).unwrap();
     // From `bits_per_byte` in examples/train_byte_model.py.
-    for (score, expected) in scores.iter().zip([1.0, 1.0, 1.0]) {
+    for (score, expected) in scores.iter().zip([1.319578859, 2.408879326, 28.808872091]) {
         assert!((score.bits_per_byte() / expected - 1.0).abs() < 1e-5, "{}", score.bits_per_byte());
     }
     let total: Score = scores.into_iter().sum();
