@@ -22,8 +22,8 @@
 //! ```
 //!
 //! A [`LanguageModel`] runs flash-linear-attention's checkpoints on token ids in the same way.
-//! For other architectures, compose [`Linear`], [`Norm`] and the [`LinearAttention`] operator, with
-//! weights from [`Tensors`].
+//! For other architectures, compose [`Linear`], [`Norm`] and the operators [`LinearAttention`] and
+//! [`GatedAttention`], with weights from [`Tensors`].
 
 mod attention;
 #[cfg(feature = "cli")]
