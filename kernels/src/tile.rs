@@ -56,6 +56,9 @@ impl Panels<'_> {
 /// Steps of depth per prefetched line. See [`Product::add_to`].
 pub(crate) const STEPS_PER_LINE: usize = 4;
 
+/// How far down its panel a wide tile fetches the right operand, which may not fit the nearest cache.
+const LINES_AHEAD: usize = 8;
+
 /// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
 ///
 /// If `PAIRED`, each word of `right` holds two steps of depth as bf16, the earlier in its low half.
@@ -95,6 +98,9 @@ impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED>
                     let offset = panel_offset::<S>(right.stride, 0, n);
                     // SAFETY: the second assertion covers the furthest vector of the last step.
                     operands[n] = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
+                    if const { !TRANSPOSED && R > 1 && N >= 4 } && !(PAIRED && $odd) {
+                        s.prefetch_near(b.wrapping_add(offset + LINES_AHEAD * PANEL));
+                    }
                     if PAIRED {
                         operands[n] = if $odd { s.widen_high(operands[n]) } else { s.widen_low(operands[n]) };
                     }

@@ -4,6 +4,9 @@
 
 use crate::{MatMut, MatRef, PANEL, simd::Simd};
 
+/// How many floats ahead a decoding step fetches its state. The hardware's own prefetcher stops at each page.
+pub(super) const STATE_AHEAD: usize = 1024;
+
 /// Rows that will be needed soon. They may lie past the end of their matrix, where the caller's
 /// next call often starts; nothing is ever read through the addresses.
 #[derive(Clone, Copy)]
@@ -48,12 +51,11 @@ impl<const M: usize> Lookahead<M> {
     pub fn advance<S: Simd>(&mut self, s: S) {
         for matrix in &mut self.matrices {
             for _ in 0..self.rows_per_tile.min(matrix.rows) {
-                let (mut line, last) = (matrix.first, matrix.first.wrapping_add(matrix.cols - 1));
-                while line < last {
+                let mut line = matrix.first.map_addr(|address| address & !(PANEL * size_of::<f32>() - 1));
+                while line < matrix.first.wrapping_add(matrix.cols) {
                     s.prefetch(line);
                     line = line.wrapping_add(PANEL);
                 }
-                s.prefetch(last);
                 matrix.first = matrix.first.wrapping_add(matrix.stride);
                 matrix.rows -= 1;
             }

@@ -1,4 +1,4 @@
-use std::arch::x86_64::{__m512, __mmask16, _CMP_LT_OQ, _MM_HINT_T1};
+use std::arch::x86_64::{__m512, __mmask16, _CMP_LT_OQ, _MM_HINT_T0, _MM_HINT_T1};
 
 use bytemuck::cast;
 use pulp::x86::V4;
@@ -50,6 +50,11 @@ impl Simd for V4 {
     #[inline(always)]
     fn prefetch(self, address: *const f32) {
         self.sse._mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+
+    #[inline(always)]
+    fn prefetch_near(self, address: *const f32) {
+        self.sse._mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(always)]

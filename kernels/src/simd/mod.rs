@@ -64,6 +64,10 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _address: *const f32) {}
 
+    /// The same for the first-level cache, on back ends whose tiles outrun the hardware's prefetcher.
+    #[inline(always)]
+    fn prefetch_near(self, _address: *const f32) {}
+
     #[inline(always)]
     fn zero(self) -> Self::V {
         self.splat(0.0)

@@ -7,6 +7,7 @@
 use super::Staged;
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
+    attention::lookahead::STATE_AHEAD,
     simd::{Simd, for_each_vector},
 };
 
@@ -70,16 +71,13 @@ fn read_rows<S: Simd, const R: usize>(s: S, weights: &[f32], state: MatRef<'_>, 
         let mut sum = s.load(&sums[at..]);
         for r in 0..R {
             if at.is_multiple_of(PANEL) {
-                s.prefetch(rows[r].as_ptr().wrapping_add(at + AHEAD));
+                s.prefetch(rows[r].as_ptr().wrapping_add(at + STATE_AHEAD));
             }
             sum = s.mul_add(weights[r], load(s, &rows[r][at..]), sum);
         }
         s.store(&mut sums[at..], sum);
     });
 }
-
-/// How many floats ahead the state is fetched. The hardware's own prefetcher stops at each page.
-const AHEAD: usize = 1024;
 
 /// Decays the state and adds `k ⊗ u`, and sets `sums = floor + Sᵀq`.
 #[inline(always)]
@@ -111,9 +109,9 @@ fn write_rows<S: Simd, const R: usize>(
         let (written, mut sum) = (s.load(&stage.values[at..]), s.load(&sums[at..]));
         for r in 0..R {
             if at.is_multiple_of(PANEL) {
-                s.prefetch(rows[r].as_ptr().wrapping_add(at + AHEAD));
+                s.prefetch(rows[r].as_ptr().wrapping_add(at + STATE_AHEAD));
                 if let Some(initial) = initial {
-                    s.prefetch(initial[r].as_ptr().wrapping_add(at + AHEAD));
+                    s.prefetch(initial[r].as_ptr().wrapping_add(at + STATE_AHEAD));
                 }
             }
             let before = match initial {
