@@ -29,13 +29,17 @@ def write_checkpoint(folder: Path, fields: dict[str, object], attention: Shapes,
     block |= {"attn_norm.weight": (width,), "mlp_norm.weight": (width,), "mlp.down_proj.weight": (width, wide)}
     block |= {f"mlp.{name}_proj.weight": (wide, width) for name in ("gate", "up")}
     shapes = {f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
-    shapes |= {"model.embeddings.weight": (vocab, width), "model.norm.weight": (width,), "lm_head.weight": (vocab, width)}
+    shapes |= {
+        "model.embeddings.weight": (vocab, width),
+        "model.norm.weight": (width,),
+        "lm_head.weight": (vocab, width),
+    }
 
     random, tensors = np.random.default_rng(0), {}
     for name, shape in shapes.items():
         values = random.standard_normal(shape, np.float32)
         if "norm" in name:
-            values = 1 + values / 10
+            values[:] = 1 + values / 10
         elif name.endswith("dt_bias"):
             # With fla's initial values, a head forgets over tens to thousands of tokens.
             values -= 4.6
@@ -52,7 +56,11 @@ def write_gla(folder: Path, width: int = 1024, layers: int = 21) -> None:
     """By default, 336M parameters."""
     attention: Shapes = {f"{name}_proj.weight": (width // 2, width) for name in "qk"}
     attention |= {f"{name}_proj.weight": (width, width) for name in "vgo"}
-    attention |= {"gk_proj.0.weight": (16, width), "gk_proj.1.weight": (width // 2, 16), "gk_proj.1.bias": (width // 2,)}
+    attention |= {
+        "gk_proj.0.weight": (16, width),
+        "gk_proj.1.weight": (width // 2, 16),
+        "gk_proj.1.bias": (width // 2,),
+    }
     attention["g_norm_swish_gate.weight"] = (width // HEADS,)
     write_checkpoint(folder, {"model_type": "gla"}, attention, width, layers)
 

@@ -68,7 +68,8 @@ def attend(softmax: bool, tokens: int) -> tuple[float, float]:
     def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
         started = time.perf_counter()
         if softmax:
-            torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:
             linattn.linear_attention(q, k, v)
         return time.perf_counter() - started

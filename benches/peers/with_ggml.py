@@ -32,7 +32,9 @@ def prepare(w: Workload, t: Inputs, threads: int) -> Run | None:
         return made
 
     if w.kind == "gated":
-        k, v, q, gate = (tensor(a.reshape(-1, w.heads, w.head_dim)) for a in (t["k"], t["v"], t["q"], np.exp(t["decay"])))
+        k, v, q, gate = (
+            tensor(a.reshape(-1, w.heads, w.head_dim)) for a in (t["k"], t["v"], t["q"], np.exp(t["decay"]))
+        )
         state = tensor(t["state"].reshape(w.batch, -1))
         node = call("gated_linear_attn", context, k, v, q, gate, state, ctypes.c_float(w.head_dim**-0.5))
     else:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper, numpy_helper
-from workloads import EPS, Array, Inputs, Run, Workload
+from workloads import EPS, Inputs, Run, Workload
 
 
 class Graph:

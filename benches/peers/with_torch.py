@@ -10,7 +10,8 @@ def torch_causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, chunk: int =
     b, t, h, _ = q.shape
     chunk = min(chunk, t)
     if t % chunk:
-        return torch_causal(*(F.pad(x, (0, 0, 0, 0, 0, -t % chunk)) for x in (q, k, v)))[:, :t]
+        q, k, v = (F.pad(x, (0, 0, 0, 0, 0, -t % chunk)) for x in (q, k, v))
+        return torch_causal(q, k, v)[:, :t]
     q, k, v = (
         x.reshape(b, t // chunk, chunk, h, -1).permute(1, 0, 3, 2, 4)
         for x in (F.elu(q) + 1, F.elu(k) + 1, F.pad(v, (0, 1), value=1.0))

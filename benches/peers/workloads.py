@@ -1,7 +1,7 @@
 """The shapes that are timed, and their inputs."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,14 @@ class Workload:
 
     def neighbours(self) -> list["Workload"]:
         """The shapes that differ in one size, and whose tensors have at most 256 MB."""
-        sizes = {"head_dim": (8, 24, 63, 80, 112, 256), "heads": (1, 3, 32), "tokens": (1, 7, 65, 1000), "batch": (1, 64)}
-        varied = (Workload(**(asdict(self) | {name: size})) for name, values in sizes.items() for size in values)
+        sizes = {
+            "head_dim": (8, 24, 63, 80, 112, 256),
+            "heads": (1, 3, 32),
+            "tokens": (1, 7, 65, 1000),
+            "batch": (1, 64),
+        }
+        changes: list[dict[str, Any]] = [{name: size} for name, values in sizes.items() for size in values]
+        varied = (replace(self, **change) for change in changes)
         return [w for w in varied if w != self and w.batch * w.tokens * w.width <= 2**26]
 
     @property
