@@ -4,24 +4,13 @@ use std::ops::Range;
 
 use half::{bf16, f16, slice::HalfBitsSliceExt};
 use linattn::Heads;
-use numpy::{
-    BorrowError, Element, PyArrayDyn, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray, dtype, prelude::*,
-};
-use pyo3::{
-    prelude::*,
-    sync::PyOnceLock,
-    types::{PySlice, PyTuple},
-};
+use numpy::{BorrowError, Element, PyArrayDyn, PyReadonlyArrayDyn, PyReadwriteArrayDyn, PyUntypedArray, prelude::*};
+use pyo3::{prelude::*, sync::PyOnceLock};
 
 use crate::error::{invalid, raise};
 
 /// Copying this many values takes less time than asking NumPy for a view of them.
 const SMALL: usize = 2048;
-
-/// Outputs of this many values are worth aligning.
-const LARGE: usize = 16384;
-
-const CACHE_LINE: usize = 64;
 
 pub type Array<'py, T> = Bound<'py, PyArrayDyn<T>>;
 
@@ -48,25 +37,6 @@ pub fn writable<'py>(name: &str, array: &Array<'py, f32>) -> PyResult<PyReadwrit
         return Err(invalid(format!("{name} must be contiguous and aligned to be changed in place")));
     }
     array.try_readwrite().map_err(|error| in_use(name, error))
-}
-
-/// A new array with stale contents. A large one starts on a cache line, which NumPy's do not.
-pub fn empty<'py>(py: Python<'py>, shape: &[usize]) -> PyResult<(Array<'py, f32>, PyReadwriteArrayDyn<'py, f32>)> {
-    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let allocate = |shape: &[usize]| -> PyResult<Array<'py, f32>> {
-        Ok(EMPTY.import(py, "numpy", "empty")?.call1((PyTuple::new(py, shape)?, dtype::<f32>(py)))?.cast_into()?)
-    };
-    let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
-    let array = match len.filter(|len| (LARGE..isize::MAX as usize).contains(len)) {
-        None => allocate(shape)?,
-        Some(len) => {
-            let spacious = allocate(&[len + CACHE_LINE / size_of::<f32>()])?;
-            let start = spacious.data().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
-            let aligned = spacious.get_item(PySlice::new(py, start as isize, (start + len) as isize, 1))?;
-            aligned.cast_into::<PyArrayDyn<f32>>()?.reshape(shape)?
-        }
-    };
-    writable("the output", &array).map(|values| (array, values))
 }
 
 /// Lengths or offsets.

@@ -6,6 +6,7 @@ mod engine;
 mod error;
 mod model;
 mod operators;
+mod outputs;
 mod text;
 
 use pyo3::prelude::*;

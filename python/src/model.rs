@@ -7,9 +7,10 @@ use numpy::prelude::*;
 use pyo3::prelude::*;
 
 use crate::{
-    arrays::{Array, counts, dense, empty},
+    arrays::{Array, counts, dense},
     engine::{compute, detached},
     error::{check_shape, invalid, raise, state_in_use},
+    outputs::empty,
 };
 
 enum Kind {

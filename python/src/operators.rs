@@ -5,9 +5,10 @@ use numpy::{PyUntypedArray, prelude::*};
 use pyo3::prelude::*;
 
 use crate::{
-    arrays::{Array, Tensor, addresses, counts, dense, empty, with_slice, writable},
+    arrays::{Array, Tensor, addresses, counts, dense, with_slice, writable},
     engine::{compute, detached},
     error::{check_shape, invalid, raise, state_in_use, variant},
+    outputs::empty,
 };
 
 type Floats<'py> = Bound<'py, PyUntypedArray>;

@@ -137,3 +137,17 @@ linattn.gated_attention(x, x, x, cu_seqlens=[0, 2])
 print("torch" in sys.modules, callable(linattn.torch.accelerate), "transformers" in sys.modules)
 """
     assert run_python(code) == "False True False"
+
+
+@pytest.mark.parametrize("hold", [lambda y: y, lambda y: y[5:, ::2].T, torch.from_numpy, memoryview])
+def test_a_large_result_is_overwritten_only_once_nothing_refers_to_it(hold):
+    x, gain = np.ones((4096, 1025), np.float32), np.ones(1025, np.float32)
+    first = linattn.rms_norm(x, gain)
+    address, held = first.ctypes.data, hold(first)
+    del first
+    second = linattn.rms_norm(x, 2 * gain)
+    assert second.ctypes.data != address
+    assert np.allclose(np.asarray(held), 1)
+    del held
+    assert linattn.rms_norm(x, gain).ctypes.data == address
+    assert np.allclose(second, 2)
