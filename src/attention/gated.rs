@@ -230,8 +230,10 @@ impl GatedAttention {
         }
 
         let exec = task.exec;
-        let scale = self.scale.unwrap_or((key_dim as f64).powf(-0.5) as f32);
-        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover: exec.crossover };
+        let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
+        // The products of so small a state save less than staging a chunk costs.
+        let crossover = if key_dim.max(value_dim) <= PANEL { usize::MAX } else { exec.crossover };
+        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
         let cut = |(state, out), columns| {
             let (state, out) = (MatMut::split_cols(state, columns), HeadsMut::split_width(out, columns));
             ((state.0, out.0), (state.1, out.1))

@@ -153,17 +153,20 @@ impl Task<'_> {
     }
 
     /// Every query head that reads the turn's state.
+    #[inline(always)]
     pub fn q(&self, turn: &Turn) -> Window<'_> {
         let (head, group) = (self.key_head(turn), self.operands.layout.queries_per_state());
         self.operands.q.window(turn.rows.clone(), head * group..(head + 1) * group)
     }
 
+    #[inline(always)]
     pub fn k_and_v(&self, turn: &Turn) -> [Window<'_>; 2] {
         let (Operands { k, v, .. }, head) = (self.operands, self.key_head(turn));
         [k.window(turn.rows.clone(), head..head + 1), v.window(turn.rows.clone(), turn.heads.clone())]
     }
 
     /// The turn's part of the task's output.
+    #[inline(always)]
     pub fn out<'o>(&self, turn: &Turn, out: &'o mut HeadsMut<'_>) -> HeadsMut<'o> {
         let group = self.operands.layout.queries_per_state();
         out.slice_tokens(turn.tokens.clone()).split_heads(turn.index * group).1.split_heads(group).0

@@ -82,8 +82,9 @@ impl<'a> Rows<'a> {
     }
 
     /// A `[rows, heads·width]` matrix. `rows` is not empty, and lies in one sequence.
+    #[inline(always)]
     pub(super) fn window(self, rows: Range<usize>, heads: Range<usize>) -> Window<'a> {
-        let Heads { values, shape: [_, tokens, _, width], strides } = self.0;
+        let Heads { shape: [_, tokens, _, width], strides, .. } = self.0;
         let start = rows.start / tokens * strides[0] + rows.start % tokens * strides[1] + heads.start * strides[2];
         let cols = heads.len() * width;
         if let Some(values) = self.in_place(heads.len()) {
@@ -91,7 +92,12 @@ impl<'a> Rows<'a> {
             let stride = if tokens == 1 { cols } else { strides[1] };
             return Window::InPlace(MatRef::strided(&values[start..], rows.len(), cols, stride));
         }
-        let mut gathered = Scratch::new(rows.len() * cols);
+        Window::Gathered(self.gather(start, rows.len(), cols), cols)
+    }
+
+    fn gather(self, start: usize, rows: usize, cols: usize) -> Scratch {
+        let Heads { values, shape: [.., width], strides } = self.0;
+        let mut gathered = Scratch::new(rows * cols);
         for (row, to) in gathered.chunks_exact_mut(cols).enumerate() {
             for (head, to) in to.chunks_exact_mut(width).enumerate() {
                 let at = start + row * strides[1] + head * strides[2];
@@ -100,7 +106,7 @@ impl<'a> Rows<'a> {
                 }
             }
         }
-        Window::Gathered(gathered, cols)
+        gathered
     }
 }
 
@@ -111,6 +117,7 @@ pub(super) enum Window<'a> {
 }
 
 impl Window<'_> {
+    #[inline(always)]
     pub fn view(&self) -> MatRef<'_> {
         match self {
             Self::InPlace(matrix) => *matrix,

@@ -54,7 +54,7 @@ impl<'a> Decay<'a> {
         let (spans, total) = rest.split_at_mut(lens[1]);
         let Some(decay) = decay else { return Self { kind: Kind::None, grows: false, gates, spans, total } };
 
-        let (kind, stride) = if decay.cols() == 1 { (Kind::PerHead, 1) } else { (Kind::PerChannel, padded(key_dim)) };
+        let kind = if decay.cols() == 1 { Kind::PerHead } else { Kind::PerChannel };
         let mut positive = s.zero();
         if kind == Kind::PerHead {
             total[..PANEL].fill(0.0);
@@ -64,15 +64,11 @@ impl<'a> Decay<'a> {
                 exp_row(s, &total[..count], gates, &mut positive);
             }
         } else {
-            for (token, gates) in gates.chunks_exact_mut(stride).enumerate() {
+            for (token, gates) in gates.chunks_exact_mut(padded(key_dim)).enumerate() {
                 exp_row(s, decay.row(token), gates, &mut positive);
             }
         }
         let grows = s.sum(positive) > 0.0;
-        for token in 0..if grows { tokens } else { 0 } {
-            let pairs = gates[token * stride..].iter_mut().zip(decay.row(token));
-            pairs.filter(|(_, decay)| **decay > 0.0).for_each(|(gate, decay)| *gate = decay.exp());
-        }
 
         if kind == Kind::PerHead {
             for first in (0..tokens).step_by(S::LANES) {
@@ -88,7 +84,8 @@ impl<'a> Decay<'a> {
         Self { kind, grows, gates, spans, total }
     }
 
-    /// Whether a gate is above 1. Products of such gates may overflow where the state does not.
+    /// Whether a gate is above 1. Products of such gates may overflow where the state does not, so such
+    /// a chunk's decays are not usable.
     #[inline(always)]
     pub fn grows(&self) -> bool {
         self.grows
@@ -191,6 +188,16 @@ impl<'a> Decay<'a> {
                 }
             }
         }
+    }
+}
+
+/// Fills `gates` with `exp` of `decays`, which may have any sign, and then ones.
+#[inline(always)]
+pub(super) fn gates_of_row<S: Simd>(s: S, decays: &[f32], gates: &mut [f32]) {
+    let mut positive = s.zero();
+    exp_row(s, decays, gates, &mut positive);
+    if s.sum(positive) > 0.0 {
+        gates.iter_mut().zip(decays).filter(|(_, decay)| **decay > 0.0).for_each(|(gate, decay)| *gate = decay.exp());
     }
 }
 

@@ -17,9 +17,15 @@ mod recurrent;
 use std::ops::Range;
 
 use decay::Decay;
+use recurrent::Recurrence;
 
 use super::{Keys, Stage, StateShape, Upcoming, assert_queries_fit, chunks, scratch_len, stage::to_panels};
-use crate::{Activation, HeadsMut, Kernels, MatMut, MatRef, PANEL, backend::dispatch, padded, simd::Simd};
+use crate::{
+    Activation, HeadsMut, Kernels, MatMut, MatRef, PANEL,
+    backend::dispatch,
+    padded,
+    simd::{Simd, for_each_vector},
+};
 
 /// The settings of gated attention.
 #[derive(Clone, Copy, Debug)]
@@ -65,10 +71,11 @@ impl GatedInputs<'_> {
 
 /// The floats of scratch that [`Kernels::gated_scan`] needs for chunks of up to `chunk` tokens.
 pub fn gated_scratch_len(shape: StateShape, chunk: usize) -> usize {
-    (shape.key_dim + 1) * padded(shape.value_dim) + scratch_len(shape, chunk) + Decay::len(shape.key_dim, chunk)
+    let staged = scratch_len(shape, chunk) + Decay::len(shape.key_dim, chunk);
+    shape.key_dim * padded(shape.value_dim) + staged.max(Recurrence::len(shape))
 }
 
-/// Tokens in scratch, with what both forms need to run them.
+/// A chunk in scratch.
 struct Staged<'a> {
     rule: GatedRule,
     inputs: GatedInputs<'a>,
@@ -110,18 +117,25 @@ fn rescale<S: Simd>(s: S, rows: &mut [f32], width: usize, l2_norm: bool, scale: 
         return;
     }
     for row in rows.chunks_exact_mut(width) {
-        let mut factor = scale;
-        if l2_norm {
-            let mut squares = s.zero();
-            for vector in row.chunks_exact(S::LANES) {
-                squares = s.mul_add(s.load(vector), s.load(vector), squares);
-            }
-            factor /= (s.sum(squares) + 1e-6).sqrt();
-        }
+        let factor = row_factor(s, row, l2_norm, scale);
         for vector in row.chunks_exact_mut(S::LANES) {
             s.store(vector, s.mul(s.load(vector), s.splat(factor)));
         }
     }
+}
+
+/// `scale`, under `l2_norm` divided by the length of `row`.
+#[inline(always)]
+fn row_factor<S: Simd>(s: S, row: &[f32], l2_norm: bool, scale: f32) -> f32 {
+    if !l2_norm {
+        return scale;
+    }
+    let mut squares = s.zero();
+    for_each_vector!(S, row.len(), |at, load, _store| {
+        let vector = load(s, &row[at..]);
+        squares = s.mul_add(vector, vector, squares);
+    });
+    scale / (s.sum(squares) + 1e-6).sqrt()
 }
 
 /// A head's state, wherever its current values are.
@@ -179,7 +193,6 @@ impl Kernels {
         assert!(initial.into_iter().chain([state.as_ref()]).all(|x| x.rows() == key_dim && x.cols() == value_dim));
 
         let (panels, scratch) = scratch.split_at_mut(key_dim * padded(value_dim));
-        let (sums, scratch) = scratch.split_at_mut(padded(value_dim));
         let mut state = State { initial, plain: state.reborrow(), panels, in_panels: false };
         dispatch!(self, |s| {
             for tokens in chunks(count, rule.chunk) {
@@ -192,13 +205,17 @@ impl Kernels {
                     }
                 }
                 state.move_from_panels();
-                for token in tokens.map(|token| token..token + 1) {
-                    vectorize!(s, {
-                        let mut staged = Staged::new(s, rule, inputs.slice(token.clone()), scratch);
-                        let state = (state.initial.take(), state.plain.reborrow());
-                        recurrent::step(s, &mut staged, state, sums, out.slice_tokens(token));
-                    });
-                }
+                vectorize!(s, {
+                    let mut recurrence = Recurrence::new(shape, scratch);
+                    for at in tokens {
+                        recurrence.step(
+                            s,
+                            (rule, &inputs, at),
+                            (state.initial.take(), state.plain.reborrow()),
+                            &mut out,
+                        );
+                    }
+                });
             }
             state.move_from_panels();
         });

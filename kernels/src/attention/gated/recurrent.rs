@@ -4,57 +4,110 @@
 //! Rows are taken in order, a few at a time, so memory is read as it lies. Each column's sum is one
 //! chain down the rows, so its bits do not depend on the columns beside it.
 
-use super::Staged;
+use super::{GatedInputs, GatedRule, decay::gates_of_row, row_factor};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
-    attention::lookahead::STATE_AHEAD,
+    activation::exp_nonpositive,
+    attention::{StateShape, lookahead::STATE_AHEAD},
+    padded,
     simd::{Simd, for_each_vector},
 };
 
 /// Rows that share each load and store of the column sums.
 const ROWS: usize = 4;
 
-/// `state` is as in `gated_scan`, and `sums` is `padded(V)` floats of scratch.
-#[inline(always)]
-pub(super) fn step<S: Simd>(
-    s: S,
-    token: &mut Staged<'_>,
-    (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
-    sums: &mut [f32],
-    mut out: HeadsMut<'_>,
-) {
-    token.decay.age_keys(s, &mut token.stage);
-    if let Some(beta) = token.inputs.beta {
-        let stage = &mut token.stage;
-        let gated_keys = stage.keys.chunks_exact(S::LANES).zip(token.decay.total.chunks_exact(S::LANES));
-        for ((key, gate), query) in gated_keys.zip(stage.queries.chunks_exact_mut(S::LANES)) {
-            s.store(query, s.mul_flushed(s.load(key), s.load(gate)));
+/// One token in scratch. Each part is padded.
+pub(super) struct Recurrence<'a> {
+    gates: &'a mut [f32],
+    keys: &'a mut [f32],
+    /// A query, or the decayed key with which the delta rule reads.
+    weights: &'a mut [f32],
+    /// v, and then u.
+    values: &'a mut [f32],
+    sums: &'a mut [f32],
+}
+
+impl<'a> Recurrence<'a> {
+    /// The floats of scratch that [`new`](Self::new) takes.
+    pub fn len(shape: StateShape) -> usize {
+        3 * padded(shape.key_dim) + 2 * padded(shape.value_dim)
+    }
+
+    #[inline(always)]
+    pub fn new(shape: StateShape, scratch: &'a mut [f32]) -> Self {
+        let (key_width, value_width) = (padded(shape.key_dim), padded(shape.value_dim));
+        let (gates, rest) = scratch.split_at_mut(key_width);
+        let (keys, rest) = rest.split_at_mut(key_width);
+        let (weights, rest) = rest.split_at_mut(key_width);
+        let (values, rest) = rest.split_at_mut(value_width);
+        Self { gates, keys, weights, values, sums: &mut rest[..value_width] }
+    }
+
+    /// Runs the token `at` of `inputs` and `out`. `state` is as in `gated_scan`.
+    #[inline(always)]
+    pub fn step<S: Simd>(
+        &mut self,
+        s: S,
+        (rule, inputs, at): (GatedRule, &GatedInputs<'_>, usize),
+        (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+        out: &mut HeadsMut<'_>,
+    ) {
+        let (key, key_dim) = (inputs.k.row(at), inputs.k.cols());
+        match inputs.decay.map(|decay| decay.row(at)) {
+            None => fill(s, self.gates, s.splat(1.0)),
+            Some(&[decay]) if decay > 0.0 => fill(s, self.gates, s.splat(decay.exp())),
+            Some(&[decay]) => fill(s, self.gates, exp_nonpositive(s, s.splat(decay))),
+            Some(decays) => gates_of_row(s, decays, self.gates),
         }
-        read(s, stage.queries, initial.unwrap_or(state.as_ref()), sums);
-        for (value, held) in stage.values.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
-            let error = s.sub(s.load(value), s.sub(s.load(held), s.floor()));
-            s.store(value, s.mul_flushed(s.splat(beta.row(0)[0]), error));
+        copy_scaled(s, key, row_factor(s, key, rule.l2_norm, 1.0), self.keys);
+        copy_scaled(s, inputs.v.row(at), 1.0, self.values);
+        if let Some(beta) = inputs.beta {
+            let gated_keys = self.keys.chunks_exact(S::LANES).zip(self.gates.chunks_exact(S::LANES));
+            for ((key, gate), weight) in gated_keys.zip(self.weights.chunks_exact_mut(S::LANES)) {
+                s.store(weight, s.mul_flushed(s.load(key), s.load(gate)));
+            }
+            read(s, self.weights, initial.unwrap_or(state.as_ref()), self.sums);
+            for (value, held) in self.values.chunks_exact_mut(S::LANES).zip(self.sums.chunks_exact(S::LANES)) {
+                let error = s.sub(s.load(value), s.sub(s.load(held), s.floor()));
+                s.store(value, s.mul_flushed(s.splat(beta.row(at)[0]), error));
+            }
+        }
+        for head in 0..out.shape()[1] {
+            let query = &inputs.q.row(at)[head * key_dim..][..key_dim];
+            copy_scaled(s, query, row_factor(s, query, rule.l2_norm, rule.scale), self.weights);
+            match initial {
+                _ if head > 0 => read(s, self.weights, state.as_ref(), self.sums),
+                Some(initial) => write(s, self, Some(initial), state.reborrow()),
+                None => write(s, self, None, state.reborrow()),
+            }
+            let mut out = out.head(head);
+            let out = out.row(at);
+            for_each_vector!(S, out.len(), |at, _load, store| {
+                store(s, &mut out[at..], s.sub(s.load(&self.sums[at..]), s.floor()));
+            });
         }
     }
-    for head in 0..out.shape()[1] {
-        token.load_queries(s, head);
-        match initial {
-            _ if head > 0 => read(s, token.stage.queries, state.as_ref(), sums),
-            Some(initial) => write(s, token, Some(initial), state.reborrow(), sums),
-            None => write(s, token, None, state.reborrow(), sums),
-        }
-        let mut out = out.head(head);
-        let out = out.row(0);
-        for_each_vector!(S, out.len(), |at, _load, store| {
-            store(s, &mut out[at..], s.sub(s.load(&sums[at..]), s.floor()));
-        });
+}
+
+#[inline(always)]
+fn fill<S: Simd>(s: S, to: &mut [f32], value: S::V) {
+    for to in to.chunks_exact_mut(S::LANES) {
+        s.store(to, value);
+    }
+}
+
+/// Fills `to` with `from · factor` and then zeros.
+#[inline(always)]
+fn copy_scaled<S: Simd>(s: S, from: &[f32], factor: f32, to: &mut [f32]) {
+    for (vector, to) in to.chunks_exact_mut(S::LANES).enumerate() {
+        s.store(to, s.mul(s.load_up_to(&from[from.len().min(vector * S::LANES)..]), s.splat(factor)));
     }
 }
 
 /// `sums = floor + Sᵀ·weights`.
 #[inline(always)]
 fn read<S: Simd>(s: S, weights: &[f32], state: MatRef<'_>, sums: &mut [f32]) {
-    sums.fill(S::FLOOR);
+    fill(s, sums, s.floor());
     let whole = state.rows() / ROWS * ROWS;
     for first in (0..whole).step_by(ROWS) {
         read_rows::<S, ROWS>(s, &weights[first..], state.slice_rows(first..first + ROWS), sums);
@@ -81,32 +134,33 @@ fn read_rows<S: Simd, const R: usize>(s: S, weights: &[f32], state: MatRef<'_>, 
 
 /// Decays the state and adds `k ⊗ u`, and sets `sums = floor + Sᵀq`.
 #[inline(always)]
-fn write<S: Simd>(s: S, token: &Staged<'_>, initial: Option<MatRef<'_>>, mut state: MatMut<'_>, sums: &mut [f32]) {
-    sums.fill(S::FLOOR);
+fn write<S: Simd>(s: S, token: &mut Recurrence<'_>, initial: Option<MatRef<'_>>, mut state: MatMut<'_>) {
+    fill(s, token.sums, s.floor());
     let whole = state.rows() / ROWS * ROWS;
     for first in (0..whole).step_by(ROWS) {
-        write_rows::<S, ROWS>(s, token, first, (initial, state.reborrow()), sums);
+        write_rows::<S, ROWS>(s, token, first, (initial, state.reborrow()));
     }
     for row in whole..state.rows() {
-        write_rows::<S, 1>(s, token, row, (initial, state.reborrow()), sums);
+        write_rows::<S, 1>(s, token, row, (initial, state.reborrow()));
     }
 }
 
 #[inline(always)]
 fn write_rows<S: Simd, const R: usize>(
     s: S,
-    token: &Staged<'_>,
+    token: &mut Recurrence<'_>,
     first: usize,
     (initial, state): (Option<MatRef<'_>>, MatMut<'_>),
-    sums: &mut [f32],
 ) {
-    let (stage, cols) = (&token.stage, state.cols());
-    let gates = splat_each::<S, R>(s, &token.decay.total[first..]);
-    let (keys, queries) = (splat_each::<S, R>(s, &stage.keys[first..]), splat_each::<S, R>(s, &stage.queries[first..]));
+    let cols = state.cols();
+    let gates = splat_each::<S, R>(s, &token.gates[first..]);
+    let (keys, queries) = (splat_each::<S, R>(s, &token.keys[first..]), splat_each::<S, R>(s, &token.weights[first..]));
     let initial = initial.map(|initial| initial.slice_rows(first..first + R).first_rows::<R>());
     let rows = state.split_rows(first).1.first_rows::<R>();
     for_each_vector!(S, cols, |at, load, store| {
-        let (written, mut sum) = (s.load(&stage.values[at..]), s.load(&sums[at..]));
+        let (written, mut sum) = (s.load(&token.values[at..]), s.load(&token.sums[at..]));
+        // Loads come first: a short one would wait for a short store to the row before.
+        let mut before = [s.zero(); R];
         for r in 0..R {
             if at.is_multiple_of(PANEL) {
                 s.prefetch(rows[r].as_ptr().wrapping_add(at + STATE_AHEAD));
@@ -114,15 +168,17 @@ fn write_rows<S: Simd, const R: usize>(
                     s.prefetch(initial[r].as_ptr().wrapping_add(at + STATE_AHEAD));
                 }
             }
-            let before = match initial {
+            before[r] = match initial {
                 Some(initial) => load(s, &initial[r][at..cols]),
                 None => load(s, &rows[r][at..]),
             };
-            let after = s.sub(s.mul_add(before, gates[r], s.mul_add(keys[r], written, s.floor())), s.floor());
+        }
+        for r in 0..R {
+            let after = s.sub(s.mul_add(before[r], gates[r], s.mul_add(keys[r], written, s.floor())), s.floor());
             store(s, &mut rows[r][at..], after);
             sum = s.mul_add(queries[r], after, sum);
         }
-        s.store(&mut sums[at..], sum);
+        s.store(&mut token.sums[at..], sum);
     });
 }
 
