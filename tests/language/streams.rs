@@ -71,7 +71,6 @@ fn a_saved_state_resumes_bit_for_bit_whatever_was_asked_of_it() {
 fn files_of_version_1_still_open() {
     for (model, model_type) in models().iter().zip(MODEL_TYPES) {
         let path = format!("{}/tests/fixtures/{model_type}-state-v1.safetensors", env!("CARGO_MANIFEST_DIR"));
-        model.save_states(&streams(model, Output::Logits), &path).unwrap(); // FIXTURE
         let wholes =
             ids(1, 90).chunks(30).zip(LENGTHS).map(|(ids, length)| [&ids[..length], &[9]].concat()).collect::<Vec<_>>();
         for (engine, output) in
