@@ -75,6 +75,7 @@ struct Solve<'a> {
 
 impl TileJob for Solve<'_> {
     #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "`n` picks a register in several rows of the tile")]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         let stride = self.scores.rows() * PANEL;
         let mut held = [[s.floor(); N]; R];
