@@ -21,6 +21,7 @@ HEADS, HEAD_SIZE = 8, 64
 
 
 def save(figure: Any, name: str) -> None:
+    (ROOT / "docs/plots").mkdir(exist_ok=True)
     figure.savefig(ROOT / "docs/plots" / name, dpi=90, metadata={"Software": None})
 
 

@@ -60,6 +60,10 @@ def fma_peak(threads: int) -> float:
     return float(json.loads(subprocess.check_output([PROGRAM, *arguments.split()]))["fma_peak_gflops"]) * 1e9
 
 
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -78,7 +82,7 @@ def main() -> None:
     print("|---|" + "--:|" * (len(CONTENDERS) + 2))
     for name, workload in chosen.items():
         results[name] = times = measure(workload, args.threads, args.rounds)
-        cells = " | ".join(f"{times[who] * 1e3:.3g}" if who in times else "not run" for who in CONTENDERS)
+        cells = " | ".join(milliseconds(times[who]) if who in times else "not run" for who in CONTENDERS)
         ratio = min(taken for who, taken in times.items() if who != "linattn") / times["linattn"]
         print(f"| {name} | {cells} | {ratio:.2f}× | {workload.flops / times['linattn'] / peak:.0%} |", flush=True)
     if args.json:

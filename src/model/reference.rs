@@ -54,7 +54,7 @@ fn start(layer: &AttentionLayer, state: &LayerState) -> ReferenceLayer {
 
 impl Model {
     /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
-    /// with it. It is about a hundred times slower.
+    /// with it. It is far slower.
     pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
         let width = self.config.d_model;
         batch.check(width)?;
@@ -69,7 +69,7 @@ impl Model {
 
 impl LanguageModel {
     /// The logits that [`forward`](Self::forward) should give, from plain `f64` loops that share no
-    /// arithmetic with it. It is about a hundred times slower.
+    /// arithmetic with it. It is far slower.
     pub fn forward_reference(&self, batch: Batch<'_, u32>) -> Result<Vec<f64>> {
         self.check_batch(batch)?;
         Ok(each_sequence(&self.stack, batch, [1, self.vocab_size()], |ids, state| self.advance_reference(ids, state)))
