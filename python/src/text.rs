@@ -19,6 +19,9 @@ pub fn locate(py: Python<'_>, model: PathBuf, with_tokenizer: bool) -> PyResult<
 /// Temperature, top-k, top-p, seed, and the most tokens.
 type Options = (f32, Option<usize>, Option<f32>, Option<u64>, usize);
 
+/// Log-likelihood, tokens, bytes, perplexity and bits per byte.
+type ScoreFields = (f64, u64, u64, f64, f64);
+
 #[pyclass(frozen, module = "linattn._linattn")]
 pub struct TextModel(text::TextModel);
 
@@ -38,7 +41,7 @@ impl TextModel {
         detached(py, || self.0.decode(&ids))
     }
 
-    fn score(&self, py: Python<'_>, documents: Vec<String>) -> PyResult<Vec<(f64, u64, u64, f64, f64)>> {
+    fn score(&self, py: Python<'_>, documents: Vec<String>) -> PyResult<Vec<ScoreFields>> {
         let fields = |s: Score| (s.log_likelihood(), s.tokens(), s.bytes(), s.perplexity(), s.bits_per_byte());
         Ok(compute(py, |engine| self.0.score(engine, &documents))?.into_iter().map(fields).collect())
     }
