@@ -1,7 +1,7 @@
 """Times PyTorch models with and without `linattn.torch.accelerate`, taking turns, and checks that they agree.
 
 pip install . torch transformers kornia
-python3 benches/accelerate.py [--threads N]
+python3 benches/torch_models.py [--threads N]
 """
 
 import argparse
