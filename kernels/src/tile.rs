@@ -3,6 +3,8 @@
 //! Each output is one chain of multiply-adds in order of depth, so the shape of the tile that
 //! holds it does not change its bits.
 
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
 use crate::{
     MatRef, PANEL,
     simd::{Simd, vectorize},
@@ -41,15 +43,15 @@ pub(crate) fn panel_offset<S: Simd>(stride: usize, col: usize, n: usize) -> usiz
     (col / PANEL + lane / PANEL) * stride + col % PANEL + lane % PANEL
 }
 
-impl Panels<'_> {
-    /// `N` vectors of one row, from column `col` on.
+impl<'a> Panels<'a> {
+    /// `N` columns of `R` vectors, `PANEL` apart, from (`row`, `col`) on.
     #[inline(always)]
-    pub fn load<S: Simd, const N: usize>(self, s: S, row: usize, col: usize) -> [S::V; N] {
-        let mut vectors = [s.zero(); N];
-        for (n, vector) in vectors.iter_mut().enumerate() {
-            *vector = s.load(&self.data[panel_offset::<S>(self.stride, col, n) + row * PANEL..]);
+    pub fn columns<S: Simd, const R: usize, const N: usize>(self, row: usize, col: usize) -> [&'a [f32]; N] {
+        let mut columns: [&[f32]; N] = [&[]; N];
+        for (n, column) in columns.iter_mut().enumerate() {
+            *column = &self.data[panel_offset::<S>(self.stride, col, n) + row * PANEL..][..(R - 1) * PANEL + S::LANES];
         }
-        vectors
+        columns
     }
 }
 
@@ -93,6 +95,10 @@ impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED>
         let mut b = right.data.as_ptr().wrapping_add(panel_offset::<S>(right.stride, col, 0));
         macro_rules! step {
             ($odd:expr) => {
+                if PAIRED {
+                    // Each step loads its own operands: holding a pair for the next would spill sums.
+                    compiler_fence(SeqCst);
+                }
                 let mut operands = [s.zero(); N];
                 for n in 0..N {
                     let offset = panel_offset::<S>(right.stride, 0, n);
@@ -218,8 +224,8 @@ fn strip<S: Simd, J: TileJob, const N: usize>(s: S, runs: [(usize, usize); 3], c
     N * S::LANES
 }
 
-/// Runs `count` tiles down from the row `first`.
-#[inline(always)]
+/// Runs `count` tiles down from the row `first`. As part of a larger function, their sums would spill.
+#[inline(never)]
 fn tiles<S: Simd, const R: usize, const N: usize>(
     s: S,
     first: usize,

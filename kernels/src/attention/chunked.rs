@@ -164,17 +164,18 @@ impl TileJob for Output<'_> {
         if self.scores.rows() > 0 {
             let earlier = Product::<true> { left: self.scores.slice_rows(0..row), right: self.values };
             earlier.add_to(s, &mut sums, (row, col), || {});
+            // Bounds checks and branches between the multiply-adds would spill the sums, so they come first.
+            let values = self.values.columns::<S, R, N>(row, col);
+            let mut scores: [&[f32]; R] = [&[]; R];
+            unrolled!(key < R => { scores[key] = &self.scores.row(row + key)[row..][..R] });
             unrolled!(key < R => {
-                let values = self.values.load::<S, N>(s, row + key, col);
-                let scores = &self.scores.row(row + key)[row..row + R];
-                for query in 0..R {
-                    if query > key || (query == key && !self.strict) {
-                        for n in 0..N {
-                            sums[query][n] = s.mul_add(s.splat(scores[query]), values[n], sums[query][n]);
-                        }
-                    }
+                for query in key + 1..R {
+                    add_scaled(s, &mut sums[query], scores[key][query], values, key);
                 }
             });
+            if !self.strict {
+                unrolled!(key < R => { add_scaled(s, &mut sums[key], scores[key][key], values, key) });
+            }
         }
         self.from_state.add_to(s, &mut sums, (row, col), || {});
         let factors = &self.factors[row..row + R];
@@ -184,6 +185,14 @@ impl TileJob for Output<'_> {
             }
             store_row(s, &mut self.out.row(row + r)[col..], sums[r]);
         });
+    }
+}
+
+/// Adds `factor` times one row of `columns` to `sums`.
+#[inline(always)]
+fn add_scaled<S: Simd, const N: usize>(s: S, sums: &mut [S::V; N], factor: f32, columns: [&[f32]; N], row: usize) {
+    for n in 0..N {
+        sums[n] = s.mul_add(s.splat(factor), s.load(&columns[n][row * PANEL..]), sums[n]);
     }
 }
 

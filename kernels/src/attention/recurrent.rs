@@ -103,7 +103,7 @@ fn sweep<S: Simd, const QUERY: bool>(s: S, stage: &Stage<'_>, state: &mut StateM
     let state = &mut StateMut { sums: state.sums, residues: state.residues, ..*state };
     for col in (0..value_dim.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
         let mut column = Column::<S> {
-            values: stage.value_panels().load::<S, 1>(s, 0, col)[0],
+            values: s.load(stage.value_panels().columns::<S, 1, 1>(0, col)[0]),
             at: panel_offset::<S>(state.shape.panel_len(), col, 0),
             strict: answer.strict,
             sums: [s.zero(); ROWS],
