@@ -76,7 +76,7 @@ def main() -> None:
     if args.sweep:
         chosen = {str(near): near for workload in chosen.values() for near in workload.neighbours()}
 
-    peak, results = fma_peak(args.threads), {}
+    peak, results = max(fma_peak(args.threads) for _ in range(args.rounds)), {}
     print(f"{linattn.backend()}, threads {args.threads}, FMA peak {peak / 1e9:.0f} GFLOP/s. Times are in ms.\n")
     print("| workload |", " | ".join(CONTENDERS), "| over the fastest peer | of peak |")
     print("|---|" + "--:|" * (len(CONTENDERS) + 2))
