@@ -205,17 +205,8 @@ impl Kernels {
                     }
                 }
                 state.move_from_panels();
-                vectorize!(s, {
-                    let mut recurrence = Recurrence::new(shape, scratch);
-                    for at in tokens {
-                        recurrence.step(
-                            s,
-                            (rule, &inputs, at),
-                            (state.initial.take(), state.plain.reborrow()),
-                            &mut out,
-                        );
-                    }
-                });
+                let current = (state.initial.take(), state.plain.reborrow());
+                recurrent::scan(s, (rule, &inputs, tokens), current, &mut out, scratch);
             }
             state.move_from_panels();
         });

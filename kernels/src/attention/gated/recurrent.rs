@@ -4,19 +4,21 @@
 //! Rows are taken in order, a few at a time, so memory is read as it lies. Each column's sum is one
 //! chain down the rows, so its bits do not depend on the columns beside it.
 
+use std::ops::Range;
+
 use super::{GatedInputs, GatedRule, decay::gates_of_row, row_factor};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     activation::exp_nonpositive,
     attention::{StateShape, lookahead::STATE_AHEAD},
     padded,
-    simd::{Simd, for_each_vector},
+    simd::{Simd, for_each_vector, vectorize},
 };
 
 /// Rows that share each load and store of the column sums.
 const ROWS: usize = 4;
 
-/// One token in scratch. Each part is padded.
+/// One token in scratch. Each part is padded to whole vectors.
 pub(super) struct Recurrence<'a> {
     gates: &'a mut [f32],
     keys: &'a mut [f32],
@@ -27,6 +29,30 @@ pub(super) struct Recurrence<'a> {
     sums: &'a mut [f32],
 }
 
+/// Runs `tokens` of `inputs` and `out`, one by one.
+#[inline(always)]
+pub(super) fn scan<S: Simd>(
+    s: S,
+    (rule, inputs, tokens): (GatedRule, &GatedInputs<'_>, Range<usize>),
+    (mut initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+    out: &mut HeadsMut<'_>,
+    scratch: &mut [f32],
+) {
+    macro_rules! run {
+        ($widths:expr) => {
+            vectorize!(s, {
+                let mut recurrence = Recurrence::new($widths, scratch);
+                for at in tokens {
+                    recurrence.step(s, (rule, inputs, at), (initial.take(), state.reborrow()), out);
+                }
+            })
+        };
+    }
+    let widths = [inputs.k.cols(), inputs.v.cols()].map(|width| width.next_multiple_of(S::LANES));
+    // With one vector to a row, loops would cost more than the arithmetic. Constant widths remove them.
+    if widths == [S::LANES; 2] { run!([S::LANES; 2]) } else { run!(widths) }
+}
+
 impl<'a> Recurrence<'a> {
     /// The floats of scratch that [`new`](Self::new) takes.
     pub fn len(shape: StateShape) -> usize {
@@ -34,8 +60,7 @@ impl<'a> Recurrence<'a> {
     }
 
     #[inline(always)]
-    pub fn new(shape: StateShape, scratch: &'a mut [f32]) -> Self {
-        let (key_width, value_width) = (padded(shape.key_dim), padded(shape.value_dim));
+    fn new([key_width, value_width]: [usize; 2], scratch: &'a mut [f32]) -> Self {
         let (gates, rest) = scratch.split_at_mut(key_width);
         let (keys, rest) = rest.split_at_mut(key_width);
         let (weights, rest) = rest.split_at_mut(key_width);
@@ -45,7 +70,7 @@ impl<'a> Recurrence<'a> {
 
     /// Runs the token `at` of `inputs` and `out`. `state` is as in `gated_scan`.
     #[inline(always)]
-    pub fn step<S: Simd>(
+    fn step<S: Simd>(
         &mut self,
         s: S,
         (rule, inputs, at): (GatedRule, &GatedInputs<'_>, usize),
