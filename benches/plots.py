@@ -42,9 +42,11 @@ def peers(seconds: dict[str, dict[str, float]]) -> None:
 def chunk_sizes() -> None:
     sizes, kinds, heads = [1, 4, 8, 16, 32, 64, 128], ["causal", "gated", "gated_delta"], [32, 64, 128]
     shapes = [f"--shape={kind}:2x1024x8x{head}" for kind in kinds for head in heads]
-    command = [str(ROOT / "target/release/linattn"), "bench", "--json", "--rounds=3", *shapes]
-    reports = [json.loads(subprocess.check_output([*command, f"--chunk-size={size}"])) for size in sizes]
-    rates = np.array([[row["gflops"] for row in report["workloads"]] for report in reports]).reshape(len(sizes), 3, 3)
+    command = [str(ROOT / "target/release/linattn"), "bench", "--json", "--rounds=1", *shapes]
+    # The sizes take turns, so that a slow spell of the machine is not blamed on one of them.
+    reports = [json.loads(subprocess.check_output([*command, f"--chunk-size={size}"])) for size in sizes * 7]
+    turns = np.array([[row["gflops"] for row in report["workloads"]] for report in reports])
+    rates = np.median(turns.reshape(-1, len(sizes), len(kinds), len(heads)), axis=0)
     figure, panels = plt.subplots(1, 3, figsize=(9, 3.2), sharey=True, layout="constrained")
     for index, (axes, kind) in enumerate(zip(panels, kinds, strict=True)):
         axes.semilogx(sizes, rates[:, index], "o-", label=[f"heads of {head}" for head in heads])
@@ -52,7 +54,7 @@ def chunk_sizes() -> None:
         axes.set(title=kind, xlabel="chunk size")
         axes.minorticks_off()
     panels[0].set(ylabel="GFLOP/s", ylim=(0, rates.max() * 1.1))
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(heads))
     save(figure, "chunk-size.png")
 
 
