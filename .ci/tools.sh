@@ -40,6 +40,7 @@ use_pinned_rust() {
         export RUSTUP_TOOLCHAIN=$PINNED_RUST
     fi
     export CARGO_TARGET_DIR=target/pinned
+    mkdir -p "$CARGO_TARGET_DIR"
 }
 
 use_python_tools() {
