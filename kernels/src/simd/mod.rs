@@ -23,7 +23,7 @@ pub(crate) trait Simd: Copy {
     type V: bytemuck::Pod;
     /// A power of two, at most [`PANEL`].
     const LANES: usize = size_of::<Self::V>() / size_of::<f32>();
-    /// Rows of the largest tile whose sums and operands fit in registers: 4 or 6.
+    /// Rows of the largest tile whose sums and operands fit in registers: 4 to 6.
     const TILE_ROWS: usize;
     /// That tile's width in vectors: 2 or 4.
     const TILE_VECTORS: usize;

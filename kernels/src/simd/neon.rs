@@ -7,8 +7,8 @@ use super::{HIGH_HALF, MANTISSA_BITS, Simd, vector_ops};
 
 impl Simd for Neon {
     type V = float32x4_t;
-    // 24 sums, 4 operands and the factors, which are multiplied by lane, in 32 registers.
-    const TILE_ROWS: usize = 6;
+    // 20 sums, 4 operands and 5 factors, in 32 registers. A sixth row makes the compiler spill sums.
+    const TILE_ROWS: usize = 5;
     const TILE_VECTORS: usize = 4;
 
     #[inline(always)]
