@@ -21,12 +21,12 @@ fn saturate<S: Simd>(s: S, rounds: usize) -> usize {
     // More independent chains than x86 cores have FMAs in flight, and few enough for registers.
     const CHAINS: usize = if cfg!(target_arch = "aarch64") { 24 } else { 12 };
 
-    let factor = black_box(s.zero());
-    let mut chains = black_box([s.splat(1.0); CHAINS]);
+    let (factor, term) = black_box((s.zero(), s.splat(1.0)));
+    let mut chains = black_box([term; CHAINS]);
     for _ in 0..rounds {
         for chain in &mut chains {
-            // NEON overwrites the addend, so any other than the chain would cost a copy.
-            *chain = s.mul_add(*chain, factor, *chain);
+            // NEON overwrites the addend and SSE the first factor. Keeping either would cost a copy.
+            *chain = s.mul_add(*chain, factor, if cfg!(target_arch = "aarch64") { *chain } else { term });
         }
     }
     black_box(chains);
