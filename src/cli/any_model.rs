@@ -1,6 +1,6 @@
 //! Either kind of model, as the commands that take both see it.
 
-use super::args::ModelArgs;
+use super::model_args::ModelArgs;
 use crate::{
     Batch, Engine, LanguageModel, Model, Output, Result, State,
     model::{ReferenceState, Stack},

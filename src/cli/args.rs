@@ -1,32 +1,14 @@
+//! The arguments of `run` and `info`, and those that set up the engine for every command.
+
 use std::path::PathBuf;
 
 use clap::{
-    Args, Parser,
+    Args,
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
 
-use super::speed::{BenchArgs, TuneArgs};
-use crate::{Backend, Engine, Loader, Result, Tuning, files::model_files, limits};
-
-/// Fast linear attention on the CPU.
-#[derive(Parser)]
-#[command(name = "linattn", version)]
-pub(super) enum Command {
-    /// Run a batch through a model.
-    Run(RunArgs),
-    /// Show the back ends, caches, threads and build, and optionally a model.
-    Info(InfoArgs),
-    /// Print the log-likelihood and perplexity of each line of a file.
-    #[cfg(feature = "text")]
-    Score(super::text::ScoreArgs),
-    /// Continue a prompt.
-    #[cfg(feature = "text")]
-    Generate(super::text::GenerateArgs),
-    /// Measure the FMA peak and the memory's read rate, and place shapes or a model against them.
-    Bench(BenchArgs),
-    /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
-    Tune(TuneArgs),
-}
+use super::model_args::ModelArgs;
+use crate::{Backend, Engine, Result, Tuning, limits};
 
 #[derive(Args)]
 pub(super) struct RunArgs {
@@ -69,48 +51,6 @@ pub(super) struct InfoArgs {
     pub json: bool,
     #[command(flatten)]
     pub engine: EngineArgs,
-}
-
-#[derive(Args)]
-pub(super) struct ModelArgs {
-    /// A model folder, its config.json, a .safetensors file or a Hugging Face name [default: one that is built in]
-    model: Option<PathBuf>,
-    /// Use this config in place of the model's config.json
-    #[arg(long, value_name = "FILE", requires = "model")]
-    pub config: Option<PathBuf>,
-    /// Take only the tensors whose names start with this
-    #[arg(long, value_name = "P", requires = "model")]
-    pub prefix: Option<String>,
-}
-
-impl ModelArgs {
-    /// Where the model is, once it has been fetched if it is a name on the hub.
-    pub fn path(&self) -> Result<Option<PathBuf>> {
-        self.path_with_tokenizer(false)
-    }
-
-    pub fn path_with_tokenizer(
-        &self,
-        #[cfg_attr(not(feature = "hub"), expect(unused_variables))] tokenizer: bool,
-    ) -> Result<Option<PathBuf>> {
-        #[cfg(feature = "hub")]
-        if let Some(model) = &self.model {
-            let needs = crate::text::Needs { config: self.config.is_none(), tokenizer };
-            return crate::text::locate_files(model, needs).map(Some);
-        }
-        Ok(self.model.clone())
-    }
-
-    pub fn loader(&self) -> Loader {
-        self.config.iter().fold(Loader::new().prefix(self.prefix.as_deref().unwrap_or_default()), Loader::config_file)
-    }
-
-    /// The files that the model is read from.
-    pub fn files(&self) -> Result<Vec<PathBuf>> {
-        let files = self.path()?.as_deref().map(model_files).transpose()?;
-        let tokenizer = files.as_ref().map(|files| files[1].with_file_name("tokenizer.json"));
-        Ok(files.into_iter().flatten().chain(tokenizer).chain(self.config.clone()).collect())
-    }
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@ mod any_model;
 mod args;
 mod info;
 mod input;
+mod model_args;
 mod npy;
 mod outputs;
 mod run;
@@ -17,10 +18,29 @@ use std::{
     process::ExitCode,
 };
 
-use args::Command;
 use clap::Parser;
 
 use crate::Error;
+
+/// Fast linear attention on the CPU.
+#[derive(Parser)]
+#[command(name = "linattn", version)]
+enum Command {
+    /// Run a batch through a model.
+    Run(args::RunArgs),
+    /// Show the back ends, caches, threads and build, and optionally a model.
+    Info(args::InfoArgs),
+    /// Print the log-likelihood and perplexity of each line of a file.
+    #[cfg(feature = "text")]
+    Score(text::ScoreArgs),
+    /// Continue a prompt.
+    #[cfg(feature = "text")]
+    Generate(text::GenerateArgs),
+    /// Measure the FMA peak and the memory's read rate, and place shapes or a model against them.
+    Bench(speed::BenchArgs),
+    /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
+    Tune(speed::TuneArgs),
+}
 
 /// The config, the weights and the tokenizer of the model that `score` and `generate` use by default.
 type BuiltIn = (&'static str, &'static [u8], &'static str);

@@ -7,11 +7,7 @@ use serde_json::json;
 use super::{progress, shape::Shape, timing::Times, workload::Workload};
 use crate::{
     Engine, Result,
-    cli::{
-        any_model::AnyModel,
-        args::{EngineArgs, ModelArgs},
-        table,
-    },
+    cli::{any_model::AnyModel, args::EngineArgs, model_args::ModelArgs, table},
     exec::cpu_name,
 };
 

@@ -17,11 +17,7 @@ use super::{
 };
 use crate::{
     Engine, Result, Tuning,
-    cli::{
-        any_model::AnyModel,
-        args::{EngineArgs, ModelArgs},
-        outputs, table,
-    },
+    cli::{any_model::AnyModel, args::EngineArgs, model_args::ModelArgs, outputs, table},
     exec::Sizes,
 };
 

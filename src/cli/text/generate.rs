@@ -10,11 +10,7 @@ use clap::Args;
 
 use crate::{
     Result,
-    cli::{
-        BuiltIn,
-        args::{EngineArgs, ModelArgs},
-        outputs,
-    },
+    cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs, outputs},
     error::in_file,
     limits,
     text::Sampling,

@@ -7,7 +7,7 @@ mod score;
 pub(super) use generate::{GenerateArgs, generate};
 pub(super) use score::{ScoreArgs, score};
 
-use super::{BuiltIn, args::ModelArgs};
+use super::{BuiltIn, model_args::ModelArgs};
 use crate::{LanguageModel, Result, text::TextModel};
 
 fn load(args: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {

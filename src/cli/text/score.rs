@@ -13,10 +13,7 @@ use serde_json::json;
 use super::documents::{self, Format};
 use crate::{
     Engine, Result,
-    cli::{
-        BuiltIn,
-        args::{EngineArgs, ModelArgs},
-    },
+    cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
     error::in_file,
     text::{Score, TextModel},
 };
