@@ -24,6 +24,7 @@ mod random;
 pub mod reference;
 mod row_sums;
 mod simd;
+mod storage;
 mod tile;
 mod view;
 
@@ -35,10 +36,11 @@ pub use backend::{Backend, Kernels};
 pub use buffer::Buffer;
 pub use convolution::Filters;
 pub use curve::Curve;
-pub use gemm::{DEPTH_BLOCK, Epilogue, Packed};
+pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, StripMut};
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;
+pub use storage::Storage;
 pub use view::{HeadsMut, MatMut, MatRef};
 
 /// Columns per panel: one 64-byte cache line, and a whole number of vectors on every back end.

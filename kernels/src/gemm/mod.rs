@@ -1,11 +1,13 @@
 //! Projection: GEMM and, for one row, GEMV, on the same packed weights.
 
 mod pack;
+mod packed;
 
-pub use pack::{DEPTH_BLOCK, Packed};
+pub use pack::StripMut;
+pub use packed::{DEPTH_BLOCK, Packed};
 
 use crate::{
-    Activation, Kernels, MatMut, MatRef, PANEL,
+    Activation, Kernels, MatMut, MatRef, PANEL, Storage,
     backend::dispatch,
     simd::Simd,
     tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
@@ -38,18 +40,43 @@ impl Kernels {
         let cols = out.cols();
         assert!(x.rows() == out.rows() && x.cols() == weights.inputs());
         assert!(first_output.is_multiple_of(PANEL) && first_output + cols <= weights.outputs());
-        for depth in weights.depth_blocks() {
+        if !matches!(weights.storage(), Storage::F32 | Storage::Bf16) {
+            project_by_output(self, x, weights, first_output, epilogue, out.reborrow());
+            return self.activate(epilogue.activation, out);
+        }
+        for depth in weights.shape.depth_blocks() {
             let first = depth.start == 0;
             let (left, right) = (x.slice_cols(depth.clone()), weights.panels(first_output, &depth));
             let bias = epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]);
             let (accumulate, out) = (epilogue.accumulate || !first, out.reborrow());
-            if weights.is_bf16() {
+            if weights.storage() == Storage::Bf16 {
                 Projection::<true> { product: Product { left, right }, bias, accumulate, out }.run(self);
             } else {
                 Projection::<false> { product: Product { left, right }, bias, accumulate, out }.run(self);
             }
         }
         self.activate(epilogue.activation, out);
+    }
+}
+
+/// Unpacks one output's weights at a time.
+fn project_by_output(
+    _: Kernels,
+    x: MatRef<'_>,
+    weights: &Packed,
+    first: usize,
+    epilogue: Epilogue<'_>,
+    mut out: MatMut<'_>,
+) {
+    let mut weight = vec![0.0; weights.inputs()];
+    for col in 0..out.cols() {
+        weights.unpack_row(first + col, &mut weight);
+        for row in 0..x.rows() {
+            let product: f32 = x.row(row).iter().zip(&weight).map(|(x, weight)| x * weight).sum();
+            let slot = &mut out.row(row)[col];
+            let before = if epilogue.accumulate { *slot } else { 0.0 };
+            *slot = product + epilogue.bias.map_or(0.0, |bias| bias[first + col]) + before;
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod curve;
 mod norm;
 mod projection;
 mod row_sums;
+mod storage;
 
 use std::io::Write;
 

@@ -1,0 +1,131 @@
+//! The layout that weights are packed into, once, for every back end.
+//!
+//! A panel interleaves the stored rows of [`PANEL`] outputs: the field at byte `at` of a row moves to
+//! byte `at * PANEL`, where the same field of the other rows follows it. Fields are 32-bit words,
+//! except for f16 values and the like, which have 16 bits. So a vector holds the same few inputs of
+//! neighbouring outputs, and packed weights are the size of stored ones.
+
+use std::ops::Range;
+
+use crate::{Buffer, PANEL, Storage, tile::Panels};
+
+/// Inputs per block of packed weights: a block of rows this deep stays in the second-level cache
+/// beside two strips of weights.
+pub const DEPTH_BLOCK: usize = 512;
+
+/// The same for weights that become `f32` on the stack before they are used.
+pub(super) const WIDENED_DEPTH: usize = 256;
+
+/// The weights of a projection, as `[depth block][panel]` with zero padding.
+///
+/// That is the order in which a product reads them. Quantised weights are all one depth block.
+#[derive(Clone, Debug)]
+pub struct Packed {
+    pub(super) data: Buffer,
+    pub(super) shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub storage: Storage,
+    pub outputs: usize,
+    pub inputs: usize,
+    pub depth_block: usize,
+}
+
+impl Shape {
+    #[inline]
+    pub fn depth_blocks(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.inputs).step_by(self.depth_block).map(move |start| start..self.inputs.min(start + self.depth_block))
+    }
+
+    /// The words in a panel of `inputs` inputs.
+    #[inline]
+    pub fn panel_len(self, inputs: usize) -> usize {
+        match self.storage {
+            Storage::F32 => inputs * PANEL,
+            Storage::F16 | Storage::Bf16 => inputs.div_ceil(2) * PANEL,
+            storage => storage.row_bytes(inputs) * (PANEL / size_of::<f32>()),
+        }
+    }
+}
+
+impl Packed {
+    /// Packs `weight`, which is `[outputs, inputs]`, in blocks of `depth_block` inputs.
+    pub fn new(weight: &[f32], outputs: usize, inputs: usize, depth_block: usize) -> Self {
+        Self::filled(bytemuck::cast_slice(weight), Shape { storage: Storage::F32, outputs, inputs, depth_block })
+    }
+
+    /// The same for the bits of bf16 values, which stay that size. `depth_block` is even.
+    pub fn from_bf16(weight: &[u16], outputs: usize, inputs: usize, depth_block: usize) -> Self {
+        assert!(depth_block.is_multiple_of(2));
+        Self::filled(bytemuck::cast_slice(weight), Shape { storage: Storage::Bf16, outputs, inputs, depth_block })
+    }
+
+    fn filled(rows: &[u8], shape: Shape) -> Self {
+        assert!(shape.inputs > 0 && shape.depth_block > 0);
+        let data = Buffer::zeros(shape.outputs.div_ceil(PANEL) * shape.panel_len(shape.inputs));
+        let mut packed = Self { data, shape };
+        packed.strips_mut(crate::padded(shape.outputs.max(1))).for_each(|strip| strip.fill(rows));
+        packed
+    }
+
+    /// Weights for [`Kernels::pack`](crate::Kernels::pack) to fill, unless memory is short. `inputs`
+    /// is one or more whole blocks.
+    pub fn zeros(storage: Storage, outputs: usize, inputs: usize) -> Option<Self> {
+        assert!(inputs > 0 && inputs.is_multiple_of(storage.block_len()));
+        let depth_block = match storage {
+            Storage::F32 | Storage::Bf16 => DEPTH_BLOCK,
+            Storage::F16 => WIDENED_DEPTH,
+            _ => inputs,
+        };
+        let bytes = usize::try_from(Self::bytes_for(storage, outputs, inputs)).ok()?;
+        let data = Buffer::try_zeros(bytes / size_of::<f32>())?;
+        Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block } })
+    }
+
+    /// What [`bytes`](Self::bytes) would be for such weights, or `u64::MAX` if it is more.
+    pub fn bytes_for(storage: Storage, outputs: usize, inputs: usize) -> u64 {
+        let unit = if matches!(storage, Storage::F16 | Storage::Bf16) { 2 } else { storage.block_len() };
+        let panel_unit = (storage.row_bytes(unit) * PANEL) as u64;
+        panel_unit.saturating_mul(inputs.div_ceil(unit) as u64).saturating_mul(outputs.div_ceil(PANEL) as u64)
+    }
+
+    /// The weights as they were given, in `f32`.
+    pub fn unpack(&self) -> Vec<f32> {
+        let mut weight = vec![0.0; self.outputs() * self.inputs()];
+        weight.chunks_mut(self.inputs()).enumerate().for_each(|(output, row)| self.unpack_row(output, row));
+        weight
+    }
+
+    /// The type that the weights are held in.
+    #[inline]
+    pub fn storage(&self) -> Storage {
+        self.shape.storage
+    }
+
+    /// The size of the weights in memory.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.data)
+    }
+
+    /// The width of an input row.
+    #[inline]
+    pub fn inputs(&self) -> usize {
+        self.shape.inputs
+    }
+
+    /// The width of an output row.
+    #[inline]
+    pub fn outputs(&self) -> usize {
+        self.shape.outputs
+    }
+
+    /// One depth block, from the panel that holds `output` on.
+    #[inline]
+    pub(super) fn panels(&self, output: usize, depth: &Range<usize>) -> Panels<'_> {
+        let stride = self.shape.panel_len(depth.len());
+        let start = self.shape.panel_len(depth.start) * self.outputs().div_ceil(PANEL) + output / PANEL * stride;
+        Panels { data: &self.data[start..], stride }
+    }
+}
