@@ -32,6 +32,8 @@ pub mod compat;
 mod error;
 mod exec;
 mod files;
+#[allow(dead_code, reason = "no loader reads GGUF files yet")]
+mod gguf;
 pub mod limits;
 mod model;
 mod nn;

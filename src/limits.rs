@@ -24,7 +24,9 @@ pub const MAX_THREADS: usize = 1024;
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// Bytes in a document or a prompt.
 pub const MAX_TEXT_BYTES: u64 = 1 << 24;
-/// Bytes in the header of a safetensors file, in an index of shards, and in a `tokenizer.json`.
+/// Keys in a GGUF file, and tensors in one.
+pub const MAX_GGUF_ENTRIES: u64 = 1 << 18;
+/// Bytes in the header of a safetensors or GGUF file, in an index of shards, and in a `tokenizer.json`.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(crate) fn at_most(what: &'static str, value: u64, limit: u64) -> Result<()> {

@@ -1,6 +1,7 @@
 #![allow(dead_code, unused_imports, reason = "each test file uses some of these")]
 
 pub mod files;
+pub mod gguf;
 pub mod oracle;
 
 use linattn::{Backend, Engine};
