@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use crate::simd;
+
 /// An instruction set that the kernels can run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
     /// x86-64 with AVX-512 (F, BW, CD, DQ and VL).
     Avx512,
-    /// x86-64 with AVX2 and FMA.
+    /// x86-64 with AVX2, FMA and F16C.
     Avx2,
     /// 64-bit Arm.
     Neon,
@@ -50,9 +52,48 @@ impl fmt::Display for Backend {
     }
 }
 
+/// A form of the dot product of bytes, which products with quantised weights are built on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DotProduct {
+    /// `vpdpbusd` on 512 bits.
+    Avx512Vnni,
+    /// `vpdpbusd` on 256 bits.
+    AvxVnni,
+    /// `vpmaddubsw` on 256 bits.
+    Avx2,
+    /// Arm's `sdot`.
+    Sdot,
+    /// Arm's widening multiplication.
+    Neon,
+    /// 16-bit products in the compile target's baseline.
+    Portable,
+    /// One byte at a time.
+    Scalar,
+}
+
+impl DotProduct {
+    /// Every form, fastest first, whether or not this CPU has it.
+    pub const ALL: &[Self] =
+        &[Self::Avx512Vnni, Self::AvxVnni, Self::Avx2, Self::Sdot, Self::Neon, Self::Portable, Self::Scalar];
+
+    /// The form's name, in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::AvxVnni => "avx-vnni",
+            Self::Avx2 => "avx2",
+            Self::Sdot => "sdot",
+            Self::Neon => "neon",
+            Self::Portable => "portable",
+            Self::Scalar => "scalar",
+        }
+    }
+}
+
 /// The kernels of one back end. Holding a value proves that the CPU can run them.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernels(pub(crate) Token);
+pub struct Kernels(pub(crate) Token, pub(crate) DotToken);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
@@ -62,13 +103,49 @@ pub(crate) enum Token {
     Avx2(pulp::x86::V3),
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
-    Portable(crate::simd::Portable),
-    Scalar(crate::simd::Scalar),
+    Portable(simd::Portable),
+    Scalar(simd::Scalar),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum DotToken {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(simd::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(simd::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2<false>),
+    #[cfg(target_arch = "aarch64")]
+    Sdot(simd::Arm<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Arm<false>),
+    Portable(simd::Portable),
+    Scalar(simd::Scalar),
 }
 
 impl Kernels {
-    /// The kernels of `backend`, if this CPU has it.
+    /// The kernels of `backend`, with its fastest dot product, if this CPU has it.
     pub fn new(backend: Backend) -> Option<Self> {
+        DotProduct::ALL.iter().find_map(|&dot| Self::with_dot_product(backend, dot))
+    }
+
+    /// The kernels of `backend` with the form `dot`, if they go together and this CPU has both.
+    pub fn with_dot_product(backend: Backend, dot: DotProduct) -> Option<Self> {
+        let dot = match (backend, dot) {
+            #[cfg(target_arch = "x86_64")]
+            (Backend::Avx512, DotProduct::Avx512Vnni) => simd::Avx512Vnni::try_new().map(DotToken::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            (Backend::Avx2, DotProduct::AvxVnni) => simd::Avx2::try_new().map(DotToken::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            (Backend::Avx512 | Backend::Avx2, DotProduct::Avx2) => simd::Avx2::try_new().map(DotToken::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            (Backend::Neon, DotProduct::Sdot) => simd::Arm::try_new().map(DotToken::Sdot),
+            #[cfg(target_arch = "aarch64")]
+            (Backend::Neon, DotProduct::Neon) => simd::Arm::try_new().map(DotToken::Neon),
+            (Backend::Portable, DotProduct::Portable) => Some(DotToken::Portable(simd::Portable)),
+            (Backend::Scalar, DotProduct::Scalar) => Some(DotToken::Scalar(simd::Scalar)),
+            _ => None,
+        }?;
         match backend {
             #[cfg(target_arch = "x86_64")]
             Backend::Avx512 => pulp::x86::V4::try_new().map(Token::Avx512),
@@ -76,11 +153,11 @@ impl Kernels {
             Backend::Avx2 => pulp::x86::V3::try_new().map(Token::Avx2),
             #[cfg(target_arch = "aarch64")]
             Backend::Neon => pulp::aarch64::Neon::try_new().map(Token::Neon),
-            Backend::Portable => Some(Token::Portable(crate::simd::Portable)),
-            Backend::Scalar => Some(Token::Scalar(crate::simd::Scalar)),
+            Backend::Portable => Some(Token::Portable(simd::Portable)),
+            Backend::Scalar => Some(Token::Scalar(simd::Scalar)),
             _ => None,
         }
-        .map(Self)
+        .map(|token| Self(token, dot))
     }
 
     /// The kernels of each back end that this CPU has, fastest first.
@@ -106,6 +183,24 @@ impl Kernels {
             Token::Scalar(_) => Backend::Scalar,
         }
     }
+
+    /// Which dot product these use.
+    pub fn dot_product(self) -> DotProduct {
+        match self.1 {
+            #[cfg(target_arch = "x86_64")]
+            DotToken::Avx512Vnni(_) => DotProduct::Avx512Vnni,
+            #[cfg(target_arch = "x86_64")]
+            DotToken::AvxVnni(_) => DotProduct::AvxVnni,
+            #[cfg(target_arch = "x86_64")]
+            DotToken::Avx2(_) => DotProduct::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Sdot(_) => DotProduct::Sdot,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Neon(_) => DotProduct::Neon,
+            DotToken::Portable(_) => DotProduct::Portable,
+            DotToken::Scalar(_) => DotProduct::Scalar,
+        }
+    }
 }
 
 /// Compiles `$body` once per back end, with `$simd` bound to its token, and runs the chosen one.
@@ -125,3 +220,41 @@ macro_rules! dispatch {
     }};
 }
 pub(crate) use dispatch;
+
+/// Runs `$body` with `$dot` bound to the token of the chosen dot product. It enables no instructions.
+macro_rules! dispatch_dot {
+    ($kernels:expr, |$dot:ident| $body:expr) => {{
+        use $crate::backend::DotToken;
+        match $kernels.1 {
+            #[cfg(target_arch = "x86_64")]
+            DotToken::Avx512Vnni($dot) => $body,
+            #[cfg(target_arch = "x86_64")]
+            DotToken::AvxVnni($dot) => $body,
+            #[cfg(target_arch = "x86_64")]
+            DotToken::Avx2($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Sdot($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Neon($dot) => $body,
+            DotToken::Portable($dot) => $body,
+            DotToken::Scalar($dot) => $body,
+        }
+    }};
+}
+pub(crate) use dispatch_dot;
+
+/// The same for dot products of bf16 pairs. Gives `None` if the back end or the CPU has none.
+macro_rules! dispatch_pairs {
+    ($kernels:expr, |$pairs:ident| $body:expr) => {
+        match $kernels.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::Token::Avx512(s) => $crate::simd::pairs::Pairs::try_new(s).map(|$pairs| $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::backend::Token::Neon(s) => $crate::simd::pairs::Pairs::try_new(s).map(|$pairs| $body),
+            #[cfg(feature = "sixteen-lanes")]
+            $crate::backend::Token::Portable(s) => $crate::simd::pairs::Pairs::try_new(s).map(|$pairs| $body),
+            _ => None,
+        }
+    };
+}
+pub(crate) use dispatch_pairs;

@@ -32,11 +32,11 @@ pub use activation::{Activation, EXP_MAX_ULP};
 pub use attention::{
     GatedInputs, GatedRule, Keys, Rule, StateMut, StateRef, StateShape, gated_scratch_len, scratch_len,
 };
-pub use backend::{Backend, Kernels};
+pub use backend::{Backend, DotProduct, Kernels};
 pub use buffer::Buffer;
 pub use convolution::Filters;
 pub use curve::Curve;
-pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, StripMut};
+pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, Rounding, StripMut};
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;

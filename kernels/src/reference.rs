@@ -1,6 +1,10 @@
 //! Plain `f64` loops that say what each kernel should compute. They share no code with the kernels.
 
+mod rounding;
+
 use std::f64::consts::PI;
+
+pub use rounding::round;
 
 use crate::{Curve, Divisor};
 

@@ -2,13 +2,19 @@
 
 mod pack;
 mod packed;
+mod quantized;
+mod round;
+mod widened;
+
+use std::ops::Range;
 
 pub use pack::StripMut;
 pub use packed::{DEPTH_BLOCK, Packed};
+pub use round::Rounding;
 
 use crate::{
     Activation, Kernels, MatMut, MatRef, PANEL, Storage,
-    backend::dispatch,
+    backend::{dispatch, dispatch_dot, dispatch_pairs},
     simd::Simd,
     tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
 };
@@ -26,7 +32,7 @@ pub struct Epilogue<'a> {
 
 impl Kernels {
     /// Projects `x` (`[rows, inputs]`) onto `out.cols()` outputs from `first_output`, a multiple
-    /// of [`PANEL`].
+    /// of [`PANEL`]. The arithmetic is `f32`, on the exact values of any weights.
     ///
     /// `x` is read once per strip of weights, so callers pass as many rows as stay in cache.
     pub fn project(
@@ -37,47 +43,52 @@ impl Kernels {
         epilogue: Epilogue<'_>,
         mut out: MatMut<'_>,
     ) {
-        let cols = out.cols();
-        assert!(x.rows() == out.rows() && x.cols() == weights.inputs());
-        assert!(first_output.is_multiple_of(PANEL) && first_output + cols <= weights.outputs());
-        if !matches!(weights.storage(), Storage::F32 | Storage::Bf16) {
-            project_by_output(self, x, weights, first_output, epilogue, out.reborrow());
-            return self.activate(epilogue.activation, out);
-        }
-        for depth in weights.shape.depth_blocks() {
-            let first = depth.start == 0;
-            let (left, right) = (x.slice_cols(depth.clone()), weights.panels(first_output, &depth));
-            let bias = epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..cols]);
-            let (accumulate, out) = (epilogue.accumulate || !first, out.reborrow());
-            if weights.storage() == Storage::Bf16 {
-                Projection::<true> { product: Product { left, right }, bias, accumulate, out }.run(self);
-            } else {
-                Projection::<false> { product: Product { left, right }, bias, accumulate, out }.run(self);
+        assert_shapes(x, weights.inputs(), weights, first_output, &out);
+        if matches!(weights.storage(), Storage::F32 | Storage::Bf16) {
+            for depth in weights.shape.depth_blocks() {
+                let (left, out) = (x.slice_cols(depth.clone()), out.reborrow());
+                if weights.storage() == Storage::Bf16 {
+                    Projection::<true>::new(left, weights, (first_output, depth), epilogue, out).run(self);
+                } else {
+                    Projection::<false>::new(left, weights, (first_output, depth), epilogue, out).run(self);
+                }
             }
+        } else {
+            dispatch_dot!(self, |d| widened::project((self, d), x, weights, first_output, epilogue, out.reborrow()));
+        }
+        self.activate(epilogue.activation, out);
+    }
+
+    /// [`project`](Self::project) for rows that [`round`](Self::round) has rounded as
+    /// [`rounding`](Self::rounding) says for these weights.
+    pub fn project_rounded(
+        self,
+        x: MatRef<'_>,
+        weights: &Packed,
+        first_output: usize,
+        epilogue: Epilogue<'_>,
+        mut out: MatMut<'_>,
+    ) {
+        let rounding = self.rounding(weights.storage()).expect("these weights take no rounded inputs");
+        assert_shapes(x, rounding.row_len(weights.inputs()), weights, first_output, &out);
+        match rounding {
+            Rounding::Int8 => {
+                dispatch_dot!(self, |d| quantized::project(d, x, weights, first_output, epilogue, out.reborrow()));
+            }
+            // Both operands are words of two inputs, so this is an `f32` product of half the depth.
+            Rounding::Bf16 => weights.shape.depth_blocks().for_each(|depth| {
+                let left = x.slice_cols(rounding.row_len(depth.start)..rounding.row_len(depth.end));
+                let mut job = Projection::<false>::new(left, weights, (first_output, depth), epilogue, out.reborrow());
+                dispatch_pairs!(self, |s| for_each_tile(s, job.out.rows(), job.out.cols(), &mut job));
+            }),
         }
         self.activate(epilogue.activation, out);
     }
 }
 
-/// Unpacks one output's weights at a time.
-fn project_by_output(
-    _: Kernels,
-    x: MatRef<'_>,
-    weights: &Packed,
-    first: usize,
-    epilogue: Epilogue<'_>,
-    mut out: MatMut<'_>,
-) {
-    let mut weight = vec![0.0; weights.inputs()];
-    for col in 0..out.cols() {
-        weights.unpack_row(first + col, &mut weight);
-        for row in 0..x.rows() {
-            let product: f32 = x.row(row).iter().zip(&weight).map(|(x, weight)| x * weight).sum();
-            let slot = &mut out.row(row)[col];
-            let before = if epilogue.accumulate { *slot } else { 0.0 };
-            *slot = product + epilogue.bias.map_or(0.0, |bias| bias[first + col]) + before;
-        }
-    }
+fn assert_shapes(x: MatRef<'_>, row_len: usize, weights: &Packed, first_output: usize, out: &MatMut<'_>) {
+    assert!(x.rows() == out.rows() && x.cols() == row_len);
+    assert!(first_output.is_multiple_of(PANEL) && first_output + out.cols() <= weights.outputs());
 }
 
 struct Projection<'a, const PAIRED: bool> {
@@ -87,7 +98,20 @@ struct Projection<'a, const PAIRED: bool> {
     out: MatMut<'a>,
 }
 
-impl<const PAIRED: bool> Projection<'_, PAIRED> {
+impl<'a, const PAIRED: bool> Projection<'a, PAIRED> {
+    /// The part of a projection that one depth block of `weights` adds.
+    fn new(
+        left: MatRef<'a>,
+        weights: &'a Packed,
+        (first_output, depth): (usize, Range<usize>),
+        epilogue: Epilogue<'a>,
+        out: MatMut<'a>,
+    ) -> Self {
+        let (first, right) = (depth.start == 0, weights.panels(first_output, &depth));
+        let bias = epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..][..out.cols()]);
+        Self { product: Product { left, right }, bias, accumulate: epilogue.accumulate || !first, out }
+    }
+
     fn run(&mut self, kernels: Kernels) {
         dispatch!(kernels, |s| for_each_tile(s, self.out.rows(), self.out.cols(), self));
     }

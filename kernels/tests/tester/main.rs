@@ -6,6 +6,7 @@ mod convolution;
 mod curve;
 mod norm;
 mod projection;
+mod quantized;
 mod row_sums;
 mod storage;
 

@@ -14,13 +14,25 @@ pub struct Weights {
 impl Weights {
     /// Quantised blocks are any bits at all whose values are below 2, so every field is exercised.
     pub fn random(random: &mut Random, storage: Storage, outputs: usize, inputs: usize) -> Self {
+        Self::from_bytes(random, storage, outputs, inputs, |random, _| random.between(0, 255) as u8)
+    }
+
+    /// The same, with `byte` choosing the bytes of each output's quantised blocks, all but their factors.
+    pub fn from_bytes(
+        random: &mut Random,
+        storage: Storage,
+        outputs: usize,
+        inputs: usize,
+        byte: impl Fn(&mut Random, usize) -> u8,
+    ) -> Self {
         let inputs = inputs.next_multiple_of(storage.block_len());
         let (mut bytes, mut values) = (vec![0; outputs * storage.row_bytes(inputs)], vec![0.0; outputs * inputs]);
         if storage.is_quantized() {
-            for (block, values) in bytes.chunks_mut(storage.block_bytes()).zip(values.chunks_mut(storage.block_len())) {
-                block.fill_with(|| random.between(0, 255) as u8);
+            let blocks = bytes.chunks_mut(storage.block_bytes()).zip(values.chunks_mut(storage.block_len()));
+            for (i, (block, values)) in blocks.enumerate() {
+                block.fill_with(|| byte(random, i * storage.block_len() / inputs));
                 for &at in factors(storage) {
-                    block[at + 1] &= 0xbf;
+                    Storage::F16.encode(&random.uniform(1, 1.0), &mut block[at..at + 2]);
                 }
                 storage.decode(block, values);
                 let excess = values.iter().fold(1.0, |largest, value| value.abs().max(largest)).log2().ceil() as u8;
@@ -105,5 +117,65 @@ fn buffers_are_aligned_zeros_or_refused() {
     for len in [usize::MAX, usize::MAX / 4, usize::MAX / 16] {
         assert!(Buffer::try_zeros(len).is_none());
         assert!(Packed::zeros(Storage::F32, len, len).is_none());
+    }
+}
+
+/// FNV-1a.
+fn hash(bytes: &[u8]) -> u32 {
+    bytes.iter().fold(0x811c_9dc5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+/// The hashes are those of what ggml's `dequantize_row_*` and gguf-py give for the same bytes.
+#[test]
+fn decodes_as_ggml_does() {
+    let expected: [(Storage, u32); 12] = [
+        (Storage::Q8_0, 0xb48b_f8ec),
+        (Storage::Q4_0, 0xe66d_4a6e),
+        (Storage::Q4_1, 0x50f2_5a38),
+        (Storage::Q5_0, 0x4405_037f),
+        (Storage::Q5_1, 0x4faf_7bab),
+        (Storage::Q2K, 0xc90a_3af8),
+        (Storage::Q3K, 0x696b_db45),
+        (Storage::Q4K, 0x39bc_de0c),
+        (Storage::Q5K, 0xf443_972a),
+        (Storage::Q6K, 0x5cc9_eebf),
+        (Storage::Iq4Nl, 0xb9ba_db21),
+        (Storage::Iq4Xs, 0x36c8_935b),
+    ];
+    for (storage, expected) in expected {
+        let random = &mut Random::new(1);
+        let mut bytes: Vec<_> = (0..storage.row_bytes(4096)).map(|_| random.between(0, 255) as u8).collect();
+        for block in bytes.chunks_mut(storage.block_bytes()) {
+            factors(storage).iter().for_each(|at| block[at + 1] &= 0xbf);
+        }
+        let mut values = [0.0; 4096];
+        storage.decode(&bytes, &mut values);
+        assert_eq!(hash(bytemuck::cast_slice(&values)), expected, "{storage:?}");
+    }
+}
+
+/// Likewise for `quantize_row_*_ref`.
+#[test]
+fn encodes_as_ggml_does() {
+    let expected: [(Storage, u32); 7] = [
+        (Storage::F16, 0xd337_b273),
+        (Storage::Bf16, 0xd1cb_a6c3),
+        (Storage::Q8_0, 0xa9d5_9419),
+        (Storage::Q4_0, 0x5899_2bd1),
+        (Storage::Q4_1, 0x5b4b_6e3b),
+        (Storage::Q5_0, 0xf30e_3b5d),
+        (Storage::Q5_1, 0x89e0_a356),
+    ];
+    let mut values = Random::new(1).uniform(4096, 127.0);
+    // Zeros, and halves under a scale of 1, with ties for the largest magnitude.
+    values[..32].fill(0.0);
+    for block in values[32..1024].chunks_mut(32) {
+        block.iter_mut().for_each(|value| *value = (*value * 2.0).trunc() / 2.0);
+        (block[3], block[20]) = (127f32.copysign(block[0]), -127f32.copysign(block[0]));
+    }
+    for (storage, expected) in expected {
+        let mut bytes = vec![0; storage.row_bytes(values.len())];
+        storage.encode(&values, &mut bytes);
+        assert_eq!(hash(&bytes), expected, "{storage:?}");
     }
 }

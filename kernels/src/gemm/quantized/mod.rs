@@ -1,0 +1,239 @@
+//! Products with quantised weights.
+//!
+//! A *piece* of the weights, two vectors wide, is decoded onto the stack, where the tiles of many rows
+//! use it. So decoders are compiled for each type, and tiles only for each layout. A lone row would
+//! use a piece only once, and multiplies each group as it is decoded instead.
+
+mod format;
+mod layout;
+mod tiles;
+
+use std::{mem::MaybeUninit, ops::Range};
+
+use format::{Block, Format};
+use layout::{Group, Layout, STEPS, accumulate};
+use tiles::{Ahead, Tiles, Totals};
+
+use super::{
+    Epilogue, Packed,
+    round::{GROUP, RoundedGroup, Rounding},
+};
+use crate::{
+    MatMut, MatRef, PANEL,
+    simd::{Dot, Simd, Vector, with_dot},
+    tile::{Panels, unrolled},
+};
+
+/// Vectors across a piece.
+const WIDTH: usize = 2;
+
+/// The most groups down a piece, which should take up about two thirds of the nearest cache.
+const MAX_GROUPS: usize = 32;
+
+/// The most rows that use a piece: their inputs stay in the second-level cache for the next one.
+const ROW_BLOCK: usize = 160;
+
+/// How many bytes ahead of its work a lone row fetches the weights.
+const ROW_AHEAD: usize = 2048;
+
+/// `[group][WIDTH][Layout::LEN]`, with room for the longest layout.
+type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * (STEPS + 4)];
+
+/// The stored blocks of a piece, for each vector across it, and that vector's number.
+type Source<'a> = [(&'a [u8], usize); WIDTH];
+
+type Decode<D> = for<'a> fn(D, Source<'_>, &mut Ahead, &'a mut Piece<D>) -> &'a [Vector<D>];
+type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
+type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_>, Totals<'_>);
+
+/// The code for one type of weights. The loops around it are the same for all.
+struct Routines<D: Dot> {
+    decode: Decode<D>,
+    tiles: fn(D, &mut Tiles<'_, D>),
+    widen: Widen<D>,
+    lone_row: Option<LoneRow<D>>,
+}
+
+impl<D: Dot> Routines<D> {
+    fn new<F: Format>() -> Self {
+        Self {
+            decode: decode::<D, F>,
+            tiles: tiles::run::<D, F::Layout>,
+            widen: widen::<D, F::Layout>,
+            lone_row: if const { D::TUNED } { Some(lone_row::<D, F>) } else { None },
+        }
+    }
+}
+
+/// Projects rows that are rounded to [`Rounding::Int8`], all but for the activation.
+pub(super) fn project<D: Dot>(
+    d: D,
+    x: MatRef<'_>,
+    weights: &Packed,
+    first_output: usize,
+    epilogue: Epilogue<'_>,
+    out: MatMut<'_>,
+) {
+    let (routines, inputs, cols) = (Routines::<D>::for_storage(weights.storage()), weights.inputs(), out.cols());
+    let bias = epilogue.bias.map(|bias| &bias[first_output..][..cols]);
+    let mut totals = Totals { bias, accumulate: epilogue.accumulate, out };
+    if let (1, Some(lone_row)) = (x.rows(), routines.lone_row) {
+        return lone_row(d, bytemuck::cast_slice(x.row(0)), weights.panels(first_output, &(0..inputs)), totals);
+    }
+
+    let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
+    let (width, max_depth) = (WIDTH * D::S::LANES, GROUP * MAX_GROUPS / D::S::LANES.div_ceil(8));
+    let depth_step = even_step(inputs, max_depth, weights.storage().block_len());
+    for rows in steps(x.rows(), even_step(x.rows(), ROW_BLOCK, tiles::HEIGHT)) {
+        for depth in steps(inputs, depth_step) {
+            let words = Rounding::Int8.row_len(depth.start)..Rounding::Int8.row_len(depth.end);
+            let x = x.slice_rows(rows.clone()).slice_cols(words);
+            for columns in steps(cols, width) {
+                let output = first_output + columns.start;
+                // After the last piece of all, the caller is likely to ask for the columns that follow.
+                let (next_output, next_input) = match (columns.end < cols, depth.end < inputs) {
+                    (true, _) => (output + width.max(PANEL), depth.start),
+                    (false, true) => (first_output, depth.end),
+                    (false, false) => (output + width.max(PANEL), 0),
+                };
+                let mut ahead = Ahead::new(weights, next_output, next_input, rows.len());
+                let piece = (routines.decode)(d, source::<D>(weights, output, &depth), &mut ahead, &mut piece);
+                let totals = totals.part(rows.clone(), columns, depth.start == 0);
+                (routines.tiles)(d, &mut Tiles { x, piece, totals, ahead });
+            }
+        }
+    }
+}
+
+/// Fills `out`, which is `[panel][depth][PANEL]`, with the exact values of the panels from `first_output`.
+pub(super) fn widen_panels<D: Dot>(
+    d: D,
+    weights: &Packed,
+    first_output: usize,
+    depth: Range<usize>,
+    out: &mut [MaybeUninit<Vector<D>>],
+) {
+    let (routines, mut piece) = (Routines::<D>::for_storage(weights.storage()), [MaybeUninit::uninit(); _]);
+    let (width, panel_len) = (WIDTH * D::S::LANES, depth.len() * PANEL / D::S::LANES);
+    for col in (0..out.len() / panel_len * PANEL).step_by(width) {
+        let mut ahead = Ahead::new(weights, first_output + col, depth.end, 0);
+        let piece = (routines.decode)(d, source::<D>(weights, first_output + col, &depth), &mut ahead, &mut piece);
+        for n in 0..WIDTH {
+            let col = col + n * D::S::LANES;
+            if let Some(panel) = out.chunks_exact_mut(panel_len).nth(col / PANEL) {
+                (routines.widen)(d, piece, n, &mut panel[col % PANEL / D::S::LANES..]);
+            }
+        }
+    }
+}
+
+/// `0..len` in ranges of `step`.
+fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+}
+
+/// The multiple of `unit` that divides `len` most evenly into the fewest steps of at most `max`.
+fn even_step(len: usize, max: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(max).max(1)).max(1).next_multiple_of(unit)
+}
+
+/// The piece at `output`. Where it reaches past the last panel, it repeats that one.
+fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) -> Source<'a> {
+    let [start, end] = [depth.start, depth.end].map(|input| weights.shape.panel_len(input));
+    std::array::from_fn(|n| {
+        let output = output + n * D::S::LANES;
+        let panel = weights.panels(output.min(weights.outputs() - 1), &(0..weights.inputs()));
+        (bytemuck::cast_slice(&panel.data[start..end]), output / D::S::LANES)
+    })
+}
+
+/// Runs `$body` for each group of a block. Unrolled, a group's shifts and offsets are constants.
+macro_rules! for_each_group {
+    ($group:ident => $body:block) => {
+        if const { D::TUNED && F::GROUPS > 1 } {
+            const GROUPS: usize = 8;
+            const { assert!(F::GROUPS == 1 || F::GROUPS == GROUPS) };
+            unrolled!($group < GROUPS => $body);
+        } else {
+            for $group in 0..F::GROUPS $body
+        }
+    };
+}
+
+#[inline(never)]
+fn decode<'a, D: Dot, F: Format>(
+    d: D,
+    source: Source<'_>,
+    ahead: &mut Ahead,
+    piece: &'a mut Piece<D>,
+) -> &'a [Vector<D>] {
+    let (len, blocks) = (F::Layout::LEN, source[0].0.len() / F::BYTES);
+    let piece = &mut piece[..blocks * F::GROUPS * WIDTH * len];
+    with_dot!(d, {
+        let mut next = *ahead;
+        for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
+            for (n, (bytes, vector)) in source.into_iter().enumerate() {
+                let block = Block::new::<F>(d, &bytes[i * F::BYTES..], vector);
+                for_each_group!(group => {
+                    if n == group % WIDTH {
+                        next.fetch(d);
+                    }
+                    let vectors: Group<D> = block.group::<F>(group);
+                    for (slot, vector) in out[(group * WIDTH + n) * len..][..len].iter_mut().zip(vectors) {
+                        slot.write(vector);
+                    }
+                });
+            }
+        }
+        *ahead = next;
+    });
+    // SAFETY: the loops have written each vector of each group.
+    unsafe { piece.assume_init_ref() }
+}
+
+/// Writes the values of vector `n` of a piece, one input to each line of a panel.
+#[inline(never)]
+fn widen<D: Dot, L: Layout>(d: D, piece: &[Vector<D>], n: usize, panel: &mut [MaybeUninit<Vector<D>>]) {
+    with_dot!(d, {
+        let line = PANEL / D::S::LANES;
+        for (i, groups) in piece.chunks_exact(WIDTH * L::LEN).enumerate() {
+            let (group, lines) =
+                (&groups[n * L::LEN..][..L::LEN], &mut panel[i * GROUP * line..][..=(GROUP - 1) * line]);
+            for step in 0..STEPS {
+                for (input, value) in layout::values::<D, L>(d, group, step).into_iter().enumerate() {
+                    lines[(4 * step + input) * line].write(value);
+                }
+            }
+        }
+    });
+}
+
+#[inline(never)]
+fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_>, mut totals: Totals<'_>) {
+    with_dot!(d, {
+        let (s, vectors) = (d.simd(), PANEL / D::S::LANES);
+        for (col, panel) in (0..totals.out.cols()).step_by(PANEL).zip(panels.data.chunks_exact(panels.stride)) {
+            let mut sums = [[[s.zero()]]; PANEL];
+            for (n, sums) in sums[..vectors].iter_mut().enumerate() {
+                sums[0][0] = totals.load(s, 0, col + n * D::S::LANES);
+            }
+            for (bytes, x) in bytemuck::cast_slice(panel).chunks_exact(F::BYTES).zip(x.chunks_exact(F::GROUPS)) {
+                for (n, sums) in sums[..vectors].iter_mut().enumerate() {
+                    let block = Block::new::<F>(d, bytes, n);
+                    for_each_group!(group => {
+                        // Spread out, because a burst of prefetches would stall the arithmetic.
+                        let share = F::BYTES.div_ceil(vectors * F::GROUPS);
+                        let ahead = bytes.as_ptr().wrapping_add(ROW_AHEAD + (n * F::GROUPS + group) * share);
+                        for line in 0..share.div_ceil(tiles::LINE) {
+                            s.prefetch(ahead.wrapping_add(line * tiles::LINE).cast());
+                        }
+                        accumulate::<D, F::Layout, 1, 1>(d, sums, [&x[group]], [&block.group::<F>(group)]);
+                    });
+                }
+            }
+            for (n, sums) in sums[..vectors].iter().enumerate() {
+                totals.store(s, 0, col + n * D::S::LANES, sums[0][0]);
+            }
+        }
+    });
+}

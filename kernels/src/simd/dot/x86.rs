@@ -1,0 +1,122 @@
+use std::arch::{asm, x86_64::*};
+
+use bytemuck::{cast, pod_read_unaligned};
+use pulp::x86::{V3, V4};
+
+use super::{Dot, Vector, intrinsic_ops};
+
+/// AVX2 with F16C and, if `VNNI`, AVX-VNNI.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2<const VNNI: bool>(V3);
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn try_new() -> Option<Self> {
+        let has_rest = is_x86_feature_detected!("f16c") && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        V3::try_new().filter(|_| has_rest).map(Self)
+    }
+}
+
+impl<const VNNI: bool> Dot for Avx2<VNNI> {
+    type S = V3;
+    const NARROW: bool = !VNNI;
+    const BIASED: bool = VNNI;
+
+    #[inline(always)]
+    fn simd(self) -> V3 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enable<T>(self, f: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn plain<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn vnni<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { if VNNI { vnni(f) } else { plain(f) } }
+    }
+
+    intrinsic_ops! {
+        dot(sums, weights, inputs) => if VNNI {
+            _mm256_dpbusd_avx_epi32(sums, weights, inputs)
+        } else {
+            in_order(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)))
+        };
+        widen(sums) => if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
+        dot_signed(sums, weights, inputs) => if VNNI {
+            _mm256_dpbusd_avx_epi32(sums, _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN)), inputs)
+        } else {
+            // Adding 128 to the weights would saturate the pairs, so their signs move to the inputs.
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+            in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        };
+        add(a, b) => _mm256_add_epi32(a, b);
+        and(a, b) => _mm256_and_si256(a, b);
+        or(a, b) => _mm256_or_si256(a, b);
+        shift_left(a; bits: usize) => _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));
+        shift_right(a; bits: usize) => _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32));
+        shift_right_signed(a; bits: usize) => _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32));
+        to_float(a) => _mm256_cvtepi32_ps(a);
+        look_up(a; table: [i8; 16]) => _mm256_shuffle_epi8(cast([table; 2]), a);
+        load_f16(; bytes: &[u8]) => _mm256_cvtph_ps(pod_read_unaligned(&bytes[..16]));
+    }
+}
+
+/// Hides a partial sum from the compiler, which would otherwise regroup a tile's integer additions
+/// and spill their terms.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
+    sums
+}
+
+/// AVX-512 with VNNI.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Vnni(V4);
+
+impl Avx512Vnni {
+    pub fn try_new() -> Option<Self> {
+        V4::try_new().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+    }
+}
+
+impl Dot for Avx512Vnni {
+    type S = V4;
+    const BIASED: bool = true;
+
+    #[inline(always)]
+    fn simd(self) -> V4 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enable<T>(self, f: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn run<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { run(f) }
+    }
+
+    intrinsic_ops! {
+        dot(sums, weights, inputs) => _mm512_dpbusd_epi32(sums, weights, inputs);
+        dot_signed(sums, weights, inputs) =>
+            _mm512_dpbusd_epi32(sums, _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)), inputs);
+        add(a, b) => _mm512_add_epi32(a, b);
+        and(a, b) => _mm512_and_si512(a, b);
+        or(a, b) => _mm512_or_si512(a, b);
+        shift_left(a; bits: usize) => _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
+        shift_right(a; bits: usize) => _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
+        shift_right_signed(a; bits: usize) => _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32));
+        to_float(a) => _mm512_cvtepi32_ps(a);
+        look_up(a; table: [i8; 16]) => _mm512_shuffle_epi8(cast([table; 4]), a);
+        load_f16(; bytes: &[u8]) => _mm512_cvtph_ps(pod_read_unaligned(&bytes[..32]));
+    }
+}

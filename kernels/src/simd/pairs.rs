@@ -1,0 +1,161 @@
+//! Dot products of bf16 pairs, offered as a multiply-add so that the `f32` tiles serve for them.
+
+use super::{Simd, vector_ops};
+
+/// Vectors that some CPUs can take dot products of bf16 pairs with.
+pub(crate) trait PairDot: Simd {
+    fn is_detected() -> bool;
+
+    /// Runs `f` in a function that is compiled with the instruction.
+    fn enable_pairs<T>(proof: Pairs<Self>, f: impl FnOnce() -> T) -> T;
+
+    /// Adds both products of each lane's bf16 values to `sums`.
+    fn dot_pairs(proof: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V;
+}
+
+/// `S`, except that the factors of [`mul_add`](Simd::mul_add) are pairs. Proves that the CPU can do that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pairs<S>(S);
+
+impl<S: PairDot> Pairs<S> {
+    pub fn try_new(s: S) -> Option<Self> {
+        S::is_detected().then_some(Self(s))
+    }
+}
+
+impl<S: PairDot> Simd for Pairs<S> {
+    type V = S::V;
+    const TILE_ROWS: usize = S::TILE_ROWS;
+    const TILE_VECTORS: usize = S::TILE_VECTORS;
+
+    #[inline(always)]
+    fn enable<T>(self, f: impl FnOnce() -> T) -> T {
+        S::enable_pairs(self, f)
+    }
+
+    vector_ops! {
+        mul_add(s, a, b, c) => S::dot_pairs(s, a, b, c);
+        add(s, a, b) => s.0.add(a, b);
+        sub(s, a, b) => s.0.sub(a, b);
+        mul(s, a, b) => s.0.mul(a, b);
+        div(s, a, b) => s.0.div(a, b);
+        abs(s, a) => s.0.abs(a);
+        select_lt(s, a, b, yes, no) => s.0.select_lt(a, b, yes, no);
+        widen_low(s, a) => s.0.widen_low(a);
+        widen_high(s, a) => s.0.widen_high(a);
+        shift_to_exponent(s, a) => s.0.shift_to_exponent(a);
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> S::V {
+        self.0.splat(x)
+    }
+
+    #[inline(always)]
+    fn sum(self, a: S::V) -> f32 {
+        self.0.sum(a)
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: S::V, b: S::V) -> [S::V; 2] {
+        self.0.interleave(a, b)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const f32) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
+    fn prefetch_near(self, address: *const f32) {
+        self.0.prefetch_near(address);
+    }
+
+    #[inline(always)]
+    fn load_short(self, from: &[f32]) -> S::V {
+        self.0.load_short(from)
+    }
+
+    #[inline(always)]
+    fn store_short(self, to: &mut [f32], v: S::V) {
+        self.0.store_short(to, v);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl PairDot for pulp::x86::V4 {
+    fn is_detected() -> bool {
+        is_x86_feature_detected!("avx512bf16")
+    }
+
+    #[inline(always)]
+    fn enable_pairs<T>(_: Pairs<Self>, f: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn run<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        // SAFETY: the token proves that the CPU has these features.
+        unsafe { run(f) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        use std::arch::x86_64::_mm512_dpbf16_ps;
+
+        // SAFETY: the token proves that the CPU has the instruction.
+        unsafe { _mm512_dpbf16_ps(sums, bytemuck::cast(b), bytemuck::cast(a)) }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl PairDot for pulp::aarch64::Neon {
+    fn is_detected() -> bool {
+        std::arch::is_aarch64_feature_detected!("bf16")
+    }
+
+    #[inline(always)]
+    fn enable_pairs<T>(_: Pairs<Self>, f: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "bf16")]
+        fn run<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        // SAFETY: the token proves that the CPU has this feature.
+        unsafe { run(f) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        use std::arch::{aarch64::float32x4_t, asm};
+
+        #[inline]
+        #[target_feature(enable = "bf16")]
+        fn bfdot(a: float32x4_t, b: float32x4_t, mut sums: float32x4_t) -> float32x4_t {
+            // SAFETY: the feature is enabled, and the instruction touches only these registers.
+            unsafe {
+                asm!(
+                    "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+                    inout(vreg) sums, in(vreg) a, in(vreg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        // SAFETY: the token proves that the CPU has the feature.
+        unsafe { bfdot(a, b, sums) }
+    }
+}
+
+#[cfg(feature = "sixteen-lanes")]
+impl PairDot for super::Portable {
+    fn is_detected() -> bool {
+        true
+    }
+
+    fn enable_pairs<T>(_: Pairs<Self>, f: impl FnOnce() -> T) -> T {
+        f()
+    }
+
+    fn dot_pairs(Pairs(s): Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        s.mul_add(s.widen_low(a), s.widen_low(b), s.mul_add(s.widen_high(a), s.widen_high(b), sums))
+    }
+}

@@ -1,0 +1,169 @@
+//! Projections with every type of weights, exact and rounded, on every form of the dot product.
+
+use std::io::Write;
+
+use linattn_kernels::{
+    Activation, Backend, DotProduct, Epilogue, Kernels, MatMut, MatRef, PANEL, Packed, Random, Rounding, Storage,
+    reference,
+};
+
+use crate::{Matrix, assert_close, size, storage::Weights};
+
+fn every_form() -> impl Iterator<Item = Kernels> {
+    Backend::available()
+        .flat_map(|backend| DotProduct::ALL.iter().filter_map(move |&dot| Kernels::with_dot_product(backend, dot)))
+}
+
+/// One way to project.
+#[derive(Clone, Copy)]
+struct Path {
+    kernels: Kernels,
+    rounding: Option<Rounding>,
+}
+
+impl Path {
+    fn project(self, x: MatRef<'_>, weights: &Packed, first_output: usize, epilogue: Epilogue<'_>, out: MatMut<'_>) {
+        let Some(rounding) = self.rounding else {
+            return self.kernels.project(x, weights, first_output, epilogue, out);
+        };
+        let mut rounded = Matrix::random(&mut Random::new(x.rows() as u64), x.rows(), rounding.row_len(x.cols()), 1.0);
+        self.kernels.round(rounding, x, rounded.view_mut());
+        rounded.assert_surroundings_intact();
+        self.kernels.project_rounded(rounded.view(), weights, first_output, epilogue, out);
+    }
+
+    /// Checks a projection of `x` onto `before`.
+    fn check(self, x: &Matrix, weights: &Weights, epilogue: Epilogue<'_>, before: &Matrix) {
+        let mut out = before.clone();
+        self.project(x.view(), &weights.pack(self.kernels, PANEL).0, 0, epilogue, out.view_mut());
+        out.assert_surroundings_intact();
+        let (weight, bias) = (reference::widen(&weights.values), epilogue.bias.map(reference::widen));
+        for row in 0..x.rows {
+            let inputs = self.rounding.map_or(x.wide_row(row), |to| reference::round(to, x.view().row(row)));
+            let mut expected = reference::project(&inputs, &weight, bias.as_deref());
+            for (sum, old) in expected.iter_mut().zip(before.wide_row(row)) {
+                *sum += if epilogue.accumulate { old } else { 0.0 };
+                *sum = if epilogue.activation == Activation::Relu { reference::relu(*sum) } else { *sum };
+            }
+            // Each of the additions rounds a sum of about √inputs, or of the result's size if that is more.
+            let sum_size = crate::largest(&expected).max((x.cols as f64).sqrt());
+            let tolerance = 2.0 * f64::from(f32::EPSILON) * sum_size * (x.cols as f64 + 8.0).sqrt();
+            assert_close(out.view().row(row), &expected, tolerance);
+        }
+    }
+}
+
+/// Runs `check` with each type of weights on each path that it has, with the same `cases` seeds.
+fn on_every_path(cases: u64, check: impl Fn(Path, Storage, &mut Random)) {
+    for kernels in every_form() {
+        for (i, &storage) in Storage::ALL.iter().enumerate() {
+            for rounding in [None].into_iter().chain(kernels.rounding(storage).map(Some)) {
+                for seed in 0..cases {
+                    // Shown only on failure, where the last line names the case.
+                    println!("{} {:?} {storage:?} {rounding:?} seed {seed}", kernels.backend(), kernels.dot_product());
+                    check(Path { kernels, rounding }, storage, &mut Random::new(seed << 8 | i as u64));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn matches_the_reference() {
+    on_every_path(6, |path, storage, random| {
+        let (rows, inputs, outputs) = (size(random, 11), size(random, 1400), size(random, 70));
+        let (weights, bias) = (Weights::random(random, storage, outputs, inputs), random.uniform(outputs, 1.0));
+        let epilogue = Epilogue {
+            bias: random.pick(&[None, Some(&bias[..])]),
+            accumulate: random.pick(&[false, true]),
+            activation: random.pick(&[Activation::Identity, Activation::Identity, Activation::Relu]),
+        };
+        let mut x = Matrix::random(random, rows, weights.inputs, 1.0);
+        let quiet = random.between(0, x.cols);
+        x.view_mut().row(0)[quiet..].iter_mut().take(70).for_each(|value| *value *= random.pick(&[0.0, 1e-39]));
+        path.check(&x, &weights, epilogue, &Matrix::random(random, rows, outputs, 1.0));
+    });
+}
+
+#[test]
+fn the_largest_quants_do_not_overflow() {
+    on_every_path(1, |path, storage, random| {
+        let fills = [0x00, 0xff, 0x7f, 0x80];
+        let weights = Weights::from_bytes(random, storage, fills.len(), 256, |_, output| fills[output]);
+        let mut x = Matrix::random(random, 5, weights.inputs, 1.0);
+        for row in 0..x.rows {
+            // Every input is the largest of its group, and signs change in runs of this length.
+            let run = [256, 256, 1, 2, 16][row];
+            for (i, value) in x.view_mut().row(row).iter_mut().enumerate() {
+                *value = if (i / run + row) % 2 == 0 { 1.0 } else { -1.0 };
+            }
+        }
+        path.check(&x, &weights, Epilogue::default(), &Matrix::random(random, 5, fills.len(), 1.0));
+    });
+}
+
+#[test]
+fn bits_do_not_depend_on_the_split() {
+    for (cases, [max_rows, inputs, outputs]) in [(2, [9, 1300, 90]), (1, [170, 32, 20])] {
+        on_every_path(cases, |path, storage, random| {
+            let [rows, inputs, outputs] = [max_rows, inputs, outputs].map(|max| max - random.between(0, 7));
+            let (weights, bias) = (Weights::random(random, storage, outputs, inputs), random.uniform(outputs, 1.0));
+            let packed = weights.pack(path.kernels, PANEL).0;
+            let epilogue = Epilogue { bias: Some(&bias), accumulate: true, activation: Activation::Identity };
+            let x = Matrix::random(random, rows, weights.inputs, 1.0);
+            let mut whole = Matrix::random(random, rows, outputs, 1.0);
+            let mut pieces = whole.clone();
+            path.project(x.view(), &packed, 0, epilogue, whole.view_mut());
+
+            let (mut row, mut height) = (0, 1);
+            while row < rows {
+                let (end, col) = (rows.min(row + height), random.between(0, outputs / PANEL) * PANEL);
+                let (left, right) = pieces.view_mut().split_rows(end).0.split_rows(row).1.split_cols(col);
+                path.project(x.view().slice_rows(row..end), &packed, 0, epilogue, left);
+                path.project(x.view().slice_rows(row..end), &packed, col, epilogue, right);
+                (row, height) = (end, random.pick(&[1, 2, 3, 5, 16]));
+            }
+            assert_eq!(whole.bits(), pieces.bits());
+        });
+    }
+}
+
+#[test]
+fn what_is_not_finite_spoils_its_own_row_alone() {
+    on_every_path(2, |path, storage, random| {
+        let weights = Weights::random(random, storage, 18, 200);
+        let packed = weights.pack(path.kernels, PANEL).0;
+        for bad in [f32::NAN, f32::from_bits(u32::MAX), f32::from_bits(0x7f80_0001), f32::INFINITY] {
+            let rows = random.pick(&[1, 7]);
+            let (mut x, mut out) =
+                (Matrix::random(random, rows, weights.inputs, 1.0), Matrix::random(random, rows, 18, 1.0));
+            let (bad_row, at) = (random.between(0, rows - 1), random.between(0, x.cols - 1));
+            x.view_mut().row(bad_row)[at] = bad;
+            path.project(x.view(), &packed, 0, Epilogue::default(), out.view_mut());
+            for row in 0..rows {
+                for value in out.view().row(row) {
+                    assert_eq!(value.is_finite(), row != bad_row);
+                    assert!(row != bad_row || value.is_nan() || bad.is_infinite());
+                }
+            }
+        }
+    });
+}
+
+/// Emulated runs set `LINATTN_EXPECT_DOT`, so that they cannot pass on the wrong form.
+#[test]
+fn reports_the_forms_under_test() {
+    let report = |name: &str, is_tested: bool| {
+        let verdict = if is_tested { "tested" } else { "SKIPPED, this CPU lacks it" };
+        // Written past the test harness, which would swallow it.
+        writeln!(std::io::stderr(), "dot product {name}: {verdict}").unwrap();
+    };
+    DotProduct::ALL
+        .iter()
+        .for_each(|&dot| report(dot.name(), every_form().any(|kernels| kernels.dot_product() == dot)));
+    report("bf16", every_form().any(|kernels| kernels.rounding(Storage::Bf16).is_some()));
+    assert!(every_form().count() >= Backend::available().count());
+    if let Ok(expected) = std::env::var("LINATTN_EXPECT_DOT") {
+        assert_eq!(Kernels::best().dot_product().name(), expected);
+    }
+}
