@@ -43,13 +43,23 @@ class LanguageModel(BaseModel):
     """A checkpoint of flash-linear-attention, from `load`.
 
     Results are float32: tensors if the ids are, and otherwise NumPy arrays. The methods that take or give text
-    need a `tokenizer.json` beside the weights.
+    need a tokenizer: the one in a GGUF file, a `tokenizer.json` beside the weights, or the one given to `load`.
     """
 
     @property
     def vocab_size(self) -> int:
         """The number of token ids."""
         return self._native.vocab_size()
+
+    @property
+    def start_token_ids(self) -> list[int]:
+        """What goes before every document and new stream: as a rule one token, or none."""
+        return self._weights.text().start_token_ids()
+
+    @property
+    def end_token_ids(self) -> list[int]:
+        """The tokens at which a generation stops."""
+        return self._weights.text().end_token_ids()
 
     def forward(
         self,
@@ -102,9 +112,15 @@ class LanguageModel(BaseModel):
         tokens = one_token_each("ids", integers("ids", ids), state, ())
         return same_kind(self._native.run_ids(tokens, (None, None), changed, "last_logits"), ids), state
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a document, with the model's start token if it has one."""
-        return self._weights.text().encode(text)
+    def encode(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        """The ids of a text.
+
+        Args:
+            text: By default a whole document.
+            start: Puts the model's start token first, if it has one.
+            special: Reads the spelling of a special token, such as `<|im_end|>`, as that token and not as text.
+        """
+        return self._weights.text().encode(text, start, special)
 
     def decode(self, ids: Integers) -> str:
         """The text of `ids`, which is [tokens]."""

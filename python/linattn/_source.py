@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,6 +16,8 @@ class Source(NamedTuple):
     model: str
     config: str | None
     prefix: str
+    # Fields that were added later need defaults, since older pickles lack them.
+    tokenizer: str | None = None
 
 
 class Weights:
@@ -30,9 +31,8 @@ class Weights:
     def text(self) -> _linattn.TextModel:
         """The model with its tokenizer, which is read when it is first needed."""
         if self._text is None:
-            path = Path(_linattn.locate(self.source.model, True))
-            tokenizer = (path if path.is_dir() else path.parent) / "tokenizer.json"
-            self._text = _linattn.TextModel(self.native, tokenizer.read_text("utf-8-sig"))
+            path = _linattn.locate(self.source.model, self.source.tokenizer is None)
+            self._text = _linattn.TextModel(self.native, path, self.source.tokenizer)
         return self._text
 
 

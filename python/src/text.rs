@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process};
 
-use linattn::text::{self, Sampling, Score};
+use linattn::text::{self, EncodeOptions, Sampling, Score, TextLoader};
 use pyo3::prelude::*;
 
 use crate::{
@@ -28,13 +28,22 @@ pub struct TextModel(text::TextModel);
 #[pymethods]
 impl TextModel {
     #[new]
-    fn new(py: Python<'_>, model: &Model, tokenizer_json: &str) -> PyResult<Self> {
-        let model = model.language()?.clone();
-        detached(py, || text::TextModel::new(model, tokenizer_json)).map(Self)
+    fn new(py: Python<'_>, model: &Model, path: PathBuf, tokenizer: Option<PathBuf>) -> PyResult<Self> {
+        let (model, loader) =
+            (model.language()?.clone(), tokenizer.iter().fold(TextLoader::new(), TextLoader::tokenizer));
+        detached(py, || loader.load_for(model, path)).map(Self)
     }
 
-    fn encode(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
-        detached(py, || self.0.encode(text))
+    fn start_token_ids(&self) -> &[u32] {
+        self.0.start_token_ids()
+    }
+
+    fn end_token_ids(&self) -> &[u32] {
+        self.0.end_token_ids()
+    }
+
+    fn encode(&self, py: Python<'_>, text: &str, start: bool, special: bool) -> PyResult<Vec<u32>> {
+        detached(py, || self.0.encode_with(text, EncodeOptions::new().with_start(start).with_special(special)))
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
@@ -57,11 +66,8 @@ impl TextModel {
         let sampling = top_k.into_iter().fold(sampling, Sampling::with_top_k);
         let sampling = top_p.into_iter().fold(sampling, Sampling::with_top_p);
         let sampling = seed.into_iter().fold(sampling, Sampling::with_seed);
-        let (py, State(mut state)) = (state.py(), State::copy(state)?);
-        let pieces = compute(py, |engine| {
-            self.0.read(engine, prompt, &mut state)?;
-            self.0.generate_from(engine, state, &sampling)
-        })?;
+        let (py, State(state)) = (state.py(), State::copy(state)?);
+        let pieces = compute(py, |engine| self.0.generate_after(engine, state, prompt, &sampling))?;
         Ok(Generation { pieces, process: process::id() })
     }
 }

@@ -51,6 +51,22 @@ def test_a_later_format_is_refused(layer_folder):
             thing.__setstate__((2, *thing.__getstate__()[1:]))
 
 
+def test_a_pickle_keeps_the_tokenizer_that_was_named(language_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(language_folder)
+    folder = shutil.copytree(language_folder, tmp_path / "model", ignore=shutil.ignore_patterns("token*"))
+    pickled = pickle.dumps(linattn.load(folder, tokenizer="tokenizer.json"))
+    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).encode('text'))"
+    assert run_python(code, pickled.hex(), cwd=ROOT) == str(linattn.load(language_folder).encode("text"))
+
+
+def test_a_source_of_three_fields_still_opens(language_folder):
+    model = linattn.load(language_folder)
+    version, source, fingerprint = model.__getstate__()
+    earlier = object.__new__(type(model))
+    earlier.__setstate__((version, source[:3], fingerprint))
+    assert earlier.score(["text"]) == model.score(["text"])
+
+
 def test_dask_workers_agree_with_one_process_and_load_once(tmp_path):
     forward = runpy.run_path(str(ROOT / "examples/dask_forward.py"))["forward"]
     model = linattn.load(write_layer(tmp_path / "model"))

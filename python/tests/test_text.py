@@ -1,9 +1,12 @@
+import json
 import math
 import multiprocessing
 import shutil
 
 import pytest
 from support import run_python
+from tokenizers import Tokenizer, processors
+from transformers import PreTrainedTokenizerFast
 
 import linattn
 
@@ -20,6 +23,32 @@ def test_encode_and_decode(model):
     assert (len(ids), ids[0], model.decode(ids[1:])) == (4, 256, "né")
     with pytest.raises(ValueError, match="position 1"):
         model.decode([1, 258])
+
+
+def test_encode_without_the_start_and_with_markers(model):
+    assert model.encode("a</s>", start=False, special=True) == [model.encode("a")[1], 257]
+    assert model.decode(model.encode("a</s>", start=False)) == "a</s>"
+
+
+@pytest.mark.parametrize("template", [None, "<s> $A", "</s> <s> $A"])
+def test_a_document_starts_as_it_does_in_transformers(template, language_folder, tmp_path):
+    folder = shutil.copytree(language_folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"bos_token_id": 1, "eos_token_id": 2}))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if template:
+        tokenizer.post_processor = processors.TemplateProcessing(template, None, [("<s>", 256), ("</s>", 257)])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    model, theirs = linattn.load(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    assert model.encode("And né") == theirs("And né").input_ids
+    assert (model.start_token_ids, model.end_token_ids) == (theirs("").input_ids, [257])
+
+
+def test_text_with_nul_is_refused(model):
+    text = "And".encode("utf-16-le").decode()
+    for call in (lambda: model.score([text]), lambda: model.read(text), lambda: model.generate(text)):
+        with pytest.raises(ValueError, match="UTF-16"):
+            call()
 
 
 def test_scores_are_sums_of_log_likelihoods(model):

@@ -46,6 +46,9 @@ impl RunArgs {
 pub(super) struct InfoArgs {
     #[command(flatten)]
     pub model: ModelArgs,
+    #[cfg(feature = "text")]
+    #[command(flatten)]
+    pub tokenizer: super::text::TokenizerArgs,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -15,6 +15,11 @@ const BUILD: [(&str, &str); 4] = [
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
     let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, &*DATA_CACHES);
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
+    #[cfg(feature = "text")]
+    let tokens = match &model {
+        Some(AnyModel::Language(model)) => Some(args.tokenizer.facts(&args.model, model)?),
+        _ => None,
+    };
     if args.json {
         let mut facts = json!({
             "backend": engine.backend().name(),
@@ -29,6 +34,8 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         if let Some(model) = model {
             facts["model"] = model_facts(&model);
         }
+        #[cfg(feature = "text")]
+        tokens.iter().for_each(|tokens| tokens.add_to(&mut facts["model"]));
         return Ok(format!("{facts:#}"));
     }
 
@@ -50,6 +57,8 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
     ];
     rows.extend(BUILD.map(|(label, fact)| (label, fact.into())));
     rows.extend(model.map(|model| ("model", describe(&model))));
+    #[cfg(feature = "text")]
+    rows.extend(tokens.iter().flat_map(super::text::TokenFacts::rows));
     Ok(table(&rows))
 }
 

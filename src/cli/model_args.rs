@@ -19,6 +19,11 @@ pub(super) struct ModelArgs {
 }
 
 impl ModelArgs {
+    #[cfg(feature = "text")]
+    pub fn is_given(&self) -> bool {
+        self.model.is_some()
+    }
+
     /// Where the model is, once it has been fetched if it is a name on the hub.
     pub fn path(&self) -> Result<Option<PathBuf>> {
         self.path_with_tokenizer(false)

@@ -21,6 +21,8 @@ use linattn_kernels::Storage;
 
 use self::header::Header;
 pub(crate) use self::metadata::Metadata;
+#[cfg(any(feature = "text", test))]
+pub(crate) use self::metadata::Strings;
 use crate::{Error, Result, error::in_file, files};
 
 const MAGIC: [u8; 4] = *b"GGUF";

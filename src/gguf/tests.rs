@@ -3,7 +3,7 @@ use std::fs;
 use linattn_kernels::Random;
 
 use self::writer::GgufWriter;
-use super::{metadata::Strings, *};
+use super::*;
 
 #[allow(dead_code, reason = "the integration tests use the rest")]
 #[path = "../../tests/common/gguf.rs"]

@@ -1,38 +1,57 @@
 //! Generates text, in pieces of whole characters.
 
-use std::{char::REPLACEMENT_CHARACTER, fmt, iter::FusedIterator, mem, slice};
+use std::{fmt, iter::FusedIterator, slice};
 
 use linattn_kernels::Random;
 
-use super::{Sampling, TextModel};
+use super::{Sampling, TextModel, tokenizer::Detokenizer};
 use crate::{Batch, Engine, Error, Output, Result, State, error::check_finite};
 
 impl TextModel {
     /// Continues `prompt`, which is read at once and is not repeated in the result.
     pub fn generate(&self, engine: &Engine, prompt: &str, sampling: &Sampling) -> Result<Generation> {
-        sampling.check()?;
-        let mut state = self.model().new_state()?;
-        self.read(engine, prompt, &mut state)?;
-        self.generate_from(engine, state, sampling)
+        self.generate_after(engine, self.model().new_state()?, prompt, sampling)
     }
 
     /// Continues a stream that has [`read`](Self::read) its prompt.
     pub fn generate_from(&self, engine: &Engine, state: State, sampling: &Sampling) -> Result<Generation> {
+        self.generation(engine, state, &[], sampling)
+    }
+
+    /// [`generate`](Self::generate) for a `prompt` that continues a stream.
+    pub fn generate_after(
+        &self,
+        engine: &Engine,
+        mut state: State,
+        prompt: &str,
+        sampling: &Sampling,
+    ) -> Result<Generation> {
         sampling.check()?;
-        self.model().stack.check_states(1, slice::from_ref(&state))?;
-        if state.tokens() == 0 {
-            return Err(Error::invalid("there is nothing to continue: neither a prompt nor a start token"));
-        }
+        let prompt = self.read_prompt(engine, prompt, &mut state)?;
+        self.generation(engine, state, &prompt, sampling)
+    }
+
+    /// `prompt` is what the stream has read last, as far as that is known.
+    pub(crate) fn generation(
+        &self,
+        engine: &Engine,
+        mut state: State,
+        prompt: &[u32],
+        sampling: &Sampling,
+    ) -> Result<Generation> {
+        sampling.check()?;
+        self.read_ids(engine, &[], &mut state)?;
+        let nothing = || Error::invalid("there is nothing to continue: neither a prompt nor a start token");
+        let follows_text = self.has_text(state.tokens() - prompt.len() as u64);
         Ok(Generation {
             model: self.clone(),
             engine: engine.clone(),
             sampling: sampling.clone(),
             random: sampling.random(),
             tokens_left: sampling.max_tokens,
-            unread: None,
+            unread: (state.tokens() == 0).then(|| self.tokens.opening.ok_or_else(nothing)).transpose()?,
             logits: vec![0.0; self.model().vocab_size()],
-            shown: self.anchor(&state),
-            pending: Vec::new(),
+            text: Detokenizer::new(&self.tokenizer, prompt, follows_text)?,
             state,
         })
     }
@@ -51,10 +70,7 @@ pub struct Generation {
     /// The last token, which the state has yet to see.
     unread: Option<u32>,
     logits: Vec<f32>,
-    /// The tokens of the last piece. A token's text may depend on those before it.
-    shown: Vec<u32>,
-    /// Tokens whose text ends inside a character.
-    pending: Vec<u32>,
+    text: Detokenizer,
 }
 
 impl Generation {
@@ -70,15 +86,7 @@ impl Generation {
         )?;
         check_finite("the model overflowed: its logits", &self.logits, 0, &[self.logits.len()])?;
         self.unread = Some(self.sampling.draw(&self.logits, &mut self.random));
-        Ok(self.unread.filter(|id| !model.eos_token_ids().contains(id)))
-    }
-
-    fn pending_text(&self) -> Result<String> {
-        let whole = self.model.decode(&[&self.shown[..], &self.pending].concat())?;
-        match whole.strip_prefix(&self.model.decode(&self.shown)?) {
-            Some(new) => Ok(new.into()),
-            None => self.model.decode(&self.pending),
-        }
+        Ok(self.unread.filter(|id| !self.model.end_token_ids().contains(id)))
     }
 
     /// It is empty only at the end.
@@ -87,20 +95,16 @@ impl Generation {
             && let Some(id) = self.draw()?
         {
             self.tokens_left -= 1;
-            self.pending.push(id);
-            let text = self.pending_text()?;
-            if !text.is_empty() && !text.ends_with(REPLACEMENT_CHARACTER) {
-                self.shown = mem::take(&mut self.pending);
+            if let Some(text) = self.text.push(&self.model.tokenizer, id)? {
                 return Ok(text);
             }
         }
-        let rest = self.pending_text()?.trim_end_matches(REPLACEMENT_CHARACTER).into();
-        self.stop();
-        Ok(rest)
+        self.tokens_left = 0;
+        self.text.finish(&self.model.tokenizer)
     }
 
     fn stop(&mut self) {
-        (self.tokens_left, self.pending) = (0, Vec::new());
+        (self.tokens_left, self.text) = (0, Detokenizer::default());
     }
 }
 

@@ -5,11 +5,19 @@ mod generation;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "text")]
+mod json;
+#[cfg(feature = "text")]
+mod loader;
+#[cfg(feature = "text")]
 mod model;
 #[cfg(feature = "text")]
 mod sampling;
 #[cfg(feature = "text")]
 mod score;
+#[cfg(feature = "text")]
+mod tokenizer;
+#[cfg(feature = "text")]
+mod tokens;
 
 #[cfg(all(feature = "hub", feature = "cli"))]
 pub(crate) use hub::{Needs, locate_files};
@@ -17,4 +25,12 @@ pub(crate) use hub::{Needs, locate_files};
 pub use hub::{locate, locate_with_tokenizer};
 
 #[cfg(feature = "text")]
-pub use self::{generation::Generation, model::TextModel, sampling::Sampling, score::Score};
+pub use self::{
+    generation::Generation,
+    loader::TextLoader,
+    model::{EncodeOptions, TextModel},
+    sampling::Sampling,
+    score::Score,
+};
+#[cfg(all(feature = "text", feature = "cli"))]
+pub(crate) use self::{json::without_non_finite, model::check_no_nul};

@@ -1,21 +1,51 @@
 //! A language model with its tokenizer.
 
-use std::{fmt, io, path::Path, slice, sync::Arc};
+use std::{fmt, path::Path, slice, sync::Arc};
 
-use tokenizers::Tokenizer;
-
-use crate::{
-    Batch, Engine, Error, LanguageModel, Output, Result, State,
-    error::in_file,
-    files::{model_files, open},
-    limits,
+use super::{
+    TextLoader,
+    tokenizer::{Settings, Tokenizer},
+    tokens::TextTokens,
 };
+use crate::{Batch, Engine, Error, LanguageModel, Output, Result, State, limits};
 
 /// Some tokenizers add a space at the start of a text, and remove it again. This goes before a text
 /// that continues another, so that they leave it alone.
 const ANCHOR: &str = "\n";
 
-/// A [`LanguageModel`] and a `tokenizer.json`. It is cheap to clone.
+/// How [`TextModel::encode_with`] treats a text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct EncodeOptions {
+    start: bool,
+    special: bool,
+}
+
+impl Default for EncodeOptions {
+    fn default() -> Self {
+        Self { start: true, special: false }
+    }
+}
+
+impl EncodeOptions {
+    /// As for a document: the start token comes first, and all that follows is text.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the model's start token, if it has one, comes first.
+    pub fn with_start(self, start: bool) -> Self {
+        Self { start, ..self }
+    }
+
+    /// Whether the spelling of a special token, such as `<|im_end|>`, is that token. Leave it off for
+    /// text that others wrote.
+    pub fn with_special(self, special: bool) -> Self {
+        Self { special, ..self }
+    }
+}
+
+/// A [`LanguageModel`] and its tokenizer. It is cheap to clone.
 ///
 /// ```no_run
 /// use linattn::{Engine, text::{Sampling, TextModel}};
@@ -32,36 +62,25 @@ const ANCHOR: &str = "\n";
 #[derive(Clone)]
 pub struct TextModel {
     model: LanguageModel,
-    tokenizer: Arc<Tokenizer>,
-}
-
-fn tokenizer_error(error: tokenizers::Error) -> Error {
-    Error::invalid(format!("the tokenizer failed: {error}"))
+    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(crate) tokens: Arc<TextTokens>,
 }
 
 impl TextModel {
     /// Pairs a model with the contents of a `tokenizer.json`, whose padding and truncation are ignored.
     pub fn new(model: LanguageModel, tokenizer_json: &str) -> Result<Self> {
-        let mut tokenizer: Tokenizer = (tokenizer_json.trim_start_matches('\u{feff}').parse())
-            .map_err(|error| Error::format(format!("not a valid tokenizer: {error}")))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(tokenizer_error)?;
-        // A document that spells "</s>" has not ended.
-        tokenizer.set_encode_special_tokens(true);
-        Ok(Self { model, tokenizer: tokenizer.into() })
+        Self::from_parts(model, &Settings::default(), Tokenizer::from_json(tokenizer_json)?)
     }
 
-    /// [`LanguageModel::load`], and the `tokenizer.json` beside the weights.
+    /// [`LanguageModel::load`], and the tokenizer in the GGUF file or beside the weights. [`TextLoader`] has
+    /// more options.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::with_tokenizer_at(LanguageModel::load(&path)?, path.as_ref())
+        TextLoader::new().load(path)
     }
 
-    pub(crate) fn with_tokenizer_at(model: LanguageModel, model_path: &Path) -> Result<Self> {
-        let path = model_files(model_path)?[1].with_file_name("tokenizer.json");
-        in_file(&path, || {
-            let (file, len) = open(&path)?;
-            limits::at_most("the tokenizer's size in bytes", len, limits::MAX_HEADER_BYTES)?;
-            Self::new(model, &io::read_to_string(file)?)
-        })
+    pub(super) fn from_parts(model: LanguageModel, generation_config: &Settings, tokenizer: Tokenizer) -> Result<Self> {
+        let tokens = TextTokens::choose(&model, generation_config, &tokenizer)?.into();
+        Ok(Self { model, tokenizer: tokenizer.into(), tokens })
     }
 
     /// The model, which also makes, saves and loads states.
@@ -69,47 +88,113 @@ impl TextModel {
         &self.model
     }
 
-    /// The ids of a document, after the model's [start token](LanguageModel::bos_token_id) if it has one.
+    /// What goes before every document and new stream: as a rule one token, or none. The tokenizer's files
+    /// decide, so it need not be the [config's](LanguageModel::bos_token_id).
+    pub fn start_token_ids(&self) -> &[u32] {
+        &self.tokens.start.ids
+    }
+
+    /// The tokens at which a generation stops.
+    pub fn end_token_ids(&self) -> &[u32] {
+        &self.tokens.end.ids
+    }
+
+    /// The Jinja source of the template that lays out a conversation for this model.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.tokenizer.chat_template.as_deref()
+    }
+
+    /// The ids of a document, after the [start token](Self::start_token_ids) if there is one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.model.bos_token_id().into_iter().chain(self.tokenize(&[text])?).collect())
+        self.encode_with(text, EncodeOptions::new())
+    }
+
+    /// The ids of a text that may be less than a document, or may have markers in it.
+    pub fn encode_with(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        check_size(text)?;
+        let start = if options.start { self.start_token_ids() } else { &[] };
+        self.tokenize(start.into(), text, options.special)
     }
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, true).map_err(tokenizer_error)
+        self.tokenizer.decode(ids)
     }
 
     /// Continues a stream with `text`. One that has not begun gets the start token first.
     ///
     /// Each text is tokenised by itself, so cut a long one before a space or after a line.
     pub fn read(&self, engine: &Engine, text: &str, state: &mut State) -> Result<()> {
-        let mut ids = match self.anchor(state) {
-            anchor if anchor.is_empty() => self.tokenize(&[text])?,
-            anchor => match self.tokenize(&[ANCHOR, text])?.strip_prefix(&anchor[..]) {
-                Some(ids) => ids.to_vec(),
-                None => self.tokenize(&[text])?,
-            },
+        self.read_prompt(engine, text, state).map(drop)
+    }
+
+    /// [`read`](Self::read), which gives the ids of `text`.
+    pub(crate) fn read_prompt(&self, engine: &Engine, text: &str, state: &mut State) -> Result<Vec<u32>> {
+        check_text(text)?;
+        let start = if state.tokens() == 0 { self.start_token_ids() } else { &[] };
+        let mut ids = match self.has_text(state.tokens()) {
+            true => self.tokenize_continuation(text)?,
+            false => self.tokenize(start.into(), text, false)?,
         };
-        ids.splice(..0, self.model.bos_token_id().filter(|_| state.tokens() == 0));
-        if !ids.is_empty() {
-            self.model.advance(engine, Batch::new(&ids, 1, ids.len()), Output::LastLogits, slice::from_mut(state))?;
+        self.read_ids(engine, &ids, state)?;
+        ids.drain(..start.len());
+        Ok(ids)
+    }
+
+    /// Even without ids, it checks that the state is this model's.
+    pub(super) fn read_ids(&self, engine: &Engine, ids: &[u32], state: &mut State) -> Result<()> {
+        let least = if ids.is_empty() { Output::Hidden } else { Output::LastLogits };
+        self.model.advance(engine, Batch::new(ids, 1, ids.len()), least, slice::from_mut(state)).map(drop)
+    }
+
+    /// Whether a stream of this many tokens has had more than its start.
+    pub(super) fn has_text(&self, tokens: u64) -> bool {
+        tokens > self.start_token_ids().len() as u64
+    }
+
+    /// The token as the vocabulary writes it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn spelling(&self, id: u32) -> Option<String> {
+        self.tokenizer.spelling(id)
+    }
+
+    fn tokenize_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        // A tokenizer that cannot spell the anchor, or that joins it to the text, does without.
+        let anchor = self.tokenize(Vec::new(), ANCHOR, false).unwrap_or_default();
+        if !anchor.is_empty() {
+            let mut ids = self.tokenize(Vec::new(), &[ANCHOR, text].concat(), false)?;
+            if ids.starts_with(&anchor) {
+                ids.drain(..anchor.len());
+                return Ok(ids);
+            }
         }
-        Ok(())
+        self.tokenize(Vec::new(), text, false)
     }
 
-    /// The ids of [`ANCHOR`], or none if the stream has had no text.
-    pub(super) fn anchor(&self, state: &State) -> Vec<u32> {
-        let has_text = state.tokens() > u64::from(self.model.bos_token_id().is_some());
-        // A tokenizer that cannot spell the anchor does without.
-        if has_text { self.tokenize(&[ANCHOR]).unwrap_or_default() } else { Vec::new() }
+    /// Adds to `ids`.
+    fn tokenize(&self, mut ids: Vec<u32>, text: &str, special: bool) -> Result<Vec<u32>> {
+        self.tokenizer.encode_in_parts(text, special, |part| {
+            ids.extend(part);
+            Ok(())
+        })?;
+        Ok(ids)
     }
+}
 
-    /// The last of `parts` is the user's.
-    fn tokenize(&self, parts: &[&str]) -> Result<Vec<u32>> {
-        let bytes = parts.last().map_or(0, |text| text.len() as u64);
-        limits::at_most("the text's size in bytes", bytes, limits::MAX_TEXT_BYTES)?;
-        Ok(self.tokenizer.encode_fast(parts.concat(), false).map_err(tokenizer_error)?.get_ids().to_vec())
-    }
+fn check_size(text: &str) -> Result<()> {
+    limits::at_most("the text's size in bytes", text.len() as u64, limits::MAX_TEXT_BYTES)
+}
+
+/// Checks a document or a prompt.
+pub(super) fn check_text(text: &str) -> Result<()> {
+    check_size(text)?;
+    check_no_nul(text)
+}
+
+/// UTF-16 and UTF-32 without a byte-order mark can pass for UTF-8, with a NUL beside each letter.
+pub(crate) fn check_no_nul(text: &str) -> Result<()> {
+    let Some(at) = text.find('\0') else { return Ok(()) };
+    Err(Error::invalid(format!("the text has a NUL at byte {at}, so it is probably UTF-16 or binary data, not UTF-8")))
 }
 
 impl fmt::Debug for TextModel {

@@ -1,12 +1,16 @@
 //! Log-likelihoods of documents.
 
-use std::{f64::consts::LN_2, iter::Sum};
+use std::{f64::consts::LN_2, iter::Sum, slice};
 
-use super::TextModel;
-use crate::{Batch, Engine, Output, Result, error::check_finite};
+use super::{TextModel, model::check_text};
+use crate::{Batch, Engine, Error, Output, Result, error::check_finite, limits};
 
 /// Documents are packed until they have this many tokens, which bounds the memory for their ids.
 const BATCH_TOKENS: usize = 1 << 20;
+/// A longer document is scored as a stream, and its ids are never all in memory.
+const LONG_DOCUMENT_BYTES: usize = 1 << 18;
+/// The tokens of such a stream that are read at a time: whole blocks, as a single pass would take.
+const PIECE_TOKENS: usize = limits::MAX_BLOCK_SIZE;
 
 /// How well a model predicts a document. The sum of several is the score of them all.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,6 +21,18 @@ pub struct Score {
 }
 
 impl Score {
+    fn of(document: &str) -> Self {
+        Self { bytes: document.len() as u64, ..Self::default() }
+    }
+
+    fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
+        let (done, new) = (self.tokens as usize, log_likelihoods.len());
+        check_finite("the model overflowed: a document's log-likelihoods", log_likelihoods, done, &[done + new])?;
+        self.log_likelihood = log_likelihoods.iter().fold(self.log_likelihood, |sum, &nats| sum + f64::from(nats));
+        self.tokens += new as u64;
+        Ok(())
+    }
+
     /// The natural log of the probability of the scored tokens. The end token is not among them.
     pub fn log_likelihood(&self) -> f64 {
         self.log_likelihood
@@ -56,26 +72,56 @@ impl Sum for Score {
 impl TextModel {
     /// Scores each document from its start. They are packed into batches, which changes no result.
     pub fn score(&self, engine: &Engine, documents: &[impl AsRef<str>]) -> Result<Vec<Score>> {
+        for (index, document) in documents.iter().enumerate() {
+            check_text(document.as_ref()).map_err(|error| match error {
+                Error::Invalid { reason } => Error::invalid(format!("document {index}: {reason}")),
+                other => other,
+            })?;
+        }
         let mut scores = Vec::with_capacity(documents.len());
-        while scores.len() < documents.len() {
-            let (rest, mut ids, mut offsets) = (&documents[scores.len()..], Vec::new(), vec![0]);
-            while let Some(document) =
-                rest.get(offsets.len() - 1).filter(|_| ids.len().max(offsets.len()) < BATCH_TOKENS)
-            {
-                ids.extend(self.encode(document.as_ref())?);
+        while let rest @ [first, ..] = &documents[scores.len()..] {
+            if first.as_ref().len() > LONG_DOCUMENT_BYTES {
+                scores.push(self.score_long(engine, first.as_ref())?);
+                continue;
+            }
+            let (mut ids, mut offsets) = (Vec::new(), vec![0]);
+            for document in rest.iter().map(AsRef::as_ref) {
+                if document.len() > LONG_DOCUMENT_BYTES || ids.len().max(offsets.len()) >= BATCH_TOKENS {
+                    break;
+                }
+                ids.extend(self.encode(document)?);
                 offsets.push(ids.len());
             }
             let each = self.model().forward(engine, Batch::packed(&ids, &offsets), Output::LogLikelihoods)?;
             for (document, bounds) in rest.iter().zip(offsets.windows(2)) {
-                let scored = each[bounds[0]..bounds[1]].get(1..).unwrap_or_default();
-                check_finite("the model overflowed: a document's log-likelihoods", scored, 0, &[scored.len()])?;
-                scores.push(Score {
-                    log_likelihood: scored.iter().fold(0.0, |sum, &nats| sum + f64::from(nats)),
-                    tokens: scored.len() as u64,
-                    bytes: document.as_ref().len() as u64,
-                });
+                let mut score = Score::of(document.as_ref());
+                score.add(each[bounds[0]..bounds[1]].get(self.unscored()..).unwrap_or_default())?;
+                scores.push(score);
             }
         }
         Ok(scores)
+    }
+
+    fn score_long(&self, engine: &Engine, document: &str) -> Result<Score> {
+        let (mut score, mut state) = (Score::of(document), self.model().new_state()?);
+        let mut read = |ids: &[u32]| {
+            let unscored = if state.tokens() == 0 { self.unscored() } else { 0 };
+            let (batch, states) = (Batch::new(ids, 1, ids.len()), slice::from_mut(&mut state));
+            let each = self.model().advance(engine, batch, Output::LogLikelihoods, states)?;
+            score.add(each.get(unscored..).unwrap_or_default())
+        };
+        let mut waiting = self.start_token_ids().to_vec();
+        self.tokenizer.encode_in_parts(document, false, |ids| {
+            waiting.extend(ids);
+            let whole = waiting.len() - waiting.len() % PIECE_TOKENS;
+            read(waiting.drain(..whole).as_slice())
+        })?;
+        read(&waiting)?;
+        Ok(score)
+    }
+
+    /// The start tokens are given, and nothing predicts a stream's first.
+    fn unscored(&self) -> usize {
+        self.start_token_ids().len().max(1)
     }
 }

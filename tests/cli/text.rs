@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use linattn::text::{Sampling, TextModel};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{BUILT_IN, Folder, common::engine};
 
@@ -43,10 +43,13 @@ fn files_as_people_save_them_score_alike() {
         ("a", "\nOne.\rTwo é.\r", ""),
         ("a.JSONL", "\u{feff}{\"id\": 1, \"text\": \"One.\"}\r\n\r\n\"Two \\u00e9.\"\r\n", ""),
         ("a.txt", "{\"body\": \"One.\"}\n{\"body\": \"Two é.\"}", "--format jsonl --field body"),
+        ("a.jsonl", "{\"a\": [NaN, -Infinity, 1e999], \"b\": \"\\ud83d\", \"text\": \"One.\"}\n\"Two é.\"", ""),
     ] {
         assert_eq!(score(&folder, name, contents, flags), clean, "{contents:?}");
     }
     assert_eq!(score(&folder, "a.txt", "\n", ""), "");
+    let in_a_string = score(&folder, "a.jsonl", r#"{"a\\": NaN, "text": "[1] \" NaN"}"#, "");
+    assert_eq!(in_a_string, score(&folder, "a.txt", "[1] \" NaN", ""));
 }
 
 #[test]
@@ -56,6 +59,12 @@ fn a_bad_line_is_named_before_any_score() {
         ("a.txt", &b"a\r\n\r\nn\xe9\n"[..], ["line 3", "UTF-8"]),
         ("a.txt", b"\xff\xfea\0", ["line 1", "UTF-8"]),
         ("a.txt", b"\n{\"text\": \"a\"}\n", ["line 2", "--format"]),
+        ("a.txt", b"a\0b\0\n\0", ["line 1", "UTF-16"]),
+        ("a.jsonl", b"\"a\"\n\"a\\u0000\"", ["line 2", "NUL"]),
+        ("a.json", b"[\n  \"a\"\n]", ["JSON array", "jq"]),
+        ("a.txt", b"[{\"text\": \"a\"}]", ["JSON array", "--format text"]),
+        ("a.json", b"{\n  \"text\": \"a\"\n}", ["line 1", "must end on the line"]),
+        ("a.jsonl", b"{\"text\": NaN}", ["line 1", "expected a string"]),
         ("a.txt", &long, ["line 2", "limit"]),
         ("a.jsonl", b"\"a\"\n{\"text\": }\n", ["line 2", "JSON"]),
         ("a.jsonl", b"\"a\"\n\n{\"text\": 3}\n", ["line 3", "\"text\""]),
@@ -89,5 +98,38 @@ fn a_saved_prompt_gives_the_same_text_as_one_that_is_read_again() {
 
     folder.fails("generate --top-p 2", 2, &["top-p"]);
     folder.fails("generate --prompt-file prompt --state-out prompt", 1, &["would replace an input"]);
+    fs::write(folder.path("prompt"), "a\0b\0").unwrap();
+    folder.fails("generate --prompt-file prompt", 1, &["prompt", "UTF-16"]);
     folder.fails("generate --state-in model.safetensors", 1, &["model.safetensors"]);
+}
+
+#[test]
+fn a_model_without_documents_is_told_what_is_missing() {
+    for model in [".", "config.json", "model.safetensors", "model.gguf", "owner/name"] {
+        Folder::new().fails(&format!("score {model}"), 1, &[model, "score MODEL FILE"]);
+    }
+}
+
+#[test]
+fn a_tokenizer_may_lie_elsewhere_and_info_says_where_the_tokens_come_from() {
+    let folder = Folder::new();
+    fs::create_dir(folder.path("t")).unwrap();
+    for (name, to) in [("config.json", "."), ("model.safetensors", "."), ("tokenizer.json", "t")] {
+        fs::copy(format!("{BUILT_IN}/{name}"), folder.path(to).join(name)).unwrap();
+    }
+    let expected = score(&folder, "a.txt", "Amen.", "");
+    folder.fails("score . a.txt", 1, &["tokenizer.json", "--tokenizer"]);
+    assert!(folder.succeeds("info .").contains("--tokenizer"));
+    assert_eq!(folder.succeeds("score . a.txt --tokenizer t"), expected);
+    folder.fails("info . --tokenizer absent", 1, &["absent"]);
+    folder.fails("generate . --tokenizer t --state-out t/tokenizer.json", 1, &["would replace an input"]);
+
+    fs::write(folder.path("generation_config.json"), r#"{"eos_token_id": [44, 46]}"#).unwrap();
+    fs::write(folder.path("t/tokenizer_config.json"), "{}").unwrap();
+    let info = folder.succeeds("info . --tokenizer t");
+    assert!(info.contains("no token, from tokenizer_config.json"), "{info}");
+    assert!(info.contains(r#"44 ",", 46 ".", from generation_config.json"#), "{info}");
+    let info: Value = serde_json::from_str(&folder.succeeds("info . --tokenizer t --json")).unwrap();
+    let end = json!({"ids": [44, 46], "tokens": [",", "."], "source": "generation_config.json"});
+    assert_eq!(info["model"]["end_tokens"], end);
 }

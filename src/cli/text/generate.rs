@@ -8,18 +8,21 @@ use std::{
 
 use clap::Args;
 
+use super::TokenizerArgs;
 use crate::{
     Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs, outputs},
     error::in_file,
     limits,
-    text::Sampling,
+    text::{Sampling, check_no_nul},
 };
 
 #[derive(Args)]
 pub(in crate::cli) struct GenerateArgs {
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
     /// The text to continue
     #[arg(long, value_name = "TEXT", default_value = "", allow_hyphen_values = true)]
     prompt: String,
@@ -70,7 +73,9 @@ fn read_prompt(path: &Path) -> Result<String> {
         let mut bytes = Vec::new();
         File::open(path)?.take(limits::MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
         limits::at_most("the prompt's size in bytes, so far,", bytes.len() as u64, limits::MAX_TEXT_BYTES)?;
-        Ok(io::read_to_string(&bytes[..])?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+        let text = io::read_to_string(&bytes[..])?;
+        check_no_nul(&text)?;
+        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
     })
 }
 
@@ -78,15 +83,16 @@ fn read_prompt(path: &Path) -> Result<String> {
 pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result<String> {
     let engine = args.engine.build()?;
     let prompt = args.prompt_file.as_deref().map_or_else(|| Ok(args.prompt.clone()), read_prompt)?;
-    let text = super::load(&args.model, built_in)?;
+    let text = args.tokenizer.load(&args.model, built_in)?;
     let model = text.model();
     let mut state = args.state_in.as_ref().map_or_else(|| model.new_state(), |path| model.load_state(path))?;
 
     outputs::clean_up_on_interrupt();
     let mut read_only = args.model.files()?;
+    read_only.extend(args.tokenizer.files(&args.model)?);
     read_only.extend(args.prompt_file.clone().into_iter().chain(args.engine.tuning.clone()));
     let file = args.state_out.as_ref().map(|path| outputs::create(path, &read_only)).transpose()?;
-    text.read(&engine, &prompt, &mut state)?;
+    let prompt = text.read_prompt(&engine, &prompt, &mut state)?;
     if let Some(mut file) = file {
         let bytes = model.states_to_bytes(&[&state])?;
         file.write(|writer| Ok(writer.write_all(&bytes)?))?;
@@ -101,7 +107,7 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
     // A terminal would obey control characters.
     let is_terminal = stdout.is_terminal();
     let is_command = |c: char| is_terminal && c.is_control() && !"\n\t".contains(c);
-    for piece in text.generate_from(&engine, state, &sampling)? {
+    for piece in text.generation(&engine, state, &prompt, &sampling)? {
         stdout.write_all(piece?.replace(is_command, "\u{fffd}").as_bytes())?;
         stdout.flush()?;
     }

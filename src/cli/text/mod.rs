@@ -2,17 +2,10 @@
 
 mod documents;
 mod generate;
+mod json_lines;
 mod score;
+mod tokenizer;
 
 pub(super) use generate::{GenerateArgs, generate};
 pub(super) use score::{ScoreArgs, score};
-
-use super::{BuiltIn, model_args::ModelArgs};
-use crate::{LanguageModel, Result, text::TextModel};
-
-fn load(args: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {
-    match args.path_with_tokenizer(true)? {
-        Some(path) => TextModel::with_tokenizer_at(args.loader().load_language_model(&path)?, &path),
-        None => TextModel::new(LanguageModel::from_bytes(config, weights)?, tokenizer),
-    }
-}
+pub(super) use tokenizer::{TokenFacts, TokenizerArgs};

@@ -10,11 +10,15 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
-use super::documents::{self, Format};
+use super::{
+    TokenizerArgs,
+    documents::{self, Format},
+};
 use crate::{
-    Engine, Result,
+    Engine, Error, Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
     error::in_file,
+    gguf::is_gguf,
     text::{Score, TextModel},
 };
 
@@ -26,6 +30,8 @@ const BATCH_FLOPS: usize = 100_000_000_000;
 pub(in crate::cli) struct ScoreArgs {
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
     /// UTF-8 text or JSON Lines, with one document a line; - is standard input
     file: PathBuf,
     /// [default: jsonl for a name that ends in .jsonl, .ndjson or .json, and otherwise text]
@@ -44,6 +50,26 @@ pub(in crate::cli) struct ScoreArgs {
 impl ScoreArgs {
     fn is_stdin(&self) -> bool {
         self.file == Path::new("-")
+    }
+
+    /// The model is optional, so a lone argument is taken for the file even if it was meant as the model.
+    fn check_file_is_no_model(&self) -> Result<()> {
+        let (file, name) = (&self.file, self.file.to_string_lossy());
+        let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+        let is_model = file.is_dir() || is_weights || is_gguf(file) || file.ends_with("config.json");
+        // Like `owner/name`, with no such folder here.
+        let is_hub_name = file.is_relative() && file.iter().count() == 2 && !file.with_file_name("").exists();
+        let what = match () {
+            _ if self.format.is_some() && file.is_file() => return Ok(()),
+            _ if is_model => "this looks like a model, not a file of documents",
+            _ if is_hub_name && !self.model.is_given() => {
+                "there is no such file; if it names a model, the documents are missing"
+            }
+            _ => return Ok(()),
+        };
+        in_file(file, || {
+            Err(Error::invalid(format!("{what}: write `linattn score MODEL FILE`, with - for standard input")))
+        })
     }
 
     /// Errors of `visit` are not the file's, so they do not get its name.
@@ -104,6 +130,7 @@ impl Printer<'_> {
 /// Prints the scores as they come, and returns their summary.
 pub(in crate::cli) fn score(args: &ScoreArgs, built_in: BuiltIn) -> Result<String> {
     let engine = args.engine.build()?;
+    args.check_file_is_no_model()?;
     // A bad line is better found before hours of work, but a pipe can be read only once.
     let is_pipe = args.is_stdin() || in_file(&args.file, || Ok(!args.file.metadata()?.is_file()))?;
     let mut progress = ProgressBar::no_length();
@@ -117,7 +144,7 @@ pub(in crate::cli) fn score(args: &ScoreArgs, built_in: BuiltIn) -> Result<Strin
     progress.set_style(ProgressStyle::with_template(template).expect("a valid template"));
     progress = progress.with_finish(ProgressFinish::AndClear);
 
-    let model = super::load(&args.model, built_in)?;
+    let model = args.tokenizer.load(&args.model, built_in)?;
     let batch_bytes = (BATCH_FLOPS / model.model().flops_per_token()).clamp(2048 * engine.threads(), 1 << 22) as u64;
     let mut printer =
         Printer { model: &model, engine: &engine, json: args.json, progress, documents: 0, total: Score::default() };

@@ -1,9 +1,13 @@
 //! Scoring and generating text, with the built-in model's files and with a tokenizer of words.
 
-#[path = "language/checkpoint.rs"]
+#[path = "../language/checkpoint.rs"]
 #[allow(dead_code, reason = "the tests of language models use the rest")]
 mod checkpoint;
+#[path = "../common/mod.rs"]
 mod common;
+mod gguf;
+mod long;
+mod tokens;
 
 use std::fs;
 
@@ -11,7 +15,7 @@ use checkpoint::Checkpoint;
 use common::{assert_fails, engine};
 use linattn::{
     Batch, LanguageModel, Output, limits,
-    text::{Sampling, Score, TextModel},
+    text::{EncodeOptions, Sampling, Score, TextModel},
 };
 use serde_json::{Map, Value, json};
 
@@ -21,14 +25,19 @@ fn generate(model: &TextModel, prompt: &str, sampling: &Sampling) -> Vec<String>
     model.generate(&engine(), prompt, sampling).unwrap().map(Result::unwrap).collect()
 }
 
-/// A random model whose tokenizer, like Llama's, marks the start of each word and falls back on bytes.
+/// A random model with [`words_tokenizer`].
 fn words(fields: Value) -> TextModel {
+    TextModel::new(Checkpoint::new("gla", fields).load().unwrap(), &words_tokenizer().to_string()).unwrap()
+}
+
+/// Like Llama's, it marks the start of each word and falls back on bytes.
+fn words_tokenizer() -> Value {
     let marked = ('a'..='m').flat_map(|letter| [letter.to_string(), format!("▁{letter}")]);
     let others = ["<unk>", "<s>", "</s>", "▁", "<0x0A>", "<0xC3>", "<0xA9>", "<", "/", "s", ">"].map(String::from);
     let vocab: Map<_, _> = others.into_iter().chain(marked).zip(0..).map(|(token, id)| (token, json!(id))).collect();
     let end = json!({"id": 2, "content": "</s>", "special": true, "single_word": false, "lstrip": false,
         "rstrip": false, "normalized": false});
-    let tokenizer = json!({
+    json!({
         "added_tokens": [end],
         "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
         "normalizer": {"type": "Sequence", "normalizers": [
@@ -38,8 +47,7 @@ fn words(fields: Value) -> TextModel {
             {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
         "model": {"type": "BPE", "byte_fallback": true, "vocab": vocab,
             "merges": ('a'..='m').map(|letter| format!("▁ {letter}")).collect::<Vec<_>>()},
-    });
-    TextModel::new(Checkpoint::new("gla", fields).load().unwrap(), &tokenizer.to_string()).unwrap()
+    })
 }
 
 /// The ids of `prompt`, and the likeliest after them, by whole forward passes.
@@ -85,6 +93,7 @@ fn packing_changes_no_score_and_a_first_token_is_not_scored() {
 fn a_special_token_in_a_text_is_only_text() {
     let model = words(json!({}));
     assert_eq!(model.decode(&model.encode("a</s>").unwrap()[1..]).unwrap(), "a</s>");
+    assert_eq!(model.encode_with("a</s>", EncodeOptions::new().with_special(true)).unwrap(), [1, 12, 2]);
 }
 
 #[test]
@@ -104,6 +113,35 @@ fn greedy_text_keeps_its_spaces_and_stops_at_the_end_token() {
 
     let first = likeliest(&endless, "a", 1)[2];
     assert!(generate(&words(json!({"eos_token_id": first})), "a", &greedy).is_empty());
+}
+
+#[test]
+fn a_continuation_keeps_its_first_space_with_a_tokenizer_like_t5_s() {
+    let vocab: Map<_, _> = (0..checkpoint::VOCAB).map(|id| (format!("▁w{id}"), json!(id))).collect();
+    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
+    let tokenizer = json!({
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+        "decoder": metaspace, "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "▁w0"},
+    });
+    let model = Checkpoint::new("gla", json!({"eos_token_id": null})).load().unwrap();
+    let model = TextModel::new(model, &tokenizer.to_string()).unwrap();
+    let greedy = Sampling::new().with_temperature(0.0).with_max_tokens(3);
+    let expected: Vec<_> = likeliest(&model, "w5 w6", 3)[3..].iter().map(|id| format!(" w{id}")).collect();
+    assert_eq!(generate(&model, "w5 w6", &greedy), expected);
+
+    let mut state = model.model().new_state().unwrap();
+    model.read(&engine(), "w5 w6", &mut state).unwrap();
+    assert!(model.generate_from(&engine(), state, &greedy).unwrap().map(Result::unwrap).eq(expected));
+    assert!(generate(&model, "", &greedy)[0].starts_with('w'));
+}
+
+#[test]
+fn no_part_of_a_prompt_is_repeated() {
+    let (model, greedy) = (TextModel::load(FOLDER).unwrap(), Sampling::new().with_temperature(0.0).with_max_tokens(5));
+    for prompt in ["And é", "And \u{fffd}", "And 線"] {
+        let ids = likeliest(&model, prompt, 5);
+        assert_eq!(generate(&model, prompt, &greedy).concat(), model.decode(&ids[ids.len() - 5..]).unwrap());
+    }
 }
 
 #[test]
@@ -138,6 +176,8 @@ fn bad_input_is_named() {
     assert_fails(model.generate(&engine, "a", &new().with_top_p(0.0)), &["top-p"]);
     assert_fails(model.generate(&engine, "", &new()), &["nothing to continue"]);
     assert_fails(model.encode(&"a".repeat(limits::MAX_TEXT_BYTES as usize + 1)), &["above the limit"]);
+    assert_fails(model.score(&engine, &["a", "a\0b\0"]), &["document 1", "NUL at byte 1", "UTF-16"]);
+    assert_fails(model.generate(&engine, "a\0", &new()), &["NUL", "UTF-16"]);
     let other = LanguageModel::load(FOLDER).unwrap();
     assert_fails(model.generate_from(&engine, other.new_state().unwrap(), &new()), &["different model"]);
     assert_fails(TextModel::new(other, "{}"), &["not a valid tokenizer"]);

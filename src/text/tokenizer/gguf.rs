@@ -1,0 +1,206 @@
+//! The tokenizer in a GGUF file's metadata. Where a key is absent, the default is llama.cpp's.
+
+use std::path::Path;
+
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
+    decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip},
+    normalizers::{self, NFC, Prepend, Replace},
+    pre_tokenizers::{
+        byte_level::ByteLevel,
+        sequence::Sequence,
+        split::{Split, SplitPattern},
+    },
+};
+
+use super::{
+    Pipeline, Tokenizer, Vocabulary,
+    bpe::{Bpe, Kind, Tokens},
+    failed,
+};
+use crate::{
+    Error, Result,
+    error::in_file,
+    gguf::{Gguf, Metadata, Strings},
+    text::tokens::{Choice, Declared},
+};
+
+const SOURCE: &str = "the GGUF file";
+
+/// How a family of byte-level tokenizers divides a text into words.
+struct Family {
+    /// The values of `tokenizer.ggml.pre`.
+    names: &'static [&'static str],
+    /// Each divides further what those before it have left.
+    patterns: &'static [&'static str],
+    /// Llama 3 and Tekken take a word that is a token as it is, and by default add a start token.
+    whole_words_and_start: bool,
+}
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const GPT4: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN2: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+const FAMILIES: [Family; 7] = [
+    Family { names: &["qwen35"], patterns: &[QWEN35], whole_words_and_start: false },
+    Family { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], whole_words_and_start: false },
+    Family {
+        names: &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"],
+        patterns: &[GPT4],
+        whole_words_and_start: true,
+    },
+    Family { names: &["dbrx", "smaug-bpe"], patterns: &[GPT4], whole_words_and_start: false },
+    Family { names: &["smollm", "refact", "starcoder"], patterns: &[r"\p{N}", GPT2], whole_words_and_start: false },
+    Family { names: &["gpt-2", "granite-docling"], patterns: &[GPT2], whole_words_and_start: false },
+    Family { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words_and_start: true },
+];
+
+/// A file has room for few end tokens, so these count as such wherever a vocabulary has them.
+const END_MARKERS: [&str; 8] = [
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
+];
+
+pub(super) fn load(path: &Path) -> Result<Tokenizer> {
+    in_file(path, || {
+        let metadata = Gguf::open(path)?.metadata;
+        match metadata.get::<String>("tokenizer.ggml.model")?.as_deref() {
+            Some("gpt2") => byte_level(&metadata),
+            Some("llama") => sentence_piece(&metadata),
+            None | Some("none" | "no_vocab") => {
+                Err(Error::format("the file has no tokenizer, so it takes only token ids unless you name one"))
+            }
+            Some(other) => Err(unsupported("tokenizer", other, &["gpt2", "llama"])),
+        }
+    })
+}
+
+fn unsupported(what: &str, name: &str, supported: &[&str]) -> Error {
+    let supported = supported.join(", ");
+    Error::format(format!("the {what} {name:?} is not supported; name a tokenizer.json, or use one of: {supported}"))
+}
+
+fn byte_level(metadata: &Metadata) -> Result<Tokenizer> {
+    let name = metadata.get::<String>("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".into());
+    let Some(family) = FAMILIES.iter().find(|family| family.names.contains(&name.as_str())) else {
+        return Err(unsupported("pre-tokenizer", &name, &FAMILIES.map(|family| family.names).concat()));
+    };
+    let mut tokens = read_tokens(metadata)?;
+    let declared =
+        declare(metadata, &mut tokens, Defaults { adds_start: family.whole_words_and_start, bos: None, eos: None })?;
+    let merges = metadata.require::<&Strings>("tokenizer.ggml.merges")?;
+    let mut pipeline = pipeline(Bpe::listed(tokens, merges.iter(), family.whole_words_and_start)?)?;
+
+    let (mut steps, bytes) = (Vec::<PreTokenizerWrapper>::new(), ByteLevel::new(false, false, false));
+    for &pattern in family.patterns {
+        let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
+        steps.push(split.map_err(failed)?.into());
+    }
+    steps.push(bytes.into());
+    pipeline.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(bytes));
+    let nfc = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false);
+    pipeline.with_normalizer(nfc.then_some(NFC)).map_err(failed)?;
+    Ok(Tokenizer::new(pipeline, declared, metadata.get("tokenizer.chat_template")?))
+}
+
+fn sentence_piece(metadata: &Metadata) -> Result<Tokenizer> {
+    const SPACE: &str = "▁";
+    let mut tokens = read_tokens(metadata)?;
+    let declared = declare(metadata, &mut tokens, Defaults { adds_start: true, bos: Some(1), eos: Some(2) })?;
+    let scores =
+        for_each_token("tokenizer.ggml.scores", metadata.get("tokenizer.ggml.scores")?, 0.0, tokens.kinds.len())?;
+    let unknown = token_id(metadata, "unknown", &tokens)?.unwrap_or(0);
+    let mut pipeline = pipeline(Bpe::scored(tokens, &scores, unknown))?;
+
+    let mut encoding: Vec<NormalizerWrapper> = vec![Replace::new(" ", SPACE).map_err(failed)?.into()];
+    let mut decoding: Vec<DecoderWrapper> =
+        vec![Replace::new(SPACE, " ").map_err(failed)?.into(), ByteFallback::new().into(), Fuse::new().into()];
+    if metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+        encoding.insert(0, Prepend::new(SPACE.into()).into());
+        decoding.push(Strip::new(' ', 1, 0).into());
+    }
+    pipeline.with_normalizer(Some(normalizers::Sequence::new(encoding))).map_err(failed)?;
+    pipeline.with_decoder(Some(decoders::sequence::Sequence::new(decoding)));
+    Ok(Tokenizer::new(pipeline, declared, metadata.get("tokenizer.chat_template")?))
+}
+
+fn read_tokens(metadata: &Metadata) -> Result<Tokens> {
+    const TYPES: &str = "tokenizer.ggml.token_type";
+    let spellings = metadata.require::<&Strings>("tokenizer.ggml.tokens")?;
+    let kind = |number: usize| match number {
+        1 => Kind::Normal,
+        // 2 is the unknown token.
+        2 | 3 => Kind::Control,
+        4 => Kind::UserDefined,
+        6 => Kind::Byte,
+        _ => Kind::Unused,
+    };
+    let kinds = for_each_token(TYPES, metadata.get(TYPES)?, 1, spellings.len())?.into_iter().map(kind).collect();
+    Ok(Tokens::new(spellings.iter(), kinds))
+}
+
+fn for_each_token<T: Clone>(key: &str, values: Option<Vec<T>>, default: T, tokens: usize) -> Result<Vec<T>> {
+    let mut values = values.unwrap_or_else(|| vec![default; tokens]);
+    if values.len() < tokens {
+        return Err(Error::format(format!("the key {key:?} has {} values for {tokens} tokens", values.len())));
+    }
+    values.truncate(tokens);
+    Ok(values)
+}
+
+/// Converters write an id past the vocabulary, such as `u32::MAX`, for a token that the model lacks.
+fn token_id(metadata: &Metadata, role: &str, tokens: &Tokens) -> Result<Option<u32>> {
+    Ok(metadata.get(&format!("tokenizer.ggml.{role}_token_id"))?.filter(|&id| id < tokens.len()))
+}
+
+struct Defaults {
+    adds_start: bool,
+    bos: Option<u32>,
+    eos: Option<u32>,
+}
+
+/// Finds the start and end tokens, and makes markers of any that an older converter left as text.
+fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Result<Declared> {
+    let markers: Vec<_> = END_MARKERS.iter().filter_map(|marker| tokens.id(marker)).collect();
+    markers.iter().for_each(|&id| tokens.kinds[id as usize] = Kind::Control);
+    let id = |role, default: Option<u32>| {
+        token_id(metadata, role, tokens).map(|id| id.or(default.filter(|&id| id < tokens.len())))
+    };
+    let bos = id("bos", defaults.bos)?;
+    // In Qwen's vocabularies, "</s>" is ordinary text.
+    let classic = tokens.id("</s>").filter(|&id| tokens.kinds[id as usize] == Kind::Control);
+    let ends = [id("eos", defaults.eos)?, id("eot", None)?, id("eom", None)?, classic];
+    let adds_start = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.adds_start);
+    Ok(Declared {
+        start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
+        ends: Some(Choice::new(ends.into_iter().flatten().chain(markers), SOURCE)),
+        bos,
+        eos: None,
+    })
+}
+
+fn pipeline(bpe: Bpe) -> Result<Pipeline> {
+    let added = bpe.tokens.kinds.iter().zip(0..).filter(|(kind, _)| matches!(kind, Kind::Control | Kind::UserDefined));
+    let added: Vec<_> = added
+        .map(|(&kind, id)| AddedToken::from(bpe.tokens.spelling(id), kind == Kind::Control).normalized(false))
+        .collect();
+    let mut pipeline = Pipeline::new(Vocabulary::Gguf(bpe.into()));
+    pipeline.add_tokens(added).map_err(failed)?;
+    Ok(pipeline)
+}

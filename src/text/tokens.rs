@@ -1,0 +1,80 @@
+//! Which tokens start and end a text, when several files have a say.
+
+use super::tokenizer::{Settings, Tokenizer};
+use crate::{LanguageModel, Result};
+
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+const MODEL_CONFIG: &str = "the model's config";
+/// fla saves these unless it is told otherwise, whatever the tokenizer is.
+const FLA_BOS: u32 = 1;
+const FLA_EOS: u32 = 2;
+
+/// Some tokens, perhaps none, and the file that says so.
+#[derive(Clone, Debug)]
+pub(crate) struct Choice {
+    pub ids: Vec<u32>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub source: &'static str,
+}
+
+impl Choice {
+    pub(super) fn new(ids: impl IntoIterator<Item = u32>, source: &'static str) -> Self {
+        Self { ids: ids.into_iter().collect(), source }
+    }
+
+    fn distinct(mut self) -> Self {
+        self.ids.sort_unstable();
+        self.ids.dedup();
+        self
+    }
+}
+
+/// What a tokenizer's own files say.
+#[derive(Default)]
+pub(super) struct Declared {
+    /// What goes before every text.
+    pub start: Option<Choice>,
+    /// All that end a generation, which only a GGUF file knows.
+    pub ends: Option<Choice>,
+    /// The tokens that it calls its first and last, whether or not it adds them.
+    pub bos: Option<u32>,
+    pub eos: Option<Choice>,
+}
+
+pub(crate) struct TextTokens {
+    pub start: Choice,
+    pub end: Choice,
+    /// What a generation begins with if it has neither a prompt nor a start token.
+    pub(super) opening: Option<u32>,
+}
+
+impl TextTokens {
+    /// As in transformers, the tokenizer decides the start, and the generation config the end. The model's
+    /// config stands in for either.
+    pub(super) fn choose(model: &LanguageModel, generation: &Settings, tokenizer: &Tokenizer) -> Result<Self> {
+        let configured = |field, of_model: &[u32]| {
+            generation.ids(field, model.vocab_size()).map(|ids| match ids.is_empty() {
+                true => Choice::new(of_model.iter().copied(), MODEL_CONFIG),
+                false => Choice::new(ids, GENERATION_CONFIG),
+            })
+        };
+        let mut bos = configured("bos_token_id", model.bos_token_id().as_slice())?;
+        bos.ids.truncate(1);
+        let eos = configured("eos_token_id", model.eos_token_ids())?;
+
+        let declared = &tokenizer.declared;
+        let end = match (&declared.ends, &declared.eos) {
+            (Some(ends), _) => ends.clone(),
+            (None, Some(own)) if eos.ids.is_empty() || eos.ids == [FLA_EOS] && own.ids != [FLA_EOS] => {
+                let markers = eos.ids.into_iter().filter(|&id| tokenizer.is_special(id));
+                Choice::new(markers.chain(own.ids.clone()), own.source)
+            }
+            _ => eos,
+        };
+        let opening = match bos.ids[..] {
+            [FLA_BOS] => declared.bos.or(Some(FLA_BOS).filter(|&id| tokenizer.is_special(id))),
+            _ => bos.ids.first().copied().or(declared.bos),
+        };
+        Ok(Self { start: declared.start.clone().unwrap_or(bos), end: end.distinct(), opening })
+    }
+}
