@@ -37,6 +37,7 @@ IDS = torch.randint(1, 100, (2, 230), generator=torch.Generator().manual_seed(0)
 @pytest.fixture(autouse=True)
 def no_gradients():
     torch.manual_seed(0)
+    torch.compiler.reset()
     with torch.no_grad():
         yield
 
@@ -162,15 +163,52 @@ def test_loftr_gives_the_same_features(masks, calls):
     assert len(calls) == (masks != "weights")
 
 
-def test_gradients_and_exporting_are_refused_but_compiling_works():
+def test_gradients_are_refused():
     layer, x = LoFTREncoderLayer(32, 2), torch.randn(1, 9, 32)
-    expected = layer(x, x)
     accelerate(layer)
-    with torch.enable_grad(), pytest.raises(ValueError, match="gradients"):
-        layer(x, x)
-    with pytest.raises(ValueError, match="traced"):
-        torch.export.export(layer, (x, x))
-    assert_close(torch.compile(layer, backend="eager")(x, x), expected, 1e-4)
+    for run in (layer, torch.compile(layer, backend="eager")):
+        with torch.enable_grad(), pytest.raises(ValueError, match="gradients"):
+            run(x, x)
+
+
+def test_qwen_compiles_whole(calls):
+    model = qwen()
+    expected, compiled = prefill(model), torch.compile(model, fullgraph=True, backend="eager")
+    with accelerate(model):
+        assert_close(prefill(compiled), expected, 1e-4)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.float32])
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda layer, inputs: torch.compile(layer, fullgraph=True, backend="aot_eager"),
+        lambda layer, inputs: torch.export.export(layer, inputs).module(),
+    ],
+    ids=["compile", "export"],
+)
+def test_loftr_in_a_graph(record, mask_type, calls):
+    def inputs():
+        return torch.randn(1, 9, 32), torch.randn(1, 20, 32), *((torch.rand(1, n) > 0.3).to(mask_type) for n in (9, 20))
+
+    layer, later = LoFTREncoderLayer(32, 2), inputs()
+    expected = layer(*later)
+    accelerate(layer)
+    graph = record(layer, inputs())
+    calls.clear()
+    assert_close(graph(*later), expected, 1e-4)
+    assert len(calls) == (mask_type is torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "cuts"), [((4, 2, 2), torch.float32, None), ((1, 1, 3), torch.bfloat16, [0, 2, 9])]
+)
+def test_the_operators_declare_what_they_return(heads, dtype, cuts):
+    qkv = [torch.rand(1, 9, count, width, dtype=dtype) for count, width in zip(heads, (8, 8, 5), strict=True)]
+    cuts = cuts and torch.tensor(cuts)
+    torch.library.opcheck(torch.ops.linattn.gated_attention, (*qkv, None, None, None, cuts, None, False))
+    torch.library.opcheck(torch.ops.linattn.linear_attention, (*qkv, None, None, None, cuts, "causal", "elu", 1e-6))
 
 
 def test_what_is_not_switched_is_reported():

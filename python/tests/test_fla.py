@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -110,29 +112,18 @@ def test_half_precision_keeps_a_float32_state():
 @pytest.mark.parametrize(
     ("function", "gates", "argument", "value"),
     [
-        *[(function, (), "head_first", True) for function in (*both("simple_gla"), fla.fused_recurrent_gla)],
         *[(function, (), "gv", V) for function in (fla.fused_recurrent_gla, fla.fused_recurrent_gated_delta_rule)],
         *[
             (fla.chunk_gated_delta_rule, (G, BETA), argument, value)
             for argument, value in {
-                "chunk_indices": torch.zeros(1, 2),
-                "cp_context": object(),
-                "return_intermediate_states": True,
-                "disable_recompute": True,
-                "use_graph": True,
-                "max_num_seqs": 0,
-                "chunk_size": 64,
                 "allow_neg_eigval": True,
                 "use_gate_in_kernel": True,
                 "A_log": GAMMA,
-                "cu_seqlens_cpu": torch.tensor([0, 37]),
             }.items()
         ],
-        (fla.chunk_gla, (GK,), "return_intermediate_states", True),
         (fla.chunk_gla, (), "g", G),
         (fla.chunk_simple_gla, (), "g", GK),
         (fla.chunk_simple_gla, (G,), "g_gamma", GAMMA),
-        (fla.chunk_delta_rule, (BETA,), "head_first", False),
         (fla.fused_recurrent_delta_rule, (), "beta", V),
         (fla.fused_recurrent_linear_attn, (), "initial_state", (START, None)),
         (fla.chunk_linear_attn, (), "scale", 0),
@@ -141,3 +132,43 @@ def test_half_precision_keeps_a_float32_state():
 def test_no_argument_is_ignored(function, gates, argument, value):
     with pytest.raises((TypeError, ValueError), match=rf"`{argument}`|^{argument}:"):
         function(Q, K, V, *gates, **{argument: value})
+
+
+GATES = {"gla": (GK,), "simple_gla": (G,), "delta_rule": (BETA,), "gated_delta_rule": (G,)}
+HINTS = {"chunk_size": 32, "chunk_indices": torch.tensor([[0, 0], [1, 0]]), "disable_recompute": True}
+HINTS |= {"use_graph": True, "max_num_seqs": 3, "safe_gate": True, "cu_seqlens_cpu": torch.tensor([0, 30, 37, 37])}
+HINTS |= {"head_first": False, "cp_context": None, "return_intermediate_states": False}
+
+
+def packed_call(name):
+    """The function's arguments, with the empty last sequence that `use_graph` asks for."""
+    gates = GATES.get(name.removeprefix("chunk_").removeprefix("fused_recurrent_"), ())
+    options = {"cu_seqlens": torch.tensor([0, 30, 37, 37]), "output_final_state": True}
+    if "gated_delta_rule" in name:
+        options["beta"] = BETA[:1]
+    return [x[:1] for x in (Q.abs(), K.abs(), V, *gates)], options
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+def test_hints_change_nothing(name):
+    function, (inputs, options) = getattr(fla, name), packed_call(name)
+    torch.testing.assert_close(function(*inputs, **options, **HINTS), function(*inputs, **options), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+def test_what_is_no_hint_is_refused(name):
+    inputs, options = packed_call(name)
+    others = {"head_first": True, "cp_context": object(), "return_intermediate_states": True, "intial_state": START}
+    for argument, value in (others | {"cu_seqlens_cpu": torch.tensor([0, 37])}).items():
+        with pytest.raises((TypeError, ValueError), match=f"`{argument}`"):
+            getattr(fla, name)(*inputs, **options, **{argument: value})
+
+
+@pytest.mark.parametrize("name", fla.__all__)
+def test_each_function_compiles_whole(name):
+    function, (inputs, options) = getattr(fla, name), packed_call(name)
+    options |= HINTS | {"initial_state": START[[0, 1, 0]]}
+    if "reverse" in inspect.signature(function).parameters:
+        options["reverse"] = True
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(*inputs, **options), function(*inputs, **options), rtol=0, atol=0)

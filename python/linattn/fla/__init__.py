@@ -4,7 +4,7 @@ q and k are [B, T, H, K], v and the output [B, T, H, V], and a state is float32 
 Each function returns the output and, if `output_final_state` is set, the state.
 
 The `chunk_` and `fused_recurrent_` forms differ only in their arguments: the engine chooses how to compute.
-An argument that is not supported raises an error.
+So hints for fla's kernels, such as `chunk_size`, are passed over. Any other unsupported argument raises an error.
 """
 
 from ._additive import (

@@ -11,10 +11,10 @@ from ._common import (
     gated,
     linear,
     offsets,
+    only_hints,
     per_head,
     per_key,
     refuse,
-    refuse_others,
     shaped,
     v_first,
 )
@@ -29,11 +29,13 @@ def chunk_linear_attn(
     output_final_state: bool = False,
     normalize: bool = True,
     cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
 ) -> LinearResult:
     """Causal linear attention with no feature map.
 
     With `normalize`, a state is a pair: [N, H, K, V], and the sum of the keys as [N, 1, H, K].
     """
+    only_hints(kwargs, cu_seqlens)
     return linear((q, k, v), scale, initial_state, output_final_state, cu_seqlens, normalize=normalize)
 
 
@@ -48,8 +50,10 @@ def fused_recurrent_linear_attn(
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,
     out: Tensor | None = None,
+    **kwargs: Any,
 ) -> LinearResult:
     """As `chunk_linear_attn`, but not normalised unless asked."""
+    only_hints(kwargs, cu_seqlens)
     return linear(
         (q, k, v), scale, initial_state, output_final_state, cu_seqlens, normalize=normalize, reverse=reverse, out=out
     )
@@ -77,7 +81,7 @@ def chunk_simple_gla(
     **kwargs: Any,
 ) -> Result:
     """Linear attention with a log decay for each head: `g` as [B, T, H], or `g_gamma` as [H]."""
-    refuse_others(kwargs)
+    only_hints(kwargs, cu_seqlens)
     if g is not None and g_gamma is not None:
         raise ValueError("pass only one of `g` and `g_gamma`")
     decay, cu_seqlens = _head_decay(g, g_gamma, v), offsets(cu_seqlens, cu_seqlens_cpu)
@@ -102,6 +106,8 @@ def fused_recurrent_simple_gla(
     **kwargs: Any,
 ) -> Result:
     """As `chunk_simple_gla`. Given both `g` and `g_gamma`, it applies both."""
+    state_v_first = v_first(state_v_first, kwargs)
+    only_hints(kwargs, cu_seqlens)
     return gated(
         (q, k, v),
         scale,
@@ -109,7 +115,7 @@ def fused_recurrent_simple_gla(
         output_final_state,
         cu_seqlens,
         decay=_head_decay(g, g_gamma, v),
-        state_v_first=v_first(state_v_first, kwargs),
+        state_v_first=state_v_first,
         reverse=reverse,
         out=out,
     )
@@ -127,9 +133,11 @@ def chunk_gla(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     return_intermediate_states: bool = False,
+    **kwargs: Any,
 ) -> Result:
     """Linear attention with a log decay for each key channel: `g` is [B, T, H, K]."""
     refuse(return_intermediate_states=return_intermediate_states)
+    only_hints(kwargs, cu_seqlens)
     decay, cu_seqlens = per_key("g", g, k, v), offsets(cu_seqlens, cu_seqlens_cpu)
     return gated(
         (q, k, v), scale, initial_state, output_final_state, cu_seqlens, decay=decay, state_v_first=state_v_first
@@ -153,6 +161,8 @@ def fused_recurrent_gla(
 ) -> Result:
     """As `chunk_gla`, whose `g` is `gk` here."""
     refuse(gv=gv)
+    state_v_first = v_first(state_v_first, kwargs)
+    only_hints(kwargs, cu_seqlens)
     return gated(
         (q, k, v),
         scale,
@@ -160,7 +170,7 @@ def fused_recurrent_gla(
         output_final_state,
         cu_seqlens,
         decay=None if gk is None else per_key("gk", gk, k, v),
-        state_v_first=v_first(state_v_first, kwargs),
+        state_v_first=state_v_first,
         reverse=reverse,
         out=out,
     )

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._arrays import counts
-from .._operators import LinearState, gated_attention, linear_attention
+from .._arrays import integers
+from ..torch._operators import gated_attention, is_recording, linear_attention
 
 Result: TypeAlias = tuple[Tensor, Tensor | None]
 LinearStart: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -16,6 +16,11 @@ LinearResult: TypeAlias = tuple[Tensor, Tensor | tuple[Tensor | None, Tensor] | 
 
 #: What fla adds to its normaliser, after scaling that.
 _EPS = 1e-10
+
+#: Arguments that only tell fla how to run its kernels.
+_HINTS = ("chunk_indices", "chunk_size", "disable_recompute", "max_num_seqs", "safe_gate", "use_graph")
+#: Arguments that would change the result, unless they are None or False.
+_UNSUPPORTED = ("cp_context", "head_first", "return_intermediate_states")
 
 
 def refuse(**arguments: object) -> None:
@@ -25,24 +30,28 @@ def refuse(**arguments: object) -> None:
             raise ValueError(f"linattn.fla does not support `{name}`")
 
 
-def refuse_others(kwargs: dict[str, Any]) -> None:
-    if kwargs:
-        raise TypeError(f"linattn.fla does not support {', '.join(f'`{name}`' for name in kwargs)}")
+def only_hints(kwargs: dict[str, Any], cu_seqlens: Tensor | None) -> None:
+    """Fails unless the result is the same without `kwargs`."""
+    refuse(**{name: kwargs.get(name) for name in _UNSUPPORTED})
+    offsets(cu_seqlens, kwargs.get("cu_seqlens_cpu"))
+    if unknown := [f"`{name}`" for name in kwargs if name not in (*_HINTS, *_UNSUPPORTED, "cu_seqlens_cpu")]:
+        raise TypeError(f"linattn.fla does not support {', '.join(unknown)}")
 
 
 def v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
-    """`state_v_first`, which `kwargs` may hold under its old name, and nothing else."""
+    """`state_v_first`, which is taken out of `kwargs` if it is there under its old name."""
     if "transpose_state_layout" in kwargs:
         if state_v_first:
             raise ValueError("`transpose_state_layout` is the old name of `state_v_first`: pass only one")
         warnings.warn("`transpose_state_layout` is now `state_v_first`", DeprecationWarning, stacklevel=3)
         state_v_first = kwargs.pop("transpose_state_layout")
-    refuse_others(kwargs)
     return state_v_first
 
 
 def offsets(cu_seqlens: Tensor | None, cu_seqlens_cpu: Tensor | None) -> Tensor | None:
-    if cu_seqlens_cpu is not None and (cu_seqlens is None or cu_seqlens.tolist() != cu_seqlens_cpu.tolist()):
+    if cu_seqlens_cpu is None or (cu_seqlens is not None and is_recording()):
+        return cu_seqlens
+    if cu_seqlens is None or cu_seqlens.tolist() != cu_seqlens_cpu.tolist():
         raise ValueError("`cu_seqlens_cpu` must be a copy of `cu_seqlens`")
     return cu_seqlens
 
@@ -75,10 +84,12 @@ class Order:
         # Flipping packed tokens also turns the order of their sequences round.
         return x.flip(0) if self.reverse and self.packing is not None else x
 
-    def cu_seqlens(self) -> Any:
-        given = counts("cu_seqlens", self.packing)
+    def cu_seqlens(self) -> Tensor | None:
+        if not self.reverse or self.packing is None:
+            return self.packing
+        given = self.packing if is_recording() else torch.tensor(integers("cu_seqlens", self.packing))
         # Both ends stay as given, so that wrong offsets are still refused.
-        return given[:1] + given[-1:] - given[::-1] if self.reverse and given is not None else given
+        return given[:1] + given[-1:] - given.flip(0)
 
 
 def gated(
@@ -140,15 +151,9 @@ def linear(
         kv = torch.zeros(len(z), *z.shape[2:], qkv[2].shape[-1])
     if kv is not None:
         z = torch.zeros(kv.shape[:3]) if z is None else shaped("z_state", z, (len(kv), 1, *kv.shape[1:3]))[:, 0]
-        start = LinearState(order.states(kv), order.states(z))
-    o, state = linear_attention(
-        *map(order.tokens, qkv),
-        feature_map="identity",
-        eps=_EPS / scale,
-        state=start,
-        cu_seqlens=order.cu_seqlens(),
-        inplace=True,
+        start = order.states(kv), order.states(z)
+    o, kv, z = linear_attention(
+        *map(order.tokens, qkv), feature_map="identity", eps=_EPS / scale, sums=start, cu_seqlens=order.cu_seqlens()
     )
-    kv, z = (order.states(torch.from_numpy(sums)) for sums in state.sums())
     # fla gives z whether or not the final state is asked for.
-    return order.tokens(o), (kv if output_final_state else None, z[:, None])
+    return order.tokens(o), (order.states(kv) if output_final_state else None, order.states(z)[:, None])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ._common import Result, gated, offsets, per_head, per_key, refuse, refuse_others, shaped, v_first
+from ._common import Result, gated, offsets, only_hints, per_head, per_key, refuse, shaped, v_first
 
 
 def _beta(beta: Tensor | None, v: Tensor, use_sigmoid: bool = False, allow_neg_eigval: bool = False) -> Tensor:
@@ -41,7 +41,7 @@ def chunk_delta_rule(
     **kwargs: Any,
 ) -> Result:
     """The delta rule, with `beta` as [B, T, H]."""
-    refuse_others(kwargs)
+    only_hints(kwargs, cu_seqlens)
     cu_seqlens = offsets(cu_seqlens, cu_seqlens_cpu)
     return fused_recurrent_delta_rule(
         q, k, v, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
@@ -58,8 +58,10 @@ def fused_recurrent_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
 ) -> Result:
     """As `chunk_delta_rule`, with a `beta` of 1 by default."""
+    only_hints(kwargs, cu_seqlens)
     return gated(
         (q, k, v),
         scale,
@@ -98,9 +100,10 @@ def chunk_gated_delta_rule(
 
     `kwargs` may hold `use_gate_in_kernel`, with `A_log` and `dt_bias` as [HV].
     """
-    refuse(chunk_indices=chunk_indices, cp_context=cp_context, return_intermediate_states=return_intermediate_states)
-    refuse(disable_recompute=disable_recompute, use_graph=use_graph, max_num_seqs=max_num_seqs)
+    refuse(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
     gate = kwargs.pop("use_gate_in_kernel", False), kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    state_v_first = v_first(state_v_first, kwargs)
+    only_hints(kwargs, cu_seqlens)
     return gated(
         (q, k, v),
         scale,
@@ -110,7 +113,7 @@ def chunk_gated_delta_rule(
         decay=_decay(g, v, *gate),
         beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         qk_l2norm=use_qk_l2norm_in_kernel,
-        state_v_first=v_first(state_v_first, kwargs),
+        state_v_first=state_v_first,
     )
 
 
@@ -137,6 +140,8 @@ def fused_recurrent_gated_delta_rule(
 ) -> Result:
     """As `chunk_gated_delta_rule`, and with a log decay for each key channel in `gk`, as [B, T, HV, K]."""
     refuse(gv=gv)
+    state_v_first = v_first(state_v_first, kwargs)
+    only_hints(kwargs, cu_seqlens)
     decay = _decay(g, v, use_gate_in_kernel, A_log, dt_bias)
     if gk is not None:
         decay = per_key("gk", gk, k, v) if decay is None else per_key("gk", gk, k, v).float() + decay[..., None]
@@ -149,6 +154,6 @@ def fused_recurrent_gated_delta_rule(
         decay=decay,
         beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         qk_l2norm=use_qk_l2norm_in_kernel,
-        state_v_first=v_first(state_v_first, kwargs),
+        state_v_first=state_v_first,
     )
     return o.to(v.dtype), state

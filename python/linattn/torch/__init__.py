@@ -4,7 +4,6 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import _loftr, _qwen
@@ -25,14 +24,18 @@ class _Forward:
     """Stands in for one layer's `forward`. Unlike a closure, it follows the layer into a deep copy or a pickle."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
+        found = _family(layer)
+        assert found is not None
+        self.layer, self.function = layer, found[0].replacement(type(layer))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
-            raise ValueError("an accelerated model cannot be traced or exported: undo the acceleration first")
-        found = _family(self.layer)
-        assert found is not None
-        return found[0].forward(self.layer, *args, **kwargs)
+        return self.function(self.layer, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, nn.Module]:
+        return {"layer": self.layer}
+
+    def __setstate__(self, state: dict[str, nn.Module]) -> None:
+        _Forward.__init__(self, state["layer"])
 
 
 def _is_switched(layer: nn.Module) -> bool:

@@ -11,8 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._operators import gated_attention
-from ._openmp import parked_threads
+from ._operators import gated_attention
 from ._rebind import rebind, uses
 
 CLASSES = {
@@ -40,10 +39,7 @@ def _delta_rule(
     if cu_seqlens is not None:
         raise ValueError("packed sequences are not supported: pad them instead")
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-    with parked_threads(v.numel()):
-        out, state = gated_attention(
-            q, k, v, decay=g, beta=beta, qk_l2norm=use_qk_l2norm_in_kernel, state=initial_state
-        )
+    out, state = gated_attention(q, k, v, decay=g, beta=beta, qk_l2norm=use_qk_l2norm_in_kernel, state=initial_state)
     return out, state if output_final_state else None
 
 
@@ -77,5 +73,5 @@ def objection(layer: nn.Module) -> str | None:
     return None if all(weight.is_cpu for weight in layer.parameters()) else "it is not on the CPU"
 
 
-def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _rebound(type(layer).forward)(layer, *args, **kwargs)
+def replacement(layer_type: type[nn.Module]) -> Callable[..., Any]:
+    return _rebound(layer_type.forward)

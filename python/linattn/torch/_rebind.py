@@ -17,10 +17,12 @@ def rebind(function: Any, replacements: Mapping[str, object]) -> Callable[..., A
     inner = getattr(function, "__wrapped__", None)
     scope, closure = function.__globals__, function.__closure__
     if inner is None:
-        scope = {**scope, **replacements}
+        # Given a module's name, torch.compile would look the globals up in that module.
+        scope = {name: value for name, value in {**scope, **replacements}.items() if name != "__name__"}
     else:
         rebound = CellType(rebind(inner, replacements))
         closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure)
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    # torch.compile keeps its results on the code object, so the copy needs its own.
+    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
     return copy
