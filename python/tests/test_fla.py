@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import numpy as np
@@ -14,6 +15,10 @@ ONES, FIXED = torch.ones(2, 37, 3), GAMMA.expand(2, 37, 3)
 RAW = {"g": G, "use_gate_in_kernel": True, "A_log": GAMMA, "dt_bias": -GAMMA}
 RAW |= {"beta": BETA, "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
 COOKED = {"decay": -GAMMA.exp() * (G - GAMMA).exp().log1p(), "beta": 2 * BETA.sigmoid()}
+RETAINED = torch.tensor([31 / 32, 63 / 64, 127 / 128]).log().expand(2, 37, 3)
+BIAS = torch.from_numpy(normal(3, 24))
+RAW_KDA = RAW | {"g": GK, "dt_bias": BIAS.flatten()}
+RATE = GAMMA.exp()[:, None]
 
 
 def both(name):
@@ -35,6 +40,15 @@ def both(name):
         (both("gated_delta_rule"), {"g": G, "beta": BETA}, {"decay": G, "beta": BETA}),
         (both("gated_delta_rule"), RAW | {"use_qk_l2norm_in_kernel": True}, COOKED | {"qk_l2norm": True}),
         ([fla.fused_recurrent_gated_delta_rule], {"g": G, "gk": GK}, {"decay": GK + G[..., None], "beta": ONES}),
+        (both("retention"), {"scale": 0.3}, {"decay": RETAINED, "scale": 0.3}),
+        (both("kda"), {"g": GK, "beta": BETA, "safe_gate": True, "lower_bound": -5}, {"decay": GK, "beta": BETA}),
+        (
+            both("kda"),
+            {"g": GK, "beta": BETA, "use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True},
+            {"decay": -GK.exp().log1p(), "beta": BETA, "qk_l2norm": True},
+        ),
+        (both("kda"), RAW_KDA, COOKED | {"decay": -RATE * (GK + BIAS).exp().log1p()}),
+        (both("kda"), RAW_KDA | {"lower_bound": -2}, COOKED | {"decay": -2 / (1 + (-RATE * (GK + BIAS)).exp())}),
     ],
 )
 def test_each_operator(functions, theirs, ours):
@@ -50,7 +64,8 @@ def test_each_operator(functions, theirs, ours):
 @pytest.mark.parametrize(
     ("functions", "gates"),
     [
-        ([*both("simple_gla"), fla.fused_recurrent_gla], ()),
+        ([*both("simple_gla"), fla.fused_recurrent_gla, fla.fused_recurrent_retention], ()),
+        (both("kda"), (GK, BETA)),
         ([fla.chunk_gla], (GK,)),
         ([fla.chunk_gated_delta_rule], (G, BETA)),
         ([fla.fused_recurrent_gated_delta_rule], (G,)),
@@ -122,6 +137,10 @@ def test_half_precision_keeps_a_float32_state():
             }.items()
         ],
         (fla.chunk_gla, (), "g", G),
+        *[(function, (GK, BETA), "A_log", GAMMA) for function in both("kda")],
+        (functools.partial(fla.chunk_kda, beta=BETA), (), "g", G),
+        (functools.partial(fla.chunk_kda, use_gate_in_kernel=True), (GK, BETA), "dt_bias", GAMMA),
+        (functools.partial(fla.chunk_kda, use_gate_in_kernel=True), (GK, BETA), "safe_gate", True),
         (fla.chunk_simple_gla, (), "g", GK),
         (fla.chunk_simple_gla, (G,), "g_gamma", GAMMA),
         (fla.fused_recurrent_delta_rule, (), "beta", V),
@@ -134,7 +153,7 @@ def test_no_argument_is_ignored(function, gates, argument, value):
         function(Q, K, V, *gates, **{argument: value})
 
 
-GATES = {"gla": (GK,), "simple_gla": (G,), "delta_rule": (BETA,), "gated_delta_rule": (G,)}
+GATES = {"gla": (GK,), "simple_gla": (G,), "delta_rule": (BETA,), "gated_delta_rule": (G,), "kda": (GK, BETA)}
 HINTS = {"chunk_size": 32, "chunk_indices": torch.tensor([[0, 0], [1, 0]]), "disable_recompute": True}
 HINTS |= {"use_graph": True, "max_num_seqs": 3, "safe_gate": True, "cu_seqlens_cpu": torch.tensor([0, 30, 37, 37])}
 HINTS |= {"head_first": False, "cp_context": None, "return_intermediate_states": False}

@@ -10,9 +10,11 @@ So hints for fla's kernels, such as `chunk_size`, are passed over. Any other uns
 from ._additive import (
     chunk_gla,
     chunk_linear_attn,
+    chunk_retention,
     chunk_simple_gla,
     fused_recurrent_gla,
     fused_recurrent_linear_attn,
+    fused_recurrent_retention,
     fused_recurrent_simple_gla,
 )
 from ._delta import (
@@ -21,16 +23,21 @@ from ._delta import (
     fused_recurrent_delta_rule,
     fused_recurrent_gated_delta_rule,
 )
+from ._kda import chunk_kda, fused_recurrent_kda
 
 __all__ = [
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
     "chunk_gla",
+    "chunk_kda",
     "chunk_linear_attn",
+    "chunk_retention",
     "chunk_simple_gla",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gla",
+    "fused_recurrent_kda",
     "fused_recurrent_linear_attn",
+    "fused_recurrent_retention",
     "fused_recurrent_simple_gla",
 ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._common import (
@@ -173,4 +174,56 @@ def fused_recurrent_gla(
         state_v_first=state_v_first,
         reverse=reverse,
         out=out,
+    )
+
+
+def _retention_decay(v: Tensor) -> Tensor:
+    return torch.log1p(-(2.0 ** (-5.0 - torch.arange(v.shape[2], dtype=torch.float32))))
+
+
+def chunk_retention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """RetNet's attention, in which head h keeps 1 - 2^(-5 - h) of its state at each token."""
+    only_hints(kwargs, cu_seqlens)
+    decay = _retention_decay(v)
+    return chunk_simple_gla(q, k, v, None, decay, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens)
+
+
+def fused_recurrent_retention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> Result:
+    """As `chunk_retention`."""
+    decay, state_v_first = _retention_decay(v), v_first(state_v_first, kwargs)
+    return fused_recurrent_simple_gla(
+        q,
+        k,
+        v,
+        None,
+        decay,
+        scale,
+        initial_state,
+        output_final_state,
+        reverse,
+        state_v_first,
+        cu_seqlens,
+        out,
+        **kwargs,
     )

@@ -70,6 +70,13 @@ def per_key(name: str, gate: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return shaped(name, gate, (*v.shape[:3], k.shape[-1]))
 
 
+def delta_beta(beta: Tensor | None, v: Tensor, use_sigmoid: bool = False, allow_neg_eigval: bool = False) -> Tensor:
+    if allow_neg_eigval and not use_sigmoid:
+        raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel`")
+    beta = torch.ones(v.shape[:3]) if beta is None else per_head("beta", beta, v)
+    return beta.float().sigmoid() * (2 if allow_neg_eigval else 1) if use_sigmoid else beta
+
+
 @dataclass(frozen=True)
 class Order:
     """Runs time backwards, if asked, by flipping what goes in and what comes out."""

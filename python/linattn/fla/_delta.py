@@ -2,18 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ._common import Result, gated, offsets, only_hints, per_head, per_key, refuse, shaped, v_first
-
-
-def _beta(beta: Tensor | None, v: Tensor, use_sigmoid: bool = False, allow_neg_eigval: bool = False) -> Tensor:
-    if allow_neg_eigval and not use_sigmoid:
-        raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel`")
-    beta = torch.ones(v.shape[:3]) if beta is None else per_head("beta", beta, v)
-    return beta.float().sigmoid() * (2 if allow_neg_eigval else 1) if use_sigmoid else beta
+from ._common import Result, delta_beta, gated, offsets, only_hints, per_head, per_key, refuse, shaped, v_first
 
 
 def _decay(g: Tensor | None, v: Tensor, is_raw: bool, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor | None:
@@ -68,7 +60,7 @@ def fused_recurrent_delta_rule(
         initial_state,
         output_final_state,
         cu_seqlens,
-        beta=_beta(beta, v),
+        beta=delta_beta(beta, v),
         qk_l2norm=use_qk_l2norm_in_kernel,
     )
 
@@ -111,7 +103,7 @@ def chunk_gated_delta_rule(
         output_final_state,
         offsets(cu_seqlens, cu_seqlens_cpu),
         decay=_decay(g, v, *gate),
-        beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        beta=delta_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         qk_l2norm=use_qk_l2norm_in_kernel,
         state_v_first=state_v_first,
     )
@@ -152,7 +144,7 @@ def fused_recurrent_gated_delta_rule(
         output_final_state,
         cu_seqlens,
         decay=decay,
-        beta=_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        beta=delta_beta(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         qk_l2norm=use_qk_l2norm_in_kernel,
         state_v_first=state_v_first,
     )
