@@ -1,36 +1,21 @@
 import copy
 import io
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from kornia.feature.loftr.loftr_module.transformer import LoFTREncoderLayer
 from support import assert_close, run_python
+from tiny_models import MODEL_TYPES, tiny_model
 
 import linattn
 from linattn.torch import accelerate
 
-SIZES = {"vocab_size": 100, "hidden_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-SIZES |= {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 24,
-    "linear_value_head_dim": 40,
-}
-SIZES |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-SIZES |= {"pad_token_id": 0, "initializer_range": 0.1}
-EXPERTS = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-CONFIGS = {
-    "Qwen3_5TextConfig": {"intermediate_size": 64},
-    "Qwen3_5MoeTextConfig": EXPERTS,
-    "Qwen3NextConfig": EXPERTS,
-}
+#: One model type for each recurrence.
+KINDS = ["qwen3_5_text", "kimi_linear", "granitemoehybrid"]
 IDS = torch.randint(1, 100, (2, 230), generator=torch.Generator().manual_seed(0))
 
 
@@ -52,26 +37,22 @@ def calls(monkeypatch):
     return calls
 
 
-def qwen(config="Qwen3_5TextConfig"):
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, config)(**SIZES, **CONFIGS[config]))
-    for name, weight in model.named_parameters():
-        # As initialised, a state fades within a token or two, and a wrong one would go unnoticed.
-        if name.endswith("A_log"):
-            weight.uniform_(-5, -2)
-    return model.eval()
+def qwen():
+    return tiny_model("qwen3_5_text")
 
 
 def prefill(model):
-    return model(IDS, use_cache=False).logits
+    return model(IDS, use_cache=False)[0]
 
 
 def cached_decoding(model):
-    cache, logits = None, []
+    cache, outputs = {}, []
     for ids in IDS[:, :80].split([2, 1, 70, 1, 1, 5], 1):
-        result = model(ids, past_key_values=cache, use_cache=True)
-        cache = result.past_key_values
-        logits.append(result.logits)
-    return torch.cat(logits, 1)
+        result = model(ids, use_cache=True, **cache)
+        cache = {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
+        assert cache
+        outputs.append(result[0])
+    return torch.cat(outputs, 1)
 
 
 def padded_generation(model, **options):
@@ -94,32 +75,65 @@ def speculative_generation(model):
     return torch.stack(model.generate(torch.arange(1, 100).repeat(1, 2), prompt_lookup_num_tokens=3, **options).logits)
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize(
-    "use", [prefill, cached_decoding, padded_generation, beam_search, right_padding, speculative_generation]
-)
-def test_qwen_gives_the_same_logits(config, use, calls):
-    model = qwen(config)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_model_type_gives_the_same_outputs(model_type, calls):
+    model = tiny_model(model_type, transformers.AutoModel)
+    whole, stepped = prefill(model), cached_decoding(model)
+    assert len(accelerate(model).switched) == 2
+    assert_close(prefill(model), whole, 1e-4)
+    assert len(calls) == 2
+    assert_close(cached_decoding(model), stepped, 1e-4)
+    assert len(calls) == 2 + 2 * 6
+
+
+def test_no_model_type_is_left_out():
+    kernels = re.compile(r'\("(chunk_gated_delta_rule|chunk_kda|mamba_chunk_scan_combined)"')
+    files = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    theirs = {file.parent.name for file in files if kernels.search(file.read_text("utf-8"))}
+    assert theirs == {model_type.removesuffix("_text") for model_type in MODEL_TYPES}
+
+
+@pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.parametrize("use", [padded_generation, beam_search, right_padding, speculative_generation])
+def test_generation_gives_the_same_logits(model_type, use, calls):
+    model = tiny_model(model_type)
     expected = use(model)
-    assert accelerate(model).switched == ["model.layers.0.linear_attn", "model.layers.2.linear_attn"]
+    accelerate(model)
     assert_close(use(model), expected, 1e-4)
     assert calls
 
 
-def test_qwen_in_bfloat16():
-    model = qwen().bfloat16()
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "kimi_linear", "mamba2"])
+def test_bfloat16(model_type):
+    model = tiny_model(model_type).bfloat16()
     expected = cached_decoding(model)
     accelerate(model)
     logits = cached_decoding(model)
-    assert logits.dtype == torch.bfloat16
+    assert logits.dtype == expected.dtype
     assert_close(logits, expected, 0.1)
 
 
-def test_packed_sequences_are_refused():
-    model = qwen()
-    accelerate(model)
+@pytest.mark.parametrize("model_type", KINDS)
+def test_a_cache_outlives_the_acceleration(model_type):
+    model = tiny_model(model_type)
+    expected = model(IDS[:, :10]).logits[:, 9:]
+    with accelerate(model):
+        cache = model(IDS[:, :9], use_cache=True).past_key_values
+    assert_close(model(IDS[:, 9:10], past_key_values=cache).logits, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "packing"),
+    [
+        ("qwen3_5_text", {"cu_seq_lens_q": torch.tensor([0, 4, 9])}),
+        *[(model_type, {"seq_idx": torch.arange(9)[None] // 4}) for model_type in KINDS],
+    ],
+)
+def test_packed_sequences_are_refused(model_type, packing):
+    model = tiny_model(model_type)
+    layer = model.get_submodule(accelerate(model).switched[0])
     with pytest.raises(ValueError, match="packed"):
-        model.model.layers[0].linear_attn(torch.randn(1, 9, 48), cu_seq_lens_q=torch.tensor([0, 4, 9]))
+        layer(torch.randn(1, 9, 48), **packing)
 
 
 def saved_and_loaded(model):
@@ -171,8 +185,9 @@ def test_gradients_are_refused():
             run(x, x)
 
 
-def test_qwen_compiles_whole(calls):
-    model = qwen()
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2"])
+def test_a_model_compiles_whole(model_type, calls):
+    model = tiny_model(model_type)
     expected, compiled = prefill(model), torch.compile(model, fullgraph=True, backend="eager")
     with accelerate(model):
         assert_close(prefill(compiled), expected, 1e-4)
@@ -220,6 +235,33 @@ def test_what_is_not_switched_is_reported():
     assert (report.switched, list(report.skipped)) == (["2"], ["0", "1"])
     with pytest.warns(UserWarning, match="none that it knows"):
         assert accelerate(torch.nn.Linear(2, 2)).switched == []
+
+
+def test_a_subclass_is_switched_unless_it_has_its_own_forward():
+    layers = qwen().model.layers
+    first, last = layers[0].linear_attn, layers[2].linear_attn
+    first.__class__ = type("Renamed", (type(first),), {})
+    last.__class__ = type("Rewritten", (type(last),), {"forward": lambda self, x: x})
+    with pytest.warns(UserWarning, match="not the library's own"):
+        report = accelerate(layers)
+    assert (report.switched, list(report.skipped)) == (["0.linear_attn"], ["2.linear_attn"])
+
+
+def test_a_function_that_has_changed_is_not_replaced(monkeypatch):
+    def rule(query, key, value, g, beta, scale, **kwargs): ...
+
+    model = qwen()
+    library = sys.modules[type(model).__module__]
+    rule.__module__ = library.__name__
+    monkeypatch.setattr(library, "torch_chunk_gated_delta_rule", rule)
+    with pytest.warns(UserWarning, match="takes `scale`"):
+        assert not accelerate(model).switched
+
+
+def test_users_of_fla_layers_are_sent_to_load():
+    layer = type("GatedLinearAttention", (torch.nn.Module,), {"__module__": "fla.layers.gla"})()
+    with pytest.warns(UserWarning, match="switched 0 layers and skipped 1.*linattn.load"):
+        accelerate(torch.nn.Sequential(layer))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are parked only on Linux")

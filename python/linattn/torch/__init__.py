@@ -6,16 +6,22 @@ from typing import Any
 
 from torch import nn
 
-from . import _loftr, _qwen
+from . import _loftr, _transformers
 
 __all__ = ["Acceleration", "accelerate"]
 
+_NONE_KNOWN = (
+    "the model has none that it knows, which are the gated delta, KDA and Mamba-2 layers of transformers 5.15 or later "
+    "and kornia's LoFTR attention"
+)
+_FLA_LAYER = "fla's own layers need a GPU: save the model with save_pretrained, and run that folder with linattn.load"
+
 
 def _family(layer: nn.Module) -> tuple[ModuleType, type[nn.Module]] | None:
-    """The module of ours that can run `layer`, and the class that it knows. Going by names imports no library."""
+    """The module of ours that can run `layer`, and the class that it knows. No library is imported."""
     for base in type(layer).__mro__:
-        for family in (_qwen, _loftr):
-            if f"{base.__module__}.{base.__qualname__}" in family.CLASSES:
+        for family in (_transformers, _loftr):
+            if family.knows(base):
                 return family, base
     return None
 
@@ -73,13 +79,16 @@ class Acceleration:
 def accelerate(model: nn.Module) -> Acceleration:
     """Switches the layers of `model` that linattn knows to its kernels, in place and for this model alone.
 
-    Those are the Gated DeltaNet layers of transformers' Qwen3.5 and Qwen3-Next, and kornia's LoFTR `LinearAttention`.
+    Those are transformers' gated delta, KDA and Mamba-2 layers, and kornia's LoFTR `LinearAttention`.
     They then run only on the CPU and without gradients. It warns if it switches nothing, or skips a layer.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     layers, skipped = {}, {}
     for name, layer in model.named_modules():
+        if any(base.__module__.startswith("fla.layers.") for base in type(layer).__mro__):
+            skipped[name] = _FLA_LAYER
+            continue
         if (found := _family(layer)) is None:
             continue
         family, base = found
@@ -91,6 +100,6 @@ def accelerate(model: nn.Module) -> Acceleration:
             layer.forward = _Forward(layer)
             layers[name] = layer
     if skipped or not layers:
-        reasons = "; ".join(sorted(set(skipped.values()))) or "the model has none that it knows"
+        reasons = "; ".join(sorted(set(skipped.values()))) or _NONE_KNOWN
         warnings.warn(f"linattn switched {len(layers)} layers and skipped {len(skipped)}: {reasons}", stacklevel=2)
     return Acceleration(layers, skipped)

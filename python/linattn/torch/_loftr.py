@@ -10,11 +10,14 @@ from torch import Tensor
 from ._operators import is_recording, linear_attention
 
 _MODULE = "kornia.feature.loftr.loftr_module.linear_attention"
-CLASSES = {f"{_MODULE}.LinearAttention"}
 
 
 def _is_binary(mask: Tensor | None) -> bool:
     return mask is None or mask.dtype is torch.bool or (not is_recording() and bool(((mask == 0) | (mask == 1)).all()))
+
+
+def knows(layer_type: type) -> bool:
+    return (layer_type.__module__, layer_type.__qualname__) == (_MODULE, "LinearAttention")
 
 
 def objection(layer: Any) -> str | None:
