@@ -32,18 +32,35 @@ def qwen(width: int, heads: int) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def prefill(width: int, heads: int, tokens: int) -> Workload:
-    model, ids = qwen(width, heads), torch.randint(4096, (1, tokens))
+def kimi(width: int, heads: int) -> Any:
+    """Four dense layers, of which three are KDA with heads of width 128."""
+    sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": width * 7 // 2, "vocab_size": 4096}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": heads, "num_key_value_heads": heads}
+    sizes |= {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "mlp_layer_types": ["dense"] * 4}
+    sizes |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    config = transformers.KimiLinearConfig(linear_num_heads=heads, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def mamba2(width: int) -> Any:
+    """Four layers whose heads, of width 64, share keys of width 128."""
+    sizes: dict[str, Any] = {"hidden_size": width, "num_heads": width // 32, "vocab_size": 4096}
+    config = transformers.Mamba2Config(num_hidden_layers=4, n_groups=1, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def prefill(model: Any, tokens: int) -> Workload:
+    ids = torch.randint(4096, (1, tokens))
     return model, lambda: model(ids, logits_to_keep=1).logits
 
 
-def decoding(width: int, heads: int, steps: int) -> Workload:
-    model, ids = qwen(width, heads), torch.randint(4096, (steps, 1, 1))
+def decoding(model: Any, steps: int) -> Workload:
+    ids = torch.randint(4096, (steps, 1, 1))
 
     def run() -> Any:
         result = model(ids[0])
         for token in ids[1:]:
-            result = model(token, past_key_values=result.past_key_values)
+            result = model(token, cache=result.cache)
         return result.logits
 
     return model, run
@@ -55,9 +72,12 @@ def loftr(tokens: int) -> Workload:
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "Qwen3.5 of width 512, prefill of 1024": lambda: prefill(512, 8, 1024),
-    "Qwen3.5 of width 1024, prefill of 1024": lambda: prefill(1024, 16, 1024),
-    "Qwen3.5 of width 512, 32 decoding steps": lambda: decoding(512, 8, 32),
+    "Qwen3.5 of width 512, prefill of 1024": lambda: prefill(qwen(512, 8), 1024),
+    "Qwen3.5 of width 1024, prefill of 1024": lambda: prefill(qwen(1024, 16), 1024),
+    "Qwen3.5 of width 512, 32 decoding steps": lambda: decoding(qwen(512, 8), 32),
+    "Kimi Linear of width 512, prefill of 512": lambda: prefill(kimi(512, 4), 512),
+    "Mamba-2 of width 512, prefill of 1024": lambda: prefill(mamba2(512), 1024),
+    "Mamba-2 of width 512, 32 decoding steps": lambda: decoding(mamba2(512), 32),
     "LoFTR encoder layer, 4800 tokens": lambda: loftr(4800),
 }
 
