@@ -34,6 +34,8 @@ mod exec;
 mod files;
 #[allow(dead_code, reason = "no loader reads GGUF files yet")]
 mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
 pub mod limits;
 mod model;
 mod nn;

@@ -35,8 +35,8 @@ impl ModelArgs {
     ) -> Result<Option<PathBuf>> {
         #[cfg(feature = "hub")]
         if let Some(model) = &self.model {
-            let needs = crate::text::Needs { config: self.config.is_none(), tokenizer };
-            return crate::text::locate_files(model, needs).map(Some);
+            let needs = crate::hub::Needs { config: self.config.is_none(), tokenizer };
+            return crate::hub::locate_files(model, needs).map(Some);
         }
         Ok(self.model.clone())
     }

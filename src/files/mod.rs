@@ -12,13 +12,14 @@ mod weights;
 
 use std::{fs::File, io, path::Path};
 
+#[cfg(any(feature = "cli", feature = "hub"))]
+pub(crate) use self::atomic::AtomicFile;
 #[cfg(any(feature = "cli", feature = "text"))]
 pub(crate) use self::loader::model_files;
 #[cfg(feature = "hub")]
 pub(crate) use self::shards::shard_names;
 #[cfg(feature = "cli")]
 pub(crate) use self::{
-    atomic::AtomicFile,
     encoding::{Encoding, write_floats},
     state::{StateReader, StateWriter},
 };

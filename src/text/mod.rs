@@ -2,8 +2,6 @@
 
 #[cfg(feature = "text")]
 mod generation;
-#[cfg(feature = "hub")]
-mod hub;
 #[cfg(feature = "text")]
 mod json;
 #[cfg(feature = "text")]
@@ -19,10 +17,8 @@ mod tokenizer;
 #[cfg(feature = "text")]
 mod tokens;
 
-#[cfg(all(feature = "hub", feature = "cli"))]
-pub(crate) use hub::{Needs, locate_files};
 #[cfg(feature = "hub")]
-pub use hub::{locate, locate_with_tokenizer};
+pub use crate::hub::{locate, locate_with_tokenizer};
 
 #[cfg(feature = "text")]
 pub use self::{

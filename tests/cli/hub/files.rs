@@ -1,0 +1,141 @@
+//! Which files are fetched, from which commit, and how the cache holds them.
+
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use super::{Commit, Hub, Reply, Server, WEIGHTS, mock::sha256};
+use crate::{assert_exit, common::files::listing};
+
+const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
+
+fn sharded() -> Commit {
+    let (mut commit, shard) = (Commit::of_built_in(), "model.safetensors-00001-of-00001.safetensors");
+    let weights = commit.files.remove(WEIGHTS).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&weights).unwrap();
+    let map: serde_json::Map<_, _> = tensors.names().into_iter().map(|name| (name.into(), shard.into())).collect();
+    commit.with("model.safetensors.index.json", serde_json::json!({"weight_map": map}).to_string()).with(shard, weights)
+}
+
+#[test]
+fn a_name_is_downloaded_once_and_then_needs_no_hub() {
+    for hub in [Commit::of_built_in(), sharded()].map(Hub::of) {
+        assert_exit(hub.score_with(OFFLINE), 1, &["owner/name", "HF_HUB_OFFLINE"]);
+        assert!(hub.server.requests().is_empty());
+        hub.assert_scores(hub.score("owner/name"));
+        let requests = hub.server.requests().len();
+        hub.assert_scores(hub.score_with(OFFLINE));
+        hub.assert_scores(hub.score("owner/name"));
+        assert_eq!(hub.server.requests().len(), requests);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn the_cache_has_the_layout_of_huggingface_hub() {
+    let commit = Commit::of_built_in();
+    let hub = Hub::of(commit.clone());
+    hub.assert_scores(hub.score("owner/name"));
+    let blob = format!("blobs/{}", sha256(&commit.files[WEIGHTS]));
+    assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), commit.id);
+    assert_eq!(fs::read_link(hub.snapshot(WEIGHTS)).unwrap().to_str().unwrap(), format!("../../{blob}"));
+    assert!(hub.cached(&format!(".no_exist/{}/generation_config.json", commit.id)).is_file());
+    assert_eq!(listing(&hub.cached("blobs")).len(), 3);
+
+    fs::remove_file(hub.cached(&blob)).unwrap();
+    hub.assert_scores(hub.score("owner/name"));
+}
+
+#[test]
+fn the_small_files_come_with_the_weights_or_the_tokenizer() {
+    let extras = ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "README.md"];
+    let commit = extras.iter().fold(Commit::of_built_in(), |commit, file| commit.with(file, "{}"));
+    let hub = Hub::of(commit.with("chat_template.jinja", "{{ messages }}"));
+    hub.assert_runs_on_ids();
+    assert_eq!(listing(&hub.snapshot("")).join(" "), "config.json generation_config.json model.safetensors");
+    // An empty tokenizer config changes the start token, and so the score.
+    assert!(hub.score("owner/name").output().unwrap().status.success());
+    assert_eq!(
+        listing(&hub.snapshot("")).join(" "),
+        "chat_template.jinja config.json generation_config.json model.safetensors special_tokens_map.json \
+         tokenizer.json tokenizer_config.json"
+    );
+}
+
+#[test]
+fn a_cached_model_works_while_the_hub_is_down() {
+    let hub = Hub::altered(|_, _| Reply::status(503));
+    fs::create_dir_all(hub.snapshot("")).unwrap();
+    fs::create_dir_all(hub.cached("refs")).unwrap();
+    let commit = Commit::of_built_in();
+    commit.files.iter().for_each(|(file, bytes)| fs::write(hub.snapshot(file), bytes).unwrap());
+    fs::write(hub.cached("refs/main"), commit.id).unwrap();
+    hub.assert_scores(hub.score("owner/name"));
+    assert_eq!(hub.server.requests().len(), 1);
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_before_its_weights() {
+    let hub = Hub::of(Commit::of_built_in().with("config.json", r#"{"model_type": "gpt2"}"#));
+    assert_exit(hub.score("owner/name"), 1, &["gpt2"]);
+    assert!(hub.server.downloads(WEIGHTS).is_empty());
+    for missing in [WEIGHTS, "tokenizer.json", "config.json"] {
+        let mut commit = Commit::of_built_in();
+        commit.files.remove(missing);
+        assert_exit(Hub::of(commit).score("owner/name"), 1, &[&format!("has no {missing}")]);
+    }
+}
+
+#[test]
+fn a_revision_picks_its_own_commit() {
+    let (good, bad) = (Commit::of_built_in(), Commit { id: "2".repeat(40), ..Commit::empty() });
+    let id = good.id.clone();
+    let hub = Hub::new(Server::start(move |request| {
+        let is_good = request.path.contains("/refs%2Fpr%2F1/") || request.path.contains(&good.id);
+        if is_good { &good } else { &bad }.answer(request)
+    }));
+    assert_exit(hub.score("owner/name"), 1, &[WEIGHTS]);
+    hub.assert_scores(hub.score("owner/name@refs/pr/1"));
+    assert_eq!(fs::read_to_string(hub.cached("refs/refs/pr/1")).unwrap(), id);
+    let requests = hub.server.requests().len();
+    hub.assert_scores(hub.score(&format!("owner/name@{id}")));
+    assert_eq!(hub.server.requests().len(), requests);
+}
+
+#[test]
+fn all_files_are_of_one_commit_when_the_branch_moves() {
+    let old = Commit::of_built_in();
+    let new = Commit { id: "2".repeat(40), ..old.clone() }.with("tokenizer.json", "new").with(WEIGHTS, "new");
+    let has_moved = AtomicBool::new(false);
+    let hub = Hub::new(Server::start(move |request| {
+        let is_new = has_moved.swap(true, Relaxed) && !request.path.contains(&old.id);
+        if is_new { &new } else { &old }.answer(request)
+    }));
+    hub.assert_runs_on_ids();
+    hub.assert_scores(hub.score("owner/name"));
+}
+
+/// The files are no models, so the program names the one that it was given and fails.
+#[test]
+fn a_type_picks_a_gguf_file_with_all_its_parts() {
+    let parts = ["Q8_0/my model-Q8_0-00001-of-00002.gguf", "Q8_0/my model-Q8_0-00002-of-00002.gguf"];
+    let files = ["config.json", "m-Q4_K_M.gguf", "m-F16.gguf", "mmproj-Q8_0.gguf", parts[0], parts[1]];
+    let hub = Hub::of(files.iter().fold(Commit::empty(), |commit, &file| commit.with(file, file)));
+    let offline = |name| {
+        let mut command = hub.score(name);
+        command.envs(OFFLINE.iter().copied());
+        command
+    };
+    assert_exit(hub.score("owner/name:Q2_K"), 1, &["Q2_K", ":Q8_0, :F16, :Q4_K_M"]);
+    let cached = || files.map(|file| fs::read_to_string(hub.snapshot(file)).is_ok_and(|text| text == file));
+
+    assert_exit(hub.score("owner/name@v1:q8_0"), 1, &["snapshots"]);
+    assert_eq!(cached(), [false, false, false, false, true, true]);
+    assert_exit(offline("owner/name:Q8_0@v1"), 1, &["snapshots"]);
+    assert_exit(offline("owner/name@v1"), 1, &["HF_HUB_OFFLINE"]);
+
+    assert_exit(hub.score("owner/name"), 1, &["snapshots"]);
+    assert_eq!(cached(), [false, true, false, false, true, true]);
+    assert_exit(offline("owner/name"), 1, &["snapshots"]);
+}
