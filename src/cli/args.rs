@@ -36,12 +36,6 @@ pub(super) struct RunArgs {
     pub engine: EngineArgs,
 }
 
-impl RunArgs {
-    pub fn writes_to_stdout(&self) -> bool {
-        self.output.iter().chain(&self.state_out).any(|path| path.as_os_str() == "/dev/stdout")
-    }
-}
-
 #[derive(Args)]
 pub(super) struct InfoArgs {
     #[command(flatten)]

@@ -1,13 +1,20 @@
 //! The batch that `run` reads, a run of tokens at a time.
 
 use std::{
+    io::{Seek, SeekFrom},
+    mem,
     ops::Range,
     path::{Path, PathBuf},
 };
 
 use linattn_kernels::Random;
+use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{any_model::AnyModel, npy::Npy};
+use super::{
+    any_model::AnyModel,
+    npy::Npy,
+    watch::{self, Watch},
+};
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
@@ -17,6 +24,9 @@ use crate::{
 
 /// The most values that are held in memory whole, for want of an order to stream them in.
 pub(super) const MAX_UNSTREAMED_VALUES: u64 = 1 << 30;
+
+/// Few enough to stay in the cache.
+const REREAD_VALUES: usize = 1 << 16;
 
 pub(super) struct Input {
     /// `[T, D]` or `[B, T, D]`; for token ids, `[T]` or `[B, T]`.
@@ -29,6 +39,9 @@ pub(super) struct Input {
     /// If the rows are token ids.
     vocab_size: Option<usize>,
     source: Source,
+    watch: Option<Watch>,
+    /// Of all the values that have been read.
+    digest: Xxh3Default,
 }
 
 enum Source {
@@ -67,10 +80,18 @@ impl Input {
         let ([width, _], vocab_size, name) = (model.widths(), model.vocab_size(), "the generated batch".into());
         // The first sequence is verified, which takes long for a language model.
         let shape = if vocab_size.is_some() { vec![8, 64] } else { vec![8, 1024, width] };
-        Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source: Source::Generated }
+        let (source, digest) = (Source::Generated, Xxh3Default::new());
+        Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source, watch: None, digest }
     }
 
     pub fn open(path: &Path, model: &AnyModel) -> Result<Self> {
+        let watch = Watch::start(path)?;
+        let input = Self::open_unwatched(path, model);
+        let input = watch.check().and(input)?;
+        Ok(Self { watch: Some(watch), ..input })
+    }
+
+    fn open_unwatched(path: &Path, model: &AnyModel) -> Result<Self> {
         let ([width, _], vocab_size) = (model.widths(), model.vocab_size());
         in_file(path, || {
             let npy = Npy::open(path)?;
@@ -89,7 +110,8 @@ impl Input {
                 Some(_) => npy.integer_size().map(|_| Source::Ids { npy, position: 0 })?,
                 None => Source::floats(npy)?,
             };
-            Ok(Self { shape, sequences, tokens, name: path.into(), width, vocab_size, source })
+            let digest = Xxh3Default::new();
+            Ok(Self { shape, sequences, tokens, name: path.into(), width, vocab_size, source, watch: None, digest })
         })
     }
 
@@ -106,6 +128,37 @@ impl Input {
 
     /// Fills `x` with some tokens of a sequence, which must be finite or in the vocabulary. Calls go in C order.
     pub fn read(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
+        let read = self.fill(sequence, tokens, x);
+        self.digest.update(bytemuck::cast_slice(x));
+        read.or_else(|error| self.check_unchanged().and(Err(error)))
+    }
+
+    /// Fails if the file's size or time says that it has been written to.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.watch.as_ref().map_or(Ok(()), Watch::check)
+    }
+
+    /// Reads each sequence's real tokens a second time, and fails if they differ from the first.
+    /// A program that writes through a memory map need not change the file's time.
+    pub fn check_by_reading_again(&mut self, length: impl Fn(usize) -> usize) -> Result<()> {
+        let (Source::Streamed { npy, .. } | Source::Ids { npy, .. }) = &mut self.source else { return Ok(()) };
+        // Unlike a relative seek, this drops what is buffered.
+        #[expect(clippy::seek_from_current)]
+        in_file(&self.name, || Ok(npy.reader.seek(SeekFrom::Current(0))?))?;
+        let first_digest = mem::take(&mut self.digest).digest();
+        let step = REREAD_VALUES.div_ceil(self.width);
+        let mut x = try_zeros(step * self.width)?;
+        for sequence in 0..self.sequences {
+            for start in (0..length(sequence)).step_by(step) {
+                let tokens = start..length(sequence).min(start + step);
+                let values = tokens.len() * self.width;
+                self.read(sequence, tokens, &mut x[..values])?;
+            }
+        }
+        in_file(&self.name, || if self.digest.digest() == first_digest { Ok(()) } else { Err(watch::changed()) })
+    }
+
+    fn fill(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
         let first = self.row(sequence, tokens.start) * self.width;
         in_file(&self.name, || {
             let rows = x.chunks_mut(self.width).zip(tokens);
@@ -140,7 +193,7 @@ impl Input {
                     row.iter_mut().zip(column).for_each(|(slot, &value)| *slot = value);
                 }),
                 Source::Streamed { npy, encoding, position } => {
-                    npy.reader.seek_relative(((first - *position) * encoding.size()) as i64)?;
+                    npy.reader.seek_relative((first as i64 - *position as i64) * encoding.size() as i64)?;
                     encoding.read(&mut npy.reader, npy.big_endian, x)?;
                     *position = first + x.len();
                 }

@@ -12,6 +12,7 @@ mod speed;
 #[cfg(feature = "text")]
 mod text;
 mod verify;
+mod watch;
 
 use std::{
     io::{self, Write},
@@ -47,18 +48,19 @@ type BuiltIn = (&'static str, &'static [u8], &'static str);
 
 /// Exits with 0 on success, 1 on an error, 2 on bad usage and 130 when interrupted.
 pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_in: BuiltIn) -> ExitCode {
-    let (report, to): (_, &mut dyn Write) = match Command::parse() {
-        Command::Run(args) if args.writes_to_stdout() => (run::run(&args), &mut io::stderr()),
-        Command::Run(args) => (run::run(&args), &mut io::stdout()),
-        Command::Info(args) => (info::info(&args), &mut io::stdout()),
+    outputs::survive_file_size_limit();
+    let print = |report: String| Ok(writeln!(outputs::report_writer(), "{report}")?);
+    let result = match Command::parse() {
+        Command::Run(args) => run::run(&args).and_then(print),
+        Command::Info(args) => info::info(&args).and_then(print),
         #[cfg(feature = "text")]
-        Command::Score(args) => (text::score(&args, built_in), &mut io::stderr()),
+        Command::Score(args) => text::score(&args, built_in).and_then(|report| Ok(writeln!(io::stderr(), "{report}")?)),
         #[cfg(feature = "text")]
-        Command::Generate(args) => (text::generate(&args, built_in), &mut io::stdout()),
-        Command::Bench(args) => (speed::bench(&args), &mut io::stdout()),
-        Command::Tune(args) => (speed::tune(&args), &mut io::stdout()),
+        Command::Generate(args) => text::generate(&args, built_in).and_then(print),
+        Command::Bench(args) => speed::bench(&args).and_then(print),
+        Command::Tune(args) => speed::tune(&args).and_then(print),
     };
-    match report.and_then(|report| Ok(writeln!(to, "{report}")?)) {
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         // The work is done, and whoever read the report has seen enough of it.
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,

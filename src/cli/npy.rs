@@ -8,6 +8,7 @@ use std::{
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
+use super::watch::Watch;
 use crate::{
     Error, Result,
     error::{in_file, volume},
@@ -136,7 +137,8 @@ pub(super) fn write_header(writer: impl Write, shape: &[usize]) -> Result<()> {
 
 /// Reads one length of at most `tokens` for each of `sequences`.
 pub(super) fn read_lengths(path: &Path, sequences: usize, tokens: usize) -> Result<Vec<usize>> {
-    in_file(path, || {
+    let watch = Watch::start(path)?;
+    let lengths = in_file(path, || {
         let mut npy = Npy::open(path)?;
         // A scalar, a row and a column are as good as a vector.
         if npy.shape.iter().filter(|&&size| size != 1).ne([sequences].iter().filter(|&&size| size != 1)) {
@@ -150,7 +152,8 @@ pub(super) fn read_lengths(path: &Path, sequences: usize, tokens: usize) -> Resu
                 ))),
             })
             .collect()
-    })
+    });
+    watch.check().and(lengths)
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ use super::{
     input::{Input, MAX_UNSTREAMED_VALUES},
     npy, outputs, table,
     verify::Verifier,
+    watch::Watch,
 };
 use crate::{
     Config, Engine, Model, Result, State,
@@ -46,7 +47,12 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
     while first < job.input.sequences {
         let group = job.group_from(first);
         first = group.end;
-        job.run_group(group)?;
+        let ran = job.run_group(group);
+        job.check_unchanged().and(ran)?;
+    }
+    if job.windows > 1 {
+        let (lengths, tokens) = (job.lengths.as_ref(), job.input.tokens);
+        job.input.check_by_reading_again(|sequence| lengths.map_or(tokens, |lengths| lengths[sequence]))?;
     }
 
     let verdict = job.verifier.verdict()?;
@@ -77,11 +83,14 @@ struct Job<'a> {
     input: Input,
     lengths: Option<Vec<usize>>,
     state_in: Option<StateReader<'a>>,
+    state_in_watch: Option<Watch>,
     state_out: Option<(StateWriter, AtomicFile)>,
     output: Option<AtomicFile>,
     verifier: Verifier<'a>,
     /// A whole number of chunks, so that windows do not change the result's bits.
     window_tokens: usize,
+    /// How many have been run.
+    windows: usize,
     x: Vec<f32>,
     y: Vec<f32>,
     progress: ProgressBar,
@@ -102,20 +111,22 @@ impl<'a> Job<'a> {
             let what = "the number of values in one bidirectional sequence";
             in_file(&input.name, || limits::at_most(what, (longest * width) as u64, MAX_UNSTREAMED_VALUES))?;
         }
+        let state_in_watch = args.state_in.as_deref().map(Watch::start).transpose()?;
         let state_in =
             args.state_in.as_ref().map(|path| StateReader::open(stack, path)?.expect_streams(sequences)).transpose()?;
 
         outputs::clean_up_on_interrupt();
         let read_only: Vec<_> =
             args.model.files()?.into_iter().chain(args.lengths.clone()).chain(args.engine.tuning.clone()).collect();
-        let create = |path: &Option<PathBuf>, other_input: &Option<PathBuf>| {
-            path.as_ref().map(|path| outputs::create(path, read_only.iter().chain(other_input))).transpose()
+        let create = |path: &Option<PathBuf>, earlier: &Option<PathBuf>, other_input: &Option<PathBuf>| {
+            let protected = read_only.iter().chain(other_input);
+            path.as_ref().map(|path| outputs::create_over(path, earlier.as_deref(), protected)).transpose()
         };
-        let state_out = create(&args.state_out, &args.input)?;
+        let state_out = create(&args.state_out, &args.state_in, &args.input)?;
+        let mut output = create(&args.output, &args.input, &args.state_in)?;
         let start =
             |mut file: AtomicFile| file.write(|to| StateWriter::new(stack, sequences, to)).map(|new| (new, file));
         let state_out = state_out.map(start).transpose()?;
-        let mut output = create(&args.output, &args.state_in)?;
         let output_shape = input.output_shape(output_width);
         output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &output_shape)))?;
 
@@ -132,10 +143,12 @@ impl<'a> Job<'a> {
             input,
             lengths,
             state_in,
+            state_in_watch,
             state_out,
             output,
             verifier: Verifier::new(model, verified),
             window_tokens: window_tokens.next_multiple_of(stack.chunk(engine.here())),
+            windows: 0,
             x: Vec::new(),
             y: Vec::new(),
             progress: ProgressBar::new(real_tokens as u64).with_style(style).with_finish(ProgressFinish::AndClear),
@@ -145,6 +158,12 @@ impl<'a> Job<'a> {
 
     fn length(&self, sequence: usize) -> usize {
         self.lengths.as_ref().map_or(self.input.tokens, |lengths| lengths[sequence])
+    }
+
+    /// Of the files that are read bit by bit.
+    fn check_unchanged(&self) -> Result<()> {
+        self.input.check_unchanged()?;
+        self.state_in_watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
     fn has_state_files(&self) -> bool {
@@ -206,6 +225,8 @@ impl<'a> Job<'a> {
         for (sequence, tokens, at) in pieces.iter().cloned() {
             self.input.read(sequence, tokens, &mut self.x[values(&at, input_width)])?;
         }
+        self.check_unchanged()?;
+        self.windows += 1;
 
         let started = Instant::now();
         self.model.run(engine, (&self.x, &offsets), states, &mut self.y)?;

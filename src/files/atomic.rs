@@ -11,7 +11,7 @@ use tempfile::TempPath;
 use crate::{Result, error::in_file};
 
 /// A hidden file beside the target, which replaces it on [`commit`](Self::commit) and is removed
-/// if dropped before. A device or a pipe, which cannot be replaced, is written directly.
+/// if dropped before. A device, a pipe or an open descriptor, which cannot be replaced, is written directly.
 pub(crate) struct AtomicFile {
     /// The target as the user named it.
     pub path: PathBuf,
@@ -23,10 +23,13 @@ pub(crate) struct AtomicFile {
 impl AtomicFile {
     pub fn create(path: &Path) -> Result<Self> {
         in_file(path, || {
+            let direct = |file| Ok(Self { path: path.into(), writer: BufWriter::new(file), pending: None });
+            if let Some(entry) = descriptor_entry(path) {
+                return direct(open_descriptor(&entry)?);
+            }
             let existing = path.metadata().ok();
             if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-                let writer = BufWriter::new(File::options().write(true).open(path)?);
-                return Ok(Self { path: path.into(), writer, pending: None });
+                return direct(File::options().write(true).open(path)?);
             }
             let target = resolve(path)?;
             let folder = target.parent().expect("a resolved file is in a folder");
@@ -50,6 +53,17 @@ impl AtomicFile {
         self.pending.as_ref().map(|(hidden, target)| (&**hidden, &**target))
     }
 
+    /// Of the file that is being written.
+    #[cfg(feature = "cli")]
+    pub fn id(&self) -> Option<FileId> {
+        FileId::of(self.writer.get_ref())
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn names_a_descriptor(path: &Path) -> bool {
+        descriptor_entry(path).is_some()
+    }
+
     /// Runs `work` on the contents, naming the target in any error.
     pub fn write<T>(&mut self, work: impl FnOnce(&mut BufWriter<File>) -> Result<T>) -> Result<T> {
         in_file(&self.path, || work(&mut self.writer))
@@ -69,6 +83,87 @@ impl AtomicFile {
         let Some((hidden, target)) = self.pending else { return Ok(()) };
         in_file(&self.path, || Ok(hidden.persist(target).map_err(io::Error::from)?))
     }
+}
+
+/// What makes two names or descriptors the same file, pipe or device. Only Unix tells.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct FileId {
+    file_system: u64,
+    inode: u64,
+    /// A terminal or `/dev/null`, for example.
+    pub is_device: bool,
+}
+
+impl FileId {
+    #[cfg(unix)]
+    fn new(metadata: &fs::Metadata) -> Option<Self> {
+        use std::os::unix::fs::{FileTypeExt, MetadataExt};
+        Some(Self {
+            file_system: metadata.dev(),
+            inode: metadata.ino(),
+            is_device: metadata.file_type().is_char_device(),
+        })
+    }
+
+    #[cfg(not(unix))]
+    fn new(_: &fs::Metadata) -> Option<Self> {
+        None
+    }
+
+    pub fn at(path: &Path) -> Option<Self> {
+        Self::new(&path.metadata().ok()?)
+    }
+
+    fn of(file: &File) -> Option<Self> {
+        Self::new(&file.metadata().ok()?)
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn of_stdout() -> Option<Self> {
+        Self::of(standard_streams()[0].as_ref()?)
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn of_stderr() -> Option<Self> {
+        Self::of(standard_streams()[1].as_ref()?)
+    }
+}
+
+/// Duplicates of stdout and stderr, which share their positions.
+fn standard_streams() -> [Option<File>; 2] {
+    #[cfg(unix)]
+    {
+        use std::os::fd::AsFd;
+        [io::stdout().as_fd(), io::stderr().as_fd()].map(|stream| stream.try_clone_to_owned().ok().map(File::from))
+    }
+    #[cfg(not(unix))]
+    [None, None]
+}
+
+/// The entry of `/dev/fd` or `/proc/…/fd` that `path` is or links to, as `/dev/stdout` does.
+fn descriptor_entry(path: &Path) -> Option<PathBuf> {
+    const MAX_LINKS: usize = 40;
+    let mut path = std::path::absolute(path).ok()?;
+    for _ in 0..MAX_LINKS {
+        let folder = fs::canonicalize(path.parent()?).ok()?;
+        let entry = folder.join(path.file_name()?);
+        if folder == Path::new("/dev/fd") || folder.starts_with("/proc") && folder.ends_with("fd") {
+            return Some(entry);
+        }
+        path = folder.join(fs::read_link(entry).ok()?);
+    }
+    None
+}
+
+/// Goes on from what has been written to a descriptor.
+fn open_descriptor(entry: &Path) -> io::Result<File> {
+    // The entry's mode is the descriptor's. Linux would open the file behind one that only reads.
+    if entry.symlink_metadata()?.permissions().readonly() {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "this descriptor is not open for writing"));
+    }
+    // Safe code can duplicate no other descriptor. Opening one by name starts a position of its own.
+    let stream = standard_streams().into_iter().flatten().find(|stream| FileId::of(stream) == FileId::at(entry));
+    stream.map_or_else(|| File::options().append(true).open(entry), Ok)
 }
 
 /// The absolute path of the file that writing to `path` would make or change.

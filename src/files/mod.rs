@@ -20,6 +20,7 @@ pub(crate) use self::loader::model_files;
 pub(crate) use self::shards::shard_names;
 #[cfg(feature = "cli")]
 pub(crate) use self::{
+    atomic::FileId,
     encoding::{Encoding, write_floats},
     state::{StateReader, StateWriter},
 };

@@ -122,13 +122,13 @@ fn states_must_fit_the_model_and_the_batch() {
     }
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 #[test]
 fn running_out_of_space_leaves_the_old_files() {
     let folder = with_old_outputs();
     folder.save("x.npy", &[4000, WIDTH], &values(0, 4000 * WIDTH));
-    // A limit on file size fails a write part-way, as a full disk does.
-    let limited = ["sh", "-c", "trap '' XFSZ; ulimit -f 16; exec \"$@\"", "sh"];
+    // A limit on file size fails a write part-way, as a full disk does. Its signal must not end the program.
+    let limited = ["env", "--default-signal", "sh", "-c", "ulimit -f 16; exec \"$@\"", "sh"];
     assert_exit(folder.command(&limited, RUN), 1, &["y.npy"]);
     assert_untouched(&folder);
 }

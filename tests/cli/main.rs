@@ -8,6 +8,8 @@ mod faults;
 #[cfg(all(feature = "hub", feature = "text"))]
 mod hub;
 mod language;
+#[cfg(target_os = "linux")]
+mod redirects;
 mod results;
 mod speed;
 #[cfg(feature = "text")]

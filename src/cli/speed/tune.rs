@@ -109,9 +109,10 @@ impl Search<'_> {
 
 pub(in crate::cli) fn tune(args: &TuneArgs) -> Result<String> {
     let (engine, model) = (args.engine.build()?, AnyModel::from_args(&args.model)?);
-    let earlier = args.output.is_file().then(|| Tuning::load(&args.output)).transpose()?;
     outputs::clean_up_on_interrupt();
     let mut file = outputs::create(&args.output, [])?;
+    let replaces_a_file = file.pending().is_some() && args.output.is_file();
+    let earlier = replaces_a_file.then(|| Tuning::load(&args.output)).transpose()?;
 
     let (mut workload, head_size) = match &model {
         Some(model) => {

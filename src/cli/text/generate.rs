@@ -103,9 +103,9 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
     let sampling = sampling.with_temperature(if args.greedy { 0.0 } else { args.temperature });
     let sampling = args.top_k.into_iter().fold(sampling, Sampling::with_top_k);
     let sampling = args.seed.into_iter().fold(sampling, Sampling::with_seed);
-    let mut stdout = io::stdout();
+    let mut stdout = outputs::report_writer();
     // A terminal would obey control characters.
-    let is_terminal = stdout.is_terminal();
+    let is_terminal = if outputs::stdout_is_taken() { io::stderr().is_terminal() } else { io::stdout().is_terminal() };
     let is_command = |c: char| is_terminal && c.is_control() && !"\n\t".contains(c);
     for piece in text.generation(&engine, state, &prompt, &sampling)? {
         stdout.write_all(piece?.replace(is_command, "\u{fffd}").as_bytes())?;
