@@ -207,6 +207,7 @@ impl Strings {
     }
 
     /// The strings should be UTF-8, but nothing has checked that.
+    #[cfg_attr(not(feature = "text"), allow(dead_code, reason = "only a tokenizer reads the strings"))]
     pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
         let starts = std::iter::once(&0).chain(&self.ends);
         starts.zip(&self.ends).map(|(&start, &end)| &self.bytes[start as usize..end as usize])

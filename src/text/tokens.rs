@@ -13,7 +13,6 @@ const FLA_EOS: u32 = 2;
 #[derive(Clone, Debug)]
 pub(crate) struct Choice {
     pub ids: Vec<u32>,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub source: &'static str,
 }
 

@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, HashMap},
+    collections::BinaryHeap,
     hash::{BuildHasher, RandomState},
 };
 
@@ -77,16 +77,18 @@ impl Tokens {
     }
 }
 
-/// The lowest rank is merged first, and of equal ones the leftmost.
-#[derive(Clone, Copy)]
+/// One way to make the token `id`: from its first `left_len` bytes and the rest.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merge {
-    rank: u32,
     id: u32,
+    left_len: u32,
+    rank: u32,
 }
 
+/// Gives a pair of neighbours its rank. The lowest is merged first, and of equal ones the leftmost.
 enum Rule {
-    /// GPT-2's: the pairs that merge are listed. With `whole_words`, a word that is a token needs none.
-    Listed { merges: HashMap<(u32, u32), Merge>, whole_words: bool },
+    /// GPT-2's: the pairs that merge are listed, here sorted. With `whole_words`, a word that is a token needs none.
+    Listed { merges: Vec<Merge>, whole_words: bool },
     /// SentencePiece's: any pair that spells a token merges. Characters that are left over go as bytes.
     Scored { ranks: Vec<u32>, unknown: u32 },
 }
@@ -109,18 +111,21 @@ struct Symbol {
 impl Bpe {
     /// Each of `pairs` is two spellings with a space between them, in the order of their ranks.
     pub fn listed<'a>(tokens: Tokens, pairs: impl Iterator<Item = &'a [u8]>, whole_words: bool) -> Result<Self> {
-        let (mut merges, mut joined) = (HashMap::with_capacity(tokens.kinds.len()), String::new());
+        let (mut merges, mut joined) = (Vec::new(), Vec::new());
         for (pair, rank) in pairs.zip(0..) {
-            let pair = String::from_utf8_lossy(pair);
-            let bad = || Error::format(format!("the tokenizer's merge {pair:?} does not make a token of two others"));
-            let (left, right) = pair.split_once(' ').ok_or_else(bad)?;
-            joined.clear();
-            joined.extend([left, right]);
-            let [Some(left), Some(right), Some(id)] = [left, right, &joined].map(|token| tokens.id(token)) else {
-                return Err(bad());
+            let bad = || {
+                Error::format(format!(
+                    "the tokenizer's merge {:?} does not make a token",
+                    String::from_utf8_lossy(pair)
+                ))
             };
-            merges.entry((left, right)).or_insert(Merge { rank, id });
+            let left_len = pair.iter().position(|&byte| byte == b' ').ok_or_else(bad)?;
+            pair.clone_into(&mut joined);
+            joined.remove(left_len);
+            let id = tokens.id(&String::from_utf8_lossy(&joined)).ok_or_else(bad)?;
+            merges.push(Merge { id, left_len: left_len as u32, rank });
         }
+        merges.sort_unstable();
         Ok(Self { tokens, rule: Rule::Listed { merges, whole_words } })
     }
 
@@ -172,12 +177,15 @@ impl Bpe {
         let mut symbols: Vec<_> = word.char_indices().enumerate().map(symbol).collect();
         let candidate = |symbols: &[Symbol], index: usize| {
             let (left, right) = (symbols[index], symbols.get(symbols[index].next)?);
-            let Merge { rank, id } = match &self.rule {
-                Rule::Listed { merges, .. } => *merges.get(&(left.id?, right.id?))?,
-                Rule::Scored { ranks, .. } => self
-                    .tokens
-                    .of_text(&word[left.start..right.end])
-                    .map(|id| Merge { rank: ranks[id as usize], id })?,
+            let id = self.tokens.of_text(&word[left.start..right.end])?;
+            let rank = match &self.rule {
+                Rule::Listed { merges, .. } => {
+                    let (wanted, key) =
+                        ((id, (left.end - left.start) as u32), |merge: &Merge| (merge.id, merge.left_len));
+                    let first = merges.partition_point(|merge| key(merge) < wanted);
+                    merges.get(first).filter(|merge| key(merge) == wanted)?.rank
+                }
+                Rule::Scored { ranks, .. } => ranks[id as usize],
             };
             Some(Reverse((rank, index, right.end, id)))
         };
