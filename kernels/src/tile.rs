@@ -17,7 +17,7 @@ pub(crate) type Tile<S, const R: usize, const N: usize> = [[<S as Simd>::V; N]; 
 /// only if every index into it is a constant, and the compiler gives up on long loop bodies.
 macro_rules! unrolled {
     ($i:ident < $count:ident => $body:block) => {
-        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5 6 7)
+        $crate::tile::unrolled!(@ $i, $count, $body, 0 1 2 3 4 5 6 7)
     };
     (@ $i:ident, $count:ident, $body:block, $($value:literal)*) => {$(
         if const { $value < $count } {

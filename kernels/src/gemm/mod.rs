@@ -1,5 +1,6 @@
 //! Projection: GEMM and, for one row, GEMV, on the same packed weights.
 
+mod half_row;
 mod pack;
 mod packed;
 mod quantized;
@@ -18,6 +19,13 @@ use crate::{
     simd::Simd,
     tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
 };
+
+/// How many distant parts of the weights a lone row reads at once. A core reads four such streams half
+/// as fast again as it reads one, and more are slower.
+const STREAMS: usize = 4;
+
+/// The most vectors across a panel, on the back ends that have a kernel for a lone row.
+const MAX_VECTORS: usize = 4;
 
 /// What a projection does with its product: `out = activation(product + bias + out)`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,17 +52,19 @@ impl Kernels {
         mut out: MatMut<'_>,
     ) {
         assert_shapes(x, weights.inputs(), weights, first_output, &out);
-        if matches!(weights.storage(), Storage::F32 | Storage::Bf16) {
-            for depth in weights.shape.depth_blocks() {
-                let (left, out) = (x.slice_cols(depth.clone()), out.reborrow());
-                if weights.storage() == Storage::Bf16 {
-                    Projection::<true>::new(left, weights, (first_output, depth), epilogue, out).run(self);
-                } else {
-                    Projection::<false>::new(left, weights, (first_output, depth), epilogue, out).run(self);
-                }
-            }
-        } else {
-            dispatch_dot!(self, |d| widened::project((self, d), x, weights, first_output, epilogue, out.reborrow()));
+        let done = dispatch_dot!(self, |d| half_row::project(d, x, weights, first_output, epilogue, out.reborrow()));
+        let (first_output, mut rest) = (first_output + done, out.reborrow().split_cols(done).1);
+        match weights.storage() {
+            _ if rest.cols() == 0 => {}
+            Storage::F32 => weights.shape.depth_blocks().for_each(|depth| {
+                let left = x.slice_cols(depth.clone());
+                Projection::<false>::new(left, weights, (first_output, depth), epilogue, rest.reborrow()).run(self);
+            }),
+            Storage::Bf16 => weights.shape.depth_blocks().for_each(|depth| {
+                let left = x.slice_cols(depth.clone());
+                Projection::<true>::new(left, weights, (first_output, depth), epilogue, rest.reborrow()).run(self);
+            }),
+            _ => dispatch_dot!(self, |d| widened::project((self, d), x, weights, first_output, epilogue, rest)),
         }
         self.activate(epilogue.activation, out);
     }

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::packed::{Packed, Shape};
+use super::{
+    packed::{Packed, Shape},
+    quantized::{self, MAX_BLOCK_BYTES, recode},
+};
 use crate::{Kernels, MatMut, PANEL, Storage};
 
 /// Floats that are moved together: their part of a panel stays in the nearest cache.
@@ -41,21 +44,12 @@ impl Packed {
     pub fn unpack_row(&self, output: usize, row: &mut [f32]) {
         assert!(output < self.outputs() && row.len() == self.inputs());
         let (storage, lane) = (self.storage(), output % PANEL);
-        let mut stored = [0; FLOAT_RUN * size_of::<f32>()];
         for depth in self.shape.depth_blocks() {
             let panel: &[u8] = bytemuck::cast_slice(self.panels(output, &depth).data);
-            let runs = panel.chunks(storage.row_bytes(run_len(storage)) * PANEL);
-            for (values, run) in row[depth].chunks_mut(run_len(storage)).zip(runs) {
-                let stored = &mut stored[..storage.row_bytes(values.len())];
-                let halves = half_fields(storage, stored.len());
-                let (before, after) = (0..halves.start, halves.end..stored.len());
-                gather::<4>(run, lane, before, stored);
-                gather::<2>(run, lane, halves, stored);
-                gather::<4>(run, lane, after, stored);
-                if let Some(at) = fifth_bits(storage) {
-                    swap_bits(&mut stored[at..], FIFTH_BIT_SWAPS.iter().rev());
-                }
-                storage.decode(stored, values);
+            match storage {
+                Storage::F32 | Storage::Bf16 => gather::<4>(storage, panel, lane, &mut row[depth]),
+                Storage::F16 => gather::<2>(storage, panel, lane, &mut row[depth]),
+                _ => quantized::unpack_row(storage, panel, lane, row),
             }
         }
     }
@@ -98,76 +92,45 @@ impl StripMut<'_> {
 
 /// Interleaves the range `bytes` of up to [`PANEL`] rows.
 fn fill_panel(storage: Storage, (rows, row_bytes): (&[u8], usize), bytes: Range<usize>, panel: &mut [u8]) {
-    let run_bytes = storage.row_bytes(run_len(storage));
+    let run_bytes = storage.row_bytes(if storage.is_quantized() { storage.block_len() } else { FLOAT_RUN });
+    let mut room = [0; MAX_BLOCK_BYTES];
     for (start, run) in bytes.clone().step_by(run_bytes).zip(panel.chunks_mut(run_bytes * PANEL)) {
         let len = run_bytes.min(bytes.end - start);
-        let halves = half_fields(storage, len);
+        // The run starts with this many bytes of 16-bit fields.
+        let halves = match storage {
+            Storage::F16 => len,
+            // The high bits of its scales follow its factor.
+            Storage::Iq4Xs => 4,
+            _ => storage.factors().len(),
+        };
         for lane in 0..PANEL {
             let Some(stored) = rows.get(lane * row_bytes + start..lane * row_bytes + start + len) else { break };
-            scatter::<4>(stored, 0..halves.start, lane, run);
-            scatter::<2>(stored, halves.clone(), lane, run);
-            scatter::<4>(stored, halves.end..len, lane, run);
-        }
-        if let Some(at) = fifth_bits(storage) {
-            run[at * PANEL..][..4 * PANEL].chunks_exact_mut(4).for_each(|word| swap_bits(word, FIFTH_BIT_SWAPS.iter()));
+            let fields = recode(storage, stored, &mut room);
+            scatter::<2>(&fields[..halves], lane, run);
+            scatter::<4>(&fields[halves..], lane, &mut run[halves * PANEL..]);
         }
     }
 }
 
-/// How many inputs of a row are moved together.
-fn run_len(storage: Storage) -> usize {
-    if storage.is_quantized() { storage.block_len() } else { FLOAT_RUN }
-}
-
-/// The bytes of a run of `len` that are 16-bit fields.
-fn half_fields(storage: Storage, len: usize) -> Range<usize> {
-    match storage {
-        Storage::F16 => 0..len,
-        // The high bits of its scales follow its factor.
-        Storage::Iq4Xs => 0..4,
-        _ => storage.factors(),
-    }
-}
-
-/// Copies the fields of `N` bytes in the range `bytes` of a row into its lane. The last may be cut in half.
+/// Copies fields of `N` bytes into one lane of `lines`. The last may be cut in half.
 #[inline(always)]
-fn scatter<const N: usize>(stored: &[u8], bytes: Range<usize>, lane: usize, run: &mut [u8]) {
-    let lines = run[bytes.start * PANEL..].as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0;
-    let (fields, rest) = stored[bytes].as_chunks::<N>();
+fn scatter<const N: usize>(fields: &[u8], lane: usize, lines: &mut [u8]) {
+    let (lines, (fields, rest)) = (lines.as_chunks_mut::<N>().0.as_chunks_mut::<PANEL>().0, fields.as_chunks::<N>());
     lines.iter_mut().zip(fields).for_each(|(line, field)| line[lane] = *field);
     if let Some(half) = rest.first_chunk::<2>() {
         lines[fields.len()][lane][..2].copy_from_slice(half);
     }
 }
 
-/// Undoes [`scatter`].
-#[inline(always)]
-fn gather<const N: usize>(run: &[u8], lane: usize, bytes: Range<usize>, stored: &mut [u8]) {
-    let lines = run[bytes.start * PANEL..].as_chunks::<N>().0.as_chunks::<PANEL>().0;
-    let (fields, rest) = stored[bytes].as_chunks_mut::<N>();
-    lines.iter().zip(&mut *fields).for_each(|(line, field)| *field = line[lane]);
-    if let Some(half) = rest.first_chunk_mut::<2>() {
-        half.copy_from_slice(&lines[fields.len()][lane][..2]);
+/// Fills `values` from one lane of a panel of floats, whose fields have `N` bytes.
+fn gather<const N: usize>(storage: Storage, panel: &[u8], lane: usize, values: &mut [f32]) {
+    let mut lines = panel.as_chunks::<N>().0.as_chunks::<PANEL>().0.iter();
+    let mut stored = [[0; N]; FLOAT_RUN];
+    for values in values.chunks_mut(FLOAT_RUN) {
+        let bytes = storage.row_bytes(values.len());
+        stored[..bytes.div_ceil(N)].iter_mut().zip(&mut lines).for_each(|(field, line)| *field = line[lane]);
+        storage.decode(&stored.as_flattened()[..bytes], values);
     }
-}
-
-/// Where a block has a word whose bit `i` is the fifth bit of quant `i`.
-fn fifth_bits(storage: Storage) -> Option<usize> {
-    matches!(storage, Storage::Q5_0 | Storage::Q5_1).then(|| storage.factors().end)
-}
-
-/// Masks of bits, and how far up their partners are. These swaps move bit `4k + i` to bit `k` of byte `i`,
-/// so that a shift lines the fifth bits of four quants up with their bytes.
-const FIFTH_BIT_SWAPS: [(u32, u32); 4] = [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
-
-/// Applies `swaps` to the first word of `bytes`.
-#[inline(always)]
-fn swap_bits<'a>(bytes: &mut [u8], swaps: impl Iterator<Item = &'a (u32, u32)>) {
-    let word = swaps.fold(bytemuck::pod_read_unaligned(&bytes[..4]), |word: u32, (mask, distance)| {
-        let differences = (word ^ word >> distance) & mask;
-        word ^ differences ^ differences << distance
-    });
-    bytes[..4].copy_from_slice(&word.to_ne_bytes());
 }
 
 /// Whether no float in `rows` has every bit of its exponent set.

@@ -3,7 +3,8 @@
 //! A panel interleaves the stored rows of [`PANEL`] outputs: the field at byte `at` of a row moves to
 //! byte `at * PANEL`, where the same field of the other rows follows it. Fields are 32-bit words,
 //! except for f16 values and the like, which have 16 bits. So a vector holds the same few inputs of
-//! neighbouring outputs, and packed weights are the size of stored ones.
+//! neighbouring outputs, and packed weights are the size of stored ones. Some quantised blocks are
+//! recoded first.
 
 use std::ops::Range;
 

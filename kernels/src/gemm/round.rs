@@ -95,18 +95,21 @@ fn to_bf16(values: &[f32], out: &mut [u16]) {
 fn to_groups<D: Dot>(_: D, values: &[f32], out: &mut [RoundedGroup]) {
     let (whole, rest) = values.as_chunks();
     for (slot, values) in out.iter_mut().zip(whole) {
-        *slot = to_group::<D>(values);
+        to_group(values, slot);
     }
     if !rest.is_empty() {
         let mut padded = [0.0; GROUP];
         padded[..rest.len()].copy_from_slice(rest);
-        out[whole.len()] = to_group::<D>(&padded);
+        to_group(&padded, &mut out[whole.len()]);
+    }
+    for group in out {
+        add_sums::<D>(group);
     }
 }
 
 /// Written over plain arrays, in a form that the compiler vectorises.
 #[inline(always)]
-fn to_group<D: Dot>(values: &[f32; GROUP]) -> RoundedGroup {
+fn to_group(values: &[f32; GROUP], slot: &mut RoundedGroup) {
     /// Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
 
@@ -122,15 +125,24 @@ fn to_group<D: Dot>(values: &[f32; GROUP]) -> RoundedGroup {
         *quant = (value * inverse + ROUNDER).to_bits() as i8;
     }
 
-    let (mut starts, mut sum) = ([0.0; 2], 0);
-    for (start, half) in starts.iter_mut().zip(quants.as_chunks::<{ GROUP / 2 }>().0) {
-        let mut pairs = [0; 2];
-        for (i, &quant) in half.iter().enumerate() {
-            pairs[i / 2 % 2] += i32::from(quant);
-        }
-        sum += pairs[0] + pairs[1];
-        let [low, high] = [-CENTER * pairs[0], -CENTER * pairs[1]];
+    slot.quants = bytemuck::cast(quants);
+    slot.scale = scale;
+}
+
+/// Adds up the quants in 16-bit fields of plain integers, after raising each by 128.
+#[inline(always)]
+fn add_sums<D: Dot>(group: &mut RoundedGroup) {
+    const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
+
+    let mut sum = 0;
+    for (start, half) in group.starts.iter_mut().zip(bytemuck::cast::<_, [[u64; 2]; 2]>(group.quants)) {
+        let [a, b] = half.map(|bytes| bytes ^ 0x8080_8080_8080_8080);
+        let pairs = (a & EVEN_BYTES) + (a >> 8 & EVEN_BYTES) + (b & EVEN_BYTES) + (b >> 8 & EVEN_BYTES);
+        let pairs = (pairs + (pairs >> 32)) as i32;
+        let [low, high] = [pairs & 0xffff, pairs >> 16].map(|raised| raised - 8 * 128);
+        sum += low + high;
+        let [low, high] = [-CENTER * low, -CENTER * high];
         *start = bytemuck::cast(if D::NARROW { low & 0xffff | high << 16 } else { low + high });
     }
-    RoundedGroup { quants: bytemuck::cast(quants), scale, sum: scale * sum as f32, starts }
+    group.sum = group.scale * sum as f32;
 }

@@ -1,7 +1,10 @@
 //! The few layouts that quantised weights are decoded to, and their product with rounded inputs.
 //!
 //! A decoded *group* is 32 inputs of one vector of outputs: eight vectors with four quants in each
-//! lane, then the scales, then the minimums. A weight is `scale * quant + minimum`.
+//! lane, then a scale, and then perhaps a minimum. A weight is `scale * quant + minimum`.
+//!
+//! Six-bit quants come in halves of 16. After the scale are an integer multiplier of it for each half,
+//! and then perhaps a minimum for each.
 
 use crate::{
     gemm::round::{CENTER, GROUP, RoundedGroup},
@@ -12,25 +15,44 @@ use crate::{
 /// Vectors of quants in a group.
 pub(super) const STEPS: usize = GROUP / 4;
 
+/// Vectors in a group of the longest layout.
+pub(super) const MAX_LEN: usize = Quants::<6, true>::LEN;
+
 /// Room for a group in any layout.
-pub(super) type Group<D> = [Vector<D>; STEPS + 4];
+pub(super) type Group<D> = [Vector<D>; MAX_LEN];
+
+/// The places of a group's scale and first multiplier.
+const SCALE: usize = STEPS;
+const MULTIPLIER: usize = SCALE + 1;
 
 pub(super) trait Layout {
     /// Quants below 8 bits are unsigned, and those of 6 are stored [`CENTER`] too high.
     const BITS: usize;
-    /// How many runs of inputs have a scale of their own.
-    const SCALES: usize = if Self::BITS == 6 { 2 } else { 1 };
-    /// Whether each also has a minimum.
-    const MINIMUMS: bool;
+    const HAS_MINIMUMS: bool;
+    const HALVED: bool = Self::BITS == 6;
+    /// The place of the first minimum.
+    const MINIMUM: usize = MULTIPLIER + if Self::HALVED { 2 } else { 0 };
     /// Vectors in a group.
-    const LEN: usize = STEPS + Self::SCALES * if Self::MINIMUMS { 2 } else { 1 };
+    const LEN: usize = Self::MINIMUM + if Self::HAS_MINIMUMS { 1 + Self::HALVED as usize } else { 0 };
 }
 
-pub(super) struct Quants<const BITS: usize, const MINIMUMS: bool>;
+pub(super) struct Quants<const BITS: usize, const HAS_MINIMUMS: bool>;
 
-impl<const BITS: usize, const MINIMUMS: bool> Layout for Quants<BITS, MINIMUMS> {
+impl<const BITS: usize, const HAS_MINIMUMS: bool> Layout for Quants<BITS, HAS_MINIMUMS> {
     const BITS: usize = BITS;
-    const MINIMUMS: bool = MINIMUMS;
+    const HAS_MINIMUMS: bool = HAS_MINIMUMS;
+}
+
+/// Sets each vector of a tile to `$value`. One operation at a time for the whole tile, none waits
+/// for the one before.
+macro_rules! set_each {
+    ($d:ident, $tile:ident[$r:ident][$n:ident] = $value:expr) => {
+        for $r in 0..R {
+            for $n in 0..N {
+                $tile[$r][$n] = if const { R > 1 } { $d.in_order($value) } else { $value };
+            }
+        }
+    };
 }
 
 /// Adds the products of `R` rows and `N` vectors of outputs, over one group, to `sums`.
@@ -45,116 +67,81 @@ pub(super) fn accumulate<D: Dot, L: Layout, const R: usize, const N: usize>(
     weights: [&[Vector<D>]; N],
 ) {
     let s = d.simd();
-    let mut starts = [s.zero(); R];
-    match const { L::BITS } {
-        6 => {
-            for half in 0..2 {
-                for r in 0..R {
-                    starts[r] = s.splat(x[r].starts[half]);
-                }
-                let dots = dots::<D, L, R, N, 4>(d, starts, x, weights, 4 * half);
-                add_scaled::<D, L, R, N>(d, sums, dots, x, weights, half);
-            }
-        }
-        5 if const { D::NARROW } => {
-            // More than 16 of these products could overflow the two 16-bit sums.
-            let mut first = dots::<D, L, R, N, 4>(d, starts, x, weights, 0);
-            let second = dots::<D, L, R, N, 4>(d, starts, x, weights, 4);
-            for r in 0..R {
-                for n in 0..N {
-                    first[r][n] = d.add(first[r][n], second[r][n]);
-                }
-            }
-            add_scaled::<D, L, R, N>(d, sums, first, x, weights, 0);
-        }
-        _ => {
-            if const { L::BITS == 8 && D::BIASED } {
-                for r in 0..R {
-                    let start = d.add(s.splat(x[r].starts[0]), s.splat(x[r].starts[1]));
-                    starts[r] = d.shift_left(start, (128 / CENTER).ilog2() as usize);
-                }
-            }
-            add_scaled::<D, L, R, N>(d, sums, dots::<D, L, R, N, STEPS>(d, starts, x, weights, 0), x, weights, 0);
-        }
-    }
-}
-
-/// The `i32` sums over `COUNT` steps from `first`.
-#[inline(always)]
-fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
-    d: D,
-    starts: [Vector<D>; R],
-    x: [&RoundedGroup; R],
-    weights: [&[Vector<D>]; N],
-    first: usize,
-) -> Tile<D::S, R, N> {
-    let mut dots = [[starts[0]; N]; R];
-    for r in 0..R {
-        dots[r] = [starts[r]; N];
-    }
-    for step in 0..COUNT {
-        for r in 0..R {
-            let inputs = d.simd().splat(x[r].quants[first + step]);
-            for n in 0..N {
-                let (sums, quants) = (dots[r][n], weights[n][first + step]);
-                dots[r][n] = if const { L::BITS == 8 } {
-                    d.dot_signed(sums, quants, inputs)
-                } else {
-                    d.dot(sums, quants, inputs)
-                };
-            }
-        }
-    }
-    if const { L::BITS < 8 } {
-        for r in 0..R {
-            for n in 0..N {
-                dots[r][n] = d.widen(dots[r][n]);
-            }
-        }
-    }
-    dots
-}
-
-/// Adds `dots`, which cover the inputs of one scale, to `sums`.
-#[inline(always)]
-fn add_scaled<D: Dot, L: Layout, const R: usize, const N: usize>(
-    d: D,
-    sums: &mut Tile<D::S, R, N>,
-    dots: Tile<D::S, R, N>,
-    x: [&RoundedGroup; R],
-    weights: [&[Vector<D>]; N],
-    run: usize,
-) {
-    let s = d.simd();
+    // More than 16 products of five bits could overflow narrow sums.
+    let mut terms = if const { L::HALVED || L::BITS == 5 && D::NARROW } {
+        let mut first = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 0);
+        let second = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 1);
+        set_each!(d, first[r][n] = d.add(first[r][n], second[r][n]));
+        first
+    } else {
+        dots::<D, L, R, N, STEPS>(d, x, weights, 0)
+    };
+    set_each!(d, terms[r][n] = d.to_float(terms[r][n]));
+    set_each!(d, terms[r][n] = s.mul(terms[r][n], weights[n][SCALE]));
     unrolled!(r < R => {
-        let scale = s.splat(x[r].scale);
         for n in 0..N {
-            sums[r][n] = s.mul_add(s.mul(d.to_float(dots[r][n]), weights[n][STEPS + run]), scale, sums[r][n]);
-        }
-        if const { L::MINIMUMS } {
-            let sum = if const { L::SCALES == 1 } {
-                s.splat(x[r].sum)
-            } else {
-                s.mul(d.to_float(d.widen(s.splat(x[r].starts[run]))), s.splat(x[r].scale / -CENTER as f32))
-            };
-            for n in 0..N {
-                sums[r][n] = s.mul_add(weights[n][STEPS + L::SCALES + run], sum, sums[r][n]);
+            sums[r][n] = s.mul_add(terms[r][n], s.splat(x[r].scale), sums[r][n]);
+            for (half, &minimum) in weights[n][L::MINIMUM..L::LEN].iter().enumerate() {
+                let sum = if const { L::HALVED } {
+                    s.mul(d.to_float(d.widen(s.splat(x[r].starts[half]))), s.splat(x[r].scale / -CENTER as f32))
+                } else {
+                    s.splat(x[r].sum)
+                };
+                sums[r][n] = s.mul_add(minimum, sum, sums[r][n]);
             }
         }
     });
 }
 
+/// The `i32` sums over the `part`th run of `COUNT` steps.
+#[inline(always)]
+fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
+    d: D,
+    x: [&RoundedGroup; R],
+    weights: [&[Vector<D>]; N],
+    part: usize,
+) -> Tile<D::S, R, N> {
+    let s = d.simd();
+    let mut dots = [[s.zero(); N]; R];
+    for (dots, x) in dots.iter_mut().zip(x) {
+        if const { L::HALVED } {
+            *dots = [s.splat(x.starts[part]); N];
+        } else if const { L::BITS == 8 && D::BIASED } {
+            let start = d.add(s.splat(x.starts[0]), s.splat(x.starts[1]));
+            *dots = [d.shift_left(start, (128 / CENTER).ilog2() as usize); N];
+        }
+    }
+    unrolled!(step < COUNT => {
+        let step = part * COUNT + step;
+        if const { L::BITS == 8 } {
+            set_each!(d, dots[r][n] = d.dot_signed(dots[r][n], weights[n][step], s.splat(x[r].quants[step])));
+        } else {
+            set_each!(d, dots[r][n] = d.dot(dots[r][n], weights[n][step], s.splat(x[r].quants[step])));
+        }
+    });
+    if const { L::HALVED } {
+        set_each!(d, dots[r][n] = d.widen_times(dots[r][n], weights[n][MULTIPLIER + part]));
+    } else if const { L::BITS < 8 } {
+        set_each!(d, dots[r][n] = d.widen(dots[r][n]));
+    }
+    dots
+}
+
 /// The exact values of the four inputs of one step of a group.
 #[inline(always)]
 pub(super) fn values<D: Dot, L: Layout>(d: D, group: &[Vector<D>], step: usize) -> [Vector<D>; 4] {
-    let (s, run) = (d.simd(), step * L::SCALES / STEPS);
-    let mut values = [s.zero(); 4];
+    let (s, half) = (d.simd(), if L::HALVED { step / (STEPS / 2) } else { 0 });
+    // No type has so many bits that one of these products is rounded.
+    let mut values = [group[SCALE]; 4];
     for (i, value) in values.iter_mut().enumerate() {
-        let quant = d.signed_byte(group[step], i);
-        // No type has so many bits that this product is rounded.
-        *value = s.mul(if L::BITS == 6 { s.sub(quant, s.splat(CENTER as f32)) } else { quant }, group[STEPS + run]);
-        if L::MINIMUMS {
-            *value = s.add(*value, group[STEPS + L::SCALES + run]);
+        let mut quant = d.to_float(d.signed_byte(group[step], i));
+        if L::HALVED {
+            *value = s.mul(*value, d.to_float(d.widen_times(d.splat(1), group[MULTIPLIER + half])));
+            quant = s.sub(quant, s.splat(CENTER as f32));
+        }
+        *value = s.mul(*value, quant);
+        if L::HAS_MINIMUMS {
+            *value = s.add(*value, group[L::MINIMUM + half]);
         }
     }
     values

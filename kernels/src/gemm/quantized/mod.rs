@@ -6,12 +6,15 @@
 
 mod format;
 mod layout;
+mod recode;
+mod row;
 mod tiles;
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use format::{Block, Format};
-use layout::{Group, Layout, STEPS, accumulate};
+use format::{Block, Format, for_each_group};
+use layout::{Layout, MAX_LEN, STEPS};
+pub(super) use recode::{MAX_BLOCK_BYTES, recode};
 use tiles::{Ahead, Tiles, Totals};
 
 use super::{
@@ -19,9 +22,9 @@ use super::{
     round::{GROUP, RoundedGroup, Rounding},
 };
 use crate::{
-    MatMut, MatRef, PANEL,
-    simd::{Dot, Simd, Vector, with_dot},
-    tile::{Panels, unrolled},
+    MatMut, MatRef, PANEL, Storage,
+    simd::{Dot, Scalar, Simd, Vector, with_dot},
+    tile::Panels,
 };
 
 /// Vectors across a piece.
@@ -33,11 +36,8 @@ const MAX_GROUPS: usize = 32;
 /// The most rows that use a piece: their inputs stay in the second-level cache for the next one.
 const ROW_BLOCK: usize = 160;
 
-/// How many bytes ahead of its work a lone row fetches the weights.
-const ROW_AHEAD: usize = 2048;
-
 /// `[group][WIDTH][Layout::LEN]`, with room for the longest layout.
-type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * (STEPS + 4)];
+type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * MAX_LEN];
 
 /// The stored blocks of a piece, for each vector across it, and that vector's number.
 type Source<'a> = [(&'a [u8], usize); WIDTH];
@@ -52,6 +52,7 @@ struct Routines<D: Dot> {
     tiles: fn(D, &mut Tiles<'_, D>),
     widen: Widen<D>,
     lone_row: Option<LoneRow<D>>,
+    unpack_row: fn(&[u8], usize, &mut [f32]),
 }
 
 impl<D: Dot> Routines<D> {
@@ -60,7 +61,8 @@ impl<D: Dot> Routines<D> {
             decode: decode::<D, F>,
             tiles: tiles::run::<D, F::Layout>,
             widen: widen::<D, F::Layout>,
-            lone_row: if const { D::TUNED } { Some(lone_row::<D, F>) } else { None },
+            lone_row: if const { D::TUNED } { Some(row::lone_row::<D, F>) } else { None },
+            unpack_row: unpack_lane::<F>,
         }
     }
 }
@@ -127,6 +129,20 @@ pub(super) fn widen_panels<D: Dot>(
     }
 }
 
+/// Fills `row` with the exact values of one lane of a panel.
+pub(super) fn unpack_row(storage: Storage, panel: &[u8], lane: usize, row: &mut [f32]) {
+    (Routines::<Scalar>::for_storage(storage).unpack_row)(panel, lane, row);
+}
+
+fn unpack_lane<F: Format>(panel: &[u8], lane: usize, row: &mut [f32]) {
+    for (i, values) in row.chunks_exact_mut(GROUP).enumerate() {
+        let group = Block::new::<F>(Scalar, &panel[i / F::GROUPS * F::BYTES..], lane).group::<F>(i % F::GROUPS);
+        for (step, values) in values.as_chunks_mut().0.iter_mut().enumerate() {
+            *values = layout::values::<_, F::Layout>(Scalar, &group, step);
+        }
+    }
+}
+
 /// `0..len` in ranges of `step`.
 fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len).step_by(step).map(move |start| start..len.min(start + step))
@@ -147,19 +163,6 @@ fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) 
     })
 }
 
-/// Runs `$body` for each group of a block. Unrolled, a group's shifts and offsets are constants.
-macro_rules! for_each_group {
-    ($group:ident => $body:block) => {
-        if const { D::TUNED && F::GROUPS > 1 } {
-            const GROUPS: usize = 8;
-            const { assert!(F::GROUPS == 1 || F::GROUPS == GROUPS) };
-            unrolled!($group < GROUPS => $body);
-        } else {
-            for $group in 0..F::GROUPS $body
-        }
-    };
-}
-
 #[inline(never)]
 fn decode<'a, D: Dot, F: Format>(
     d: D,
@@ -167,21 +170,19 @@ fn decode<'a, D: Dot, F: Format>(
     ahead: &mut Ahead,
     piece: &'a mut Piece<D>,
 ) -> &'a [Vector<D>] {
-    let (len, blocks) = (F::Layout::LEN, source[0].0.len() / F::BYTES);
-    let piece = &mut piece[..blocks * F::GROUPS * WIDTH * len];
+    let piece = &mut piece[..source[0].0.len() / F::BYTES * F::GROUPS * WIDTH * F::Layout::LEN];
     with_dot!(d, {
-        let mut next = *ahead;
+        let (len, mut next, source) = (F::Layout::LEN, *ahead, source);
         for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
-            for (n, (bytes, vector)) in source.into_iter().enumerate() {
-                let block = Block::new::<F>(d, &bytes[i * F::BYTES..], vector);
+            for (n, (bytes, vector)) in source.iter().enumerate() {
+                let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector);
+                let out = &mut out[n * len..][..(F::GROUPS * WIDTH - 1) * len];
                 for_each_group!(group => {
-                    if n == group % WIDTH {
+                    // Once for each group of the piece.
+                    if (if F::GROUPS > 1 { group } else { n }) % WIDTH == 0 {
                         next.fetch(d);
                     }
-                    let vectors: Group<D> = block.group::<F>(group);
-                    for (slot, vector) in out[(group * WIDTH + n) * len..][..len].iter_mut().zip(vectors) {
-                        slot.write(vector);
-                    }
+                    block.decode::<F>(group, #[inline(always)] |at, vector| _ = out[group * WIDTH * len + at].write(vector));
                 });
             }
         }
@@ -203,36 +204,6 @@ fn widen<D: Dot, L: Layout>(d: D, piece: &[Vector<D>], n: usize, panel: &mut [Ma
                 for (input, value) in layout::values::<D, L>(d, group, step).into_iter().enumerate() {
                     lines[(4 * step + input) * line].write(value);
                 }
-            }
-        }
-    });
-}
-
-#[inline(never)]
-fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_>, mut totals: Totals<'_>) {
-    with_dot!(d, {
-        let (s, vectors) = (d.simd(), PANEL / D::S::LANES);
-        for (col, panel) in (0..totals.out.cols()).step_by(PANEL).zip(panels.data.chunks_exact(panels.stride)) {
-            let mut sums = [[[s.zero()]]; PANEL];
-            for (n, sums) in sums[..vectors].iter_mut().enumerate() {
-                sums[0][0] = totals.load(s, 0, col + n * D::S::LANES);
-            }
-            for (bytes, x) in bytemuck::cast_slice(panel).chunks_exact(F::BYTES).zip(x.chunks_exact(F::GROUPS)) {
-                for (n, sums) in sums[..vectors].iter_mut().enumerate() {
-                    let block = Block::new::<F>(d, bytes, n);
-                    for_each_group!(group => {
-                        // Spread out, because a burst of prefetches would stall the arithmetic.
-                        let share = F::BYTES.div_ceil(vectors * F::GROUPS);
-                        let ahead = bytes.as_ptr().wrapping_add(ROW_AHEAD + (n * F::GROUPS + group) * share);
-                        for line in 0..share.div_ceil(tiles::LINE) {
-                            s.prefetch(ahead.wrapping_add(line * tiles::LINE).cast());
-                        }
-                        accumulate::<D, F::Layout, 1, 1>(d, sums, [&x[group]], [&block.group::<F>(group)]);
-                    });
-                }
-            }
-            for (n, sums) in sums[..vectors].iter().enumerate() {
-                totals.store(s, 0, col + n * D::S::LANES, sums[0][0]);
             }
         }
     });

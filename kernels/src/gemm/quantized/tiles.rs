@@ -1,6 +1,10 @@
 //! Multiplies rounded rows by a decoded piece.
 
-use std::ops::Range;
+use std::{
+    hint::black_box,
+    ops::Range,
+    sync::atomic::{Ordering::SeqCst, compiler_fence},
+};
 
 use super::{
     WIDTH,
@@ -8,8 +12,12 @@ use super::{
 };
 use crate::{
     MatMut, MatRef, PANEL, Packed,
-    gemm::round::{GROUP, RoundedGroup},
+    gemm::{
+        add_row,
+        round::{GROUP, RoundedGroup, Rounding},
+    },
     simd::{Dot, Simd, Vector, with_dot},
+    tile::load_row,
 };
 
 /// Rows in the tallest tile.
@@ -36,19 +44,42 @@ impl Totals<'_> {
         }
     }
 
-    /// The start of the sums from `col`, which may be past the last column.
+    /// Where `N` vectors of sums start. They may reach past the last column.
     #[inline(always)]
-    pub fn load<S: Simd>(&mut self, s: S, row: usize, col: usize) -> S::V {
-        let col = col.min(self.out.cols());
-        let before = if self.accumulate { s.load_up_to(&self.out.row(row)[col..]) } else { s.zero() };
-        if let Some(bias) = self.bias { s.add(before, s.load_up_to(&bias[col..])) } else { before }
+    pub fn load<S: Simd, const N: usize>(&mut self, s: S, row: usize, col: usize) -> [S::V; N] {
+        let mut sums = if self.accumulate { load_padded(s, &self.out.row(row)[col..]) } else { [s.zero(); N] };
+        if let Some(bias) = self.bias {
+            add_row(s, &mut sums, load_padded(s, &bias[col..]));
+        }
+        sums
     }
 
     #[inline(always)]
-    pub fn store<S: Simd>(&mut self, s: S, row: usize, col: usize, sums: S::V) {
-        let col = col.min(self.out.cols());
-        s.store_up_to(&mut self.out.row(row)[col..], sums);
+    pub fn store<S: Simd, const N: usize>(&mut self, s: S, row: usize, col: usize, sums: [S::V; N]) {
+        let to = &mut self.out.row(row)[col..];
+        match to.get_mut(..N * S::LANES) {
+            Some(whole) => whole.copy_from_slice(bytemuck::cast_slice(&sums)),
+            None => copy_start(bytemuck::cast_slice(&{ sums }), to),
+        }
     }
+}
+
+#[inline(always)]
+fn load_padded<S: Simd, const N: usize>(s: S, from: &[f32]) -> [S::V; N] {
+    if let Some(whole) = from.get(..N * S::LANES) {
+        return load_row(s, whole);
+    }
+    let mut vectors = [s.zero(); N];
+    copy_start(from, bytemuck::cast_slice_mut(&mut vectors));
+    vectors
+}
+
+/// Copies as much as both have. Few matrices end within a panel, so this is kept out of the tiles.
+#[cold]
+#[inline(never)]
+fn copy_start(from: &[f32], to: &mut [f32]) {
+    let len = from.len().min(to.len());
+    to[..len].copy_from_slice(&from[..len]);
 }
 
 /// Fetches the weights of the next piece, evenly over the decoding and the tiles of this one.
@@ -107,30 +138,35 @@ pub(super) fn run<D: Dot, L: Layout>(d: D, job: &mut Tiles<'_, D>) {
 #[inline(never)]
 fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut row: usize) -> usize {
     with_dot!(d, {
-        let (s, groups, mut ahead) = (d.simd(), job.piece.len() / (WIDTH * L::LEN), job.ahead);
+        let (s, mut ahead, (first, stride)) = (d.simd(), job.ahead, job.x.raw());
+        assert_eq!(job.x.cols(), Rounding::Int8.row_len(job.piece.len() / (WIDTH * L::LEN) * GROUP));
+        let mut totals = Totals { out: job.totals.out.reborrow(), ..job.totals };
         while row + R <= job.x.rows() {
-            let (mut x, mut sums): ([&[RoundedGroup]; R], _) = ([&[]; R], [[s.zero(); WIDTH]; R]);
+            let mut sums = [[s.zero(); WIDTH]; R];
             for r in 0..R {
-                x[r] = &bytemuck::cast_slice(job.x.row(row + r))[..groups];
-                for n in 0..WIDTH {
-                    sums[r][n] = job.totals.load(s, row + r, n * D::S::LANES);
-                    // The first and the last column of the next tile, whose row may not be aligned.
-                    s.prefetch(job.totals.out.address(row + R + r, n * (WIDTH * D::S::LANES - 1)));
-                }
+                sums[r] = totals.load(s, row + r, 0);
+                // Both ends of a row of the next tile, which may not be aligned.
+                s.prefetch(totals.out.address(row + R + r, 0));
+                s.prefetch(totals.out.address(row + R + r, WIDTH * D::S::LANES - 1));
             }
-            for group in 0..groups {
-                let (left, right) = job.piece[group * WIDTH * L::LEN..][..WIDTH * L::LEN].split_at(L::LEN);
-                let mut inputs = [&x[0][group]; R];
-                for r in 0..R {
-                    inputs[r] = &x[r][group];
-                }
+            let mut x = first.wrapping_add(row * stride).cast::<RoundedGroup>();
+            // The float sums, which each group touches once, leave the registers to the integer sums.
+            let in_memory = 2 * R * WIDTH >= D::REGISTERS;
+            if in_memory {
+                black_box(&mut sums);
+            }
+            for groups in job.piece.chunks_exact(WIDTH * L::LEN) {
+                // SAFETY: the tile's rows are in `job.x`, and each has as many groups as the piece.
+                let inputs = std::array::from_fn(|r| unsafe { &*x.byte_add(r * stride * size_of::<f32>()) });
                 ahead.fetch(d);
-                accumulate::<D, L, R, WIDTH>(d, &mut sums, inputs, [left, right]);
+                accumulate::<D, L, R, WIDTH>(d, &mut sums, inputs, [groups, &groups[L::LEN..]]);
+                x = x.wrapping_add(1);
+                if in_memory {
+                    compiler_fence(SeqCst);
+                }
             }
             for r in 0..R {
-                for n in 0..WIDTH {
-                    job.totals.store(s, row + r, n * D::S::LANES, sums[r][n]);
-                }
+                totals.store(s, row + r, 0, sums[r]);
             }
             row += R;
         }

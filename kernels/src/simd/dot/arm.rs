@@ -41,9 +41,11 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
             let low = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
             vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, inputs)))
         };
+        widen_times(sums, by) => vmulq_s32(sums, by);
         add(a, b) => vaddq_u32(a, b);
         and(a, b) => vandq_u32(a, b);
         or(a, b) => vorrq_u32(a, b);
+        xor(a, b) => veorq_u32(a, b);
         shift_left(a; bits: usize) => vshlq_u32(a, vdupq_n_s32(bits as i32));
         shift_right(a; bits: usize) => vshlq_u32(a, vdupq_n_s32(-(bits as i32)));
         shift_right_signed(a; bits: usize) => vshlq_s32(a, vdupq_n_s32(-(bits as i32)));

@@ -25,6 +25,8 @@ pub(crate) trait Dot: Copy {
     const NARROW: bool = false;
     /// Whether [`dot_signed`](Self::dot_signed) takes each weight to be 128 more than it is.
     const BIASED: bool = false;
+    /// How many vector registers there are.
+    const REGISTERS: usize = 32;
     /// Whether speed matters enough to spend build time on unrolled loops.
     const TUNED: bool = true;
 
@@ -49,6 +51,18 @@ pub(crate) trait Dot: Copy {
         sums
     }
 
+    /// The same, times a [`multiplier`](Self::multiplier).
+    #[inline(always)]
+    fn widen_times(self, sums: Vector<Self>, multiplier: Vector<Self>) -> Vector<Self> {
+        each_lane(sums, multiplier, u32::wrapping_mul)
+    }
+
+    /// Signed byte `i` of each lane, as wide as a sum of [`dot`](Self::dot), and once for each.
+    #[inline(always)]
+    fn multiplier(self, a: Vector<Self>, i: usize) -> Vector<Self> {
+        self.signed_byte(a, i)
+    }
+
     /// [`dot`](Self::dot) for any signed `weights`. The sums are always `i32`.
     #[inline(always)]
     fn dot_signed(self, sums: Vector<Self>, weights: Vector<Self>, inputs: Vector<Self>) -> Vector<Self> {
@@ -57,6 +71,13 @@ pub(crate) trait Dot: Copy {
                 as u32
         });
         self.add(sums, products)
+    }
+
+    /// `a`, computed before the value of any later call. Left alone, the compiler regroups a tile's
+    /// integer additions until their terms no longer fit in registers.
+    #[inline(always)]
+    fn in_order(self, a: Vector<Self>) -> Vector<Self> {
+        a
     }
 
     /// The wrapping sum of 32-bit integers.
@@ -73,6 +94,11 @@ pub(crate) trait Dot: Copy {
     #[inline(always)]
     fn or(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
         each_lane(a, b, |a, b| a | b)
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        each_lane(a, b, |a, b| a ^ b)
     }
 
     #[inline(always)]
@@ -125,10 +151,10 @@ pub(crate) trait Dot: Copy {
         self.simd().splat(f32::from_bits(bits))
     }
 
-    /// Byte `i` of each lane, as a signed number in `f32`.
+    /// Byte `i` of each lane, as an `i32`.
     #[inline(always)]
     fn signed_byte(self, a: Vector<Self>, i: usize) -> Vector<Self> {
-        self.to_float(self.shift_right_signed(self.shift_left(a, 24 - 8 * i), 24))
+        self.shift_right_signed(self.shift_left(a, 24 - 8 * i), 24)
     }
 }
 

@@ -20,6 +20,7 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
     type S = V3;
     const NARROW: bool = !VNNI;
     const BIASED: bool = VNNI;
+    const REGISTERS: usize = 16;
 
     #[inline(always)]
     fn simd(self) -> V3 {
@@ -44,19 +45,28 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         dot(sums, weights, inputs) => if VNNI {
             _mm256_dpbusd_avx_epi32(sums, weights, inputs)
         } else {
-            in_order(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)))
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs))
         };
         widen(sums) => if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
+        widen_times(sums, by) => if VNNI { _mm256_mullo_epi32(sums, by) } else { _mm256_madd_epi16(sums, by) };
+        multiplier(a; i: usize) => if VNNI {
+            _mm256_srai_epi32::<24>(_mm256_sllv_epi32(a, _mm256_set1_epi32(24 - 8 * i as i32)))
+        } else {
+            let copies = [0, 4, 8, 12, 0, 4, 8, 12].map(|lane| [lane + i as u8; 4]);
+            _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(a, cast(copies)))
+        };
         dot_signed(sums, weights, inputs) => if VNNI {
             _mm256_dpbusd_avx_epi32(sums, _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN)), inputs)
         } else {
             // Adding 128 to the weights would saturate the pairs, so their signs move to the inputs.
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-            in_order(_mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
+        in_order(a) => in_order(a);
         add(a, b) => _mm256_add_epi32(a, b);
         and(a, b) => _mm256_and_si256(a, b);
         or(a, b) => _mm256_or_si256(a, b);
+        xor(a, b) => _mm256_xor_si256(a, b);
         shift_left(a; bits: usize) => _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));
         shift_right(a; bits: usize) => _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32));
         shift_right_signed(a; bits: usize) => _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32));
@@ -66,13 +76,11 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
     }
 }
 
-/// Hides a partial sum from the compiler, which would otherwise regroup a tile's integer additions
-/// and spill their terms.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sums: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }
 
@@ -109,9 +117,11 @@ impl Dot for Avx512Vnni {
         dot(sums, weights, inputs) => _mm512_dpbusd_epi32(sums, weights, inputs);
         dot_signed(sums, weights, inputs) =>
             _mm512_dpbusd_epi32(sums, _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)), inputs);
+        widen_times(sums, by) => _mm512_mullo_epi32(sums, by);
         add(a, b) => _mm512_add_epi32(a, b);
         and(a, b) => _mm512_and_si512(a, b);
         or(a, b) => _mm512_or_si512(a, b);
+        xor(a, b) => _mm512_xor_si512(a, b);
         shift_left(a; bits: usize) => _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
         shift_right(a; bits: usize) => _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
         shift_right_signed(a; bits: usize) => _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32));
