@@ -3,16 +3,46 @@
 use linattn::bf16;
 use linattn_kernels::{
     Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, HeadsMut, Kernels,
-    Keys, MatMut, MatRef, NormParams, Packed, Rule, StateMut, StateRef, StateShape, gated_scratch_len, scratch_len,
+    Keys, MatMut, MatRef, NormParams, Packed, Rounding, Rule, StateMut, StateRef, StateShape, Storage,
+    gated_scratch_len, scratch_len,
 };
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 32] = [
+pub const NAMES: [&str; 61] = [
     "gemm",
     "gemv",
     "bf16_gemm",
     "bf16_gemv",
+    "f16_gemm",
+    "f16_gemv",
+    "round_int8",
+    "q8_0_gemm",
+    "q8_0_few",
+    "q8_0_gemv",
+    "q4_0_gemm",
+    "q4_0_few",
+    "q4_0_gemv",
+    "q4_k_gemm",
+    "q4_k_few",
+    "q4_k_gemv",
+    "q4_k_exact",
+    "q5_k_gemm",
+    "q5_k_few",
+    "q5_k_gemv",
+    "q6_k_gemm",
+    "q6_k_few",
+    "q6_k_gemv",
+    "q4_1_few",
+    "q5_0_few",
+    "q5_1_few",
+    "q2_k_few",
+    "q3_k_few",
+    "iq4_nl_few",
+    "iq4_xs_few",
+    "bf16_pack",
+    "q4_k_pack",
+    "q6_k_pack",
     "rank1_update",
     "single_query",
     "fused_step",
@@ -50,6 +80,9 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         "gemv" => gemm(kernels, [1, 256, 256], 512),
         "bf16_gemm" => bf16_gemm(kernels, [96, 256, 256]),
         "bf16_gemv" => bf16_gemm(kernels, [1, 256, 256]),
+        "round_int8" => rowwise(move |x, y| {
+            kernels.round(Rounding::Int8, x, y.split_cols(Rounding::Int8.row_len(x.cols())).0);
+        }),
         "rank1_update" => attention(kernels, Part::Update, 1, 0),
         "single_query" => attention(kernels, Part::Query, 1, 0),
         "fused_step" => attention(kernels, Part::Both, 1, 0),
@@ -74,7 +107,7 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         }
         _ if name.ends_with("_chunked") => gated(kernels, name, 16, -0.1),
         _ if name.ends_with("_recurrent") => gated(kernels, name, 1, -0.1),
-        _ => panic!("no kernel is called {name}"),
+        _ => stored(kernels, name).unwrap_or_else(|| panic!("no kernel is called {name}")),
     }
 }
 
@@ -99,6 +132,35 @@ fn product(kernels: Kernels, rows: usize, weights: Packed) -> Workload {
     Workload::new(2 * rows * inputs * outputs, move || {
         kernels.project(MatRef::new(&x, inputs), &weights, 0, Epilogue::default(), MatMut::new(&mut y, outputs));
     })
+}
+
+/// A workload on 256 × 256 weights, named by their type and then a task. `gemm`, `few` and `gemv` have 96, 6
+/// and 1 rows, already rounded if the type takes that. `exact` has 96 rows in `f32`.
+fn stored(kernels: Kernels, name: &str) -> Option<Workload> {
+    let (width, (storage, task)) = (256, name.rsplit_once('_')?);
+    let storage = *Storage::ALL.iter().find(|known| known.name() == storage)?;
+    // Any two of these bytes make a normal number, in f16 and in bf16.
+    let bytes: Vec<u8> = (0x20..0x3f).cycle().take(width * storage.row_bytes(width)).collect();
+    let pack =
+        move |weights: &mut Packed| weights.strips_mut(width).for_each(|strip| assert!(kernels.pack(&bytes, strip)));
+    let mut weights = Packed::zeros(storage, width, width)?;
+    pack(&mut weights);
+    let rows = match task {
+        "pack" => return Some(Workload::new(width * width, move || pack(&mut weights))),
+        "gemm" | "exact" => 96,
+        "few" => 6,
+        "gemv" => 1,
+        _ => return None,
+    };
+    let Some(rounding) = kernels.rounding(storage).filter(|_| task != "exact") else {
+        return Some(product(kernels, rows, weights));
+    };
+    let (row_len, mut y) = (rounding.row_len(width), aligned(rows * width));
+    let mut x = Buffer::zeros(rows * row_len);
+    kernels.round(rounding, MatRef::new(&y, width), MatMut::new(&mut x, row_len));
+    Some(Workload::new(2 * rows * width * width, move || {
+        kernels.project_rounded(MatRef::new(&x, row_len), &weights, 0, Epilogue::default(), MatMut::new(&mut y, width));
+    }))
 }
 
 #[derive(Clone, Copy, PartialEq)]
