@@ -55,7 +55,7 @@ impl Totals<'_> {
     }
 
     #[inline(always)]
-    pub fn store<S: Simd, const N: usize>(&mut self, s: S, row: usize, col: usize, sums: [S::V; N]) {
+    pub fn store<S: Simd, const N: usize>(&mut self, _: S, row: usize, col: usize, sums: [S::V; N]) {
         let to = &mut self.out.row(row)[col..];
         match to.get_mut(..N * S::LANES) {
             Some(whole) => whole.copy_from_slice(bytemuck::cast_slice(&sums)),

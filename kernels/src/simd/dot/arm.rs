@@ -71,10 +71,11 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     sums
 }
 
-#[inline(always)]
+#[inline]
+#[target_feature(enable = "neon")]
 fn widen_f16(halves: uint16x4_t) -> float32x4_t {
     let floats;
-    // SAFETY: every 64-bit Arm CPU has the instruction, which touches only these registers.
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
     unsafe { asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)) };
     floats
 }
