@@ -104,7 +104,7 @@ fn the_largest_quants_do_not_overflow() {
 
 #[test]
 fn bits_do_not_depend_on_the_split() {
-    for (cases, [max_rows, inputs, outputs]) in [(2, [9, 1300, 90]), (1, [170, 32, 20])] {
+    for (cases, [max_rows, inputs, outputs]) in [(2, [9, 1300, 90]), (1, [170, 32, 20]), (2, [9, 70, 210])] {
         on_every_path(cases, |path, storage, random| {
             let [rows, inputs, outputs] = [max_rows, inputs, outputs].map(|max| max - random.between(0, 7));
             let (weights, bias) = (Weights::random(random, storage, outputs, inputs), random.uniform(outputs, 1.0));
@@ -117,7 +117,8 @@ fn bits_do_not_depend_on_the_split() {
 
             let (mut row, mut height) = (0, 1);
             while row < rows {
-                let (end, col) = (rows.min(row + height), random.between(0, outputs / PANEL) * PANEL);
+                // The first piece is one whole row.
+                let (end, col) = (rows.min(row + height), random.between(0, row.min(1) * outputs / PANEL) * PANEL);
                 let (left, right) = pieces.view_mut().split_rows(end).0.split_rows(row).1.split_cols(col);
                 path.project(x.view().slice_rows(row..end), &packed, 0, epilogue, left);
                 path.project(x.view().slice_rows(row..end), &packed, col, epilogue, right);
