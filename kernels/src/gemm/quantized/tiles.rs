@@ -143,8 +143,8 @@ fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut ro
         let mut totals = Totals { out: job.totals.out.reborrow(), ..job.totals };
         while row + R <= job.x.rows() {
             let mut sums = [[s.zero(); WIDTH]; R];
-            for r in 0..R {
-                sums[r] = totals.load(s, row + r, 0);
+            for (r, sums) in sums.iter_mut().enumerate() {
+                *sums = totals.load(s, row + r, 0);
                 // Both ends of a row of the next tile, which may not be aligned.
                 s.prefetch(totals.out.address(row + R + r, 0));
                 s.prefetch(totals.out.address(row + R + r, WIDTH * D::S::LANES - 1));
@@ -165,8 +165,8 @@ fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut ro
                     compiler_fence(SeqCst);
                 }
             }
-            for r in 0..R {
-                totals.store(s, row + r, 0, sums[r]);
+            for (r, &sums) in sums.iter().enumerate() {
+                totals.store(s, row + r, 0, sums);
             }
             row += R;
         }
