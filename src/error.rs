@@ -1,7 +1,7 @@
 //! The error type, and the checks that many modules share.
 
 use std::{
-    io,
+    fmt, io,
     path::{Path, PathBuf},
 };
 
@@ -21,7 +21,7 @@ pub enum Error {
     Backend { name: String },
 
     /// A setting or argument that makes no sense.
-    #[error("{reason}")]
+    #[error("{}", Printable(reason))]
     #[non_exhaustive]
     Invalid { reason: String },
 
@@ -36,7 +36,7 @@ pub enum Error {
     Limit { what: &'static str, value: u64, limit: u64 },
 
     /// A tensor that is needed but absent.
-    #[error("tensor {name:?} of shape {expected:?} is missing; {found}")]
+    #[error("tensor {name:?} of shape {expected:?} is missing; {}", Printable(found))]
     #[non_exhaustive]
     MissingTensor { name: String, expected: Vec<usize>, found: String },
 
@@ -55,13 +55,18 @@ pub enum Error {
     #[non_exhaustive]
     TokenId { id: i128, position: Vec<usize>, vocab_size: usize },
 
+    /// A stream that would grow past what the model's softmax layers were made for.
+    #[error("sequence {sequence} would reach {tokens} tokens, past the model's context length of {limit}")]
+    #[non_exhaustive]
+    ContextLength { sequence: usize, tokens: u64, limit: u64 },
+
     /// A state that another model made.
     #[error("the state belongs to a different model: its weights or config differ")]
     #[non_exhaustive]
     ForeignState,
 
     /// Content that breaks its file format, or has a version that is too new.
-    #[error("{reason}")]
+    #[error("{}", Printable(reason))]
     #[non_exhaustive]
     Format { reason: String },
 
@@ -70,7 +75,7 @@ pub enum Error {
     Io(#[from] io::Error),
 
     /// One of the others, in a file. See [`Error::root`].
-    #[error("{}: {error}", path.display())]
+    #[error("{}: {error}", Printable(&path.to_string_lossy()))]
     #[non_exhaustive]
     File { path: PathBuf, error: Box<Error> },
 }
@@ -94,6 +99,15 @@ impl Error {
 
     pub(crate) fn shape(what: impl Into<String>, expected: &[usize], found: &[usize]) -> Self {
         Self::Shape { what: what.into(), expected: expected.to_vec(), found: found.to_vec() }
+    }
+}
+
+/// Text from a file or a name, with the control characters that a terminal would obey escaped.
+pub(crate) struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| if c.is_control() { c.escape_debug().fmt(f) } else { c.fmt(f) })
     }
 }
 

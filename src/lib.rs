@@ -21,39 +21,41 @@
 //! # Ok::<(), linattn::Error>(())
 //! ```
 //!
-//! A [`LanguageModel`] runs flash-linear-attention's checkpoints on token ids in the same way.
+//! A [`LanguageModel`] runs hybrids such as Qwen3.5, and flash-linear-attention's checkpoints, on token ids in the
+//! same way.
 //! For other architectures, compose [`Linear`], [`Norm`] and the operators [`LinearAttention`] and
 //! [`GatedAttention`], with weights from [`Tensors`].
 
-mod attention;
+mod arch;
 #[cfg(feature = "cli")]
 mod cli;
 pub mod compat;
 mod error;
 mod exec;
 mod files;
-#[allow(dead_code, reason = "no loader reads GGUF files yet")]
-mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 pub mod limits;
 mod model;
 mod nn;
+mod ops;
 #[cfg(any(feature = "text", feature = "hub"))]
 pub mod text;
+mod weights;
 
-pub use attention::{AttentionState, FeatureMap, Float, GatedAttention, Gates, Heads, LinearAttention, Mode, Qkv};
+pub use arch::{BlockConfig, Config, MlpKind, NormKind};
 /// The `linattn` program. Not part of the library's interface.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as __cli_main;
 pub use error::{Error, Result};
-pub use exec::{Engine, EngineBuilder, Tuning};
-pub use files::{Loader, Tensors};
+pub use exec::{Engine, EngineBuilder, Precision, Tuning};
 pub use half::{bf16, f16};
 pub use linattn_kernels::Backend;
-pub use model::{Batch, BlockConfig, Config, LanguageModel, MlpKind, Model, NormKind, Output, State};
+pub use model::{Batch, LanguageModel, Loader, Model, Output, State};
 pub use nn::{Linear, Norm, Placement};
+pub use ops::{AttentionState, FeatureMap, Float, GatedAttention, Gates, Heads, LinearAttention, Mode, Qkv};
+pub use weights::{Quantization, Tensors};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

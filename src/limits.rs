@@ -9,7 +9,7 @@ pub const MAX_WIDTH: usize = 1 << 18;
 /// Layers in a model.
 pub const MAX_LAYERS: usize = 4096;
 /// Weights in a model.
-pub const MAX_WEIGHTS: u64 = 1 << 34;
+pub const MAX_WEIGHTS: u64 = 1 << 41;
 /// Floats in one sequence's attention state, `heads × K × V` with V rounded up to 16.
 pub const MAX_STATE_FLOATS: usize = 1 << 28;
 /// Sequences in a batch, and streams in a state file.

@@ -134,7 +134,7 @@ fn faulty_configs_are_explained() {
         let config = format!(r#"{{"model_type": "linattn", {fields}}}"#);
         assert_fails(Model::load(folder(&config, &layer(8), Dtype::F32)), &["config.json", words]);
     }
-    assert_fails(Config::from_json(r#"{"model_type": "llama", "hidden_size": 1}"#), &["\"llama\" is not supported"]);
+    assert_fails(Config::from_json(r#"{"model_type": "gpt2", "hidden_size": 1}"#), &["\"gpt2\" is not supported"]);
 }
 
 #[test]

@@ -94,8 +94,36 @@ fn a_failed_save_leaves_the_old_file() {
     fs::write(&path, "old").unwrap();
     let mut states = streams(&model);
     assert_fails(self::model(1).save_states(&states, &path), &["different model"]);
-    model.step(&engine(), &[f32::NAN; WIDTH], &mut states[2]).unwrap();
-    assert_fails(model.save_states(&states, &path), &["saved", "NaN"]);
+    // Finite input can still overflow.
+    let bare = Model::seeded(&Config::new(WIDTH, 2), 0).unwrap();
+    states = vec![bare.new_state().unwrap(); 3];
+    bare.step(&engine(), &[1e30, -1e30, 1e30, 1e30, -1e30, 1e30], &mut states[2]).unwrap();
+    assert_fails(bare.save_states(&states, &path), &["saved", "stream 2", "finite"]);
+    states = streams(&model);
     assert_fails(model.save_state(&states[0], folder.path().join("no/such")), &["no/such"]);
     assert_eq!((fs::read_to_string(&path).unwrap(), listing(folder.path())), ("old".into(), vec!["saved".into()]));
+}
+
+#[test]
+fn input_that_would_spoil_a_stream_is_refused_and_changes_none() {
+    let model = model(0);
+    let (mut states, mut x) = (streams(&model), values(1, 3 * WIDTH));
+    let before = model.states_to_bytes(&states).unwrap();
+    for bad in [f32::NAN, f32::INFINITY] {
+        x[WIDTH + 4] = bad;
+        assert_fails(model.step_many(&engine(), &x, &mut states), &["stream 1", "[0, 4]"]);
+        assert_fails(model.step(&engine(), &x[WIDTH..2 * WIDTH], &mut states[0]), &["stream 0", "finite"]);
+    }
+    assert_eq!(model.states_to_bytes(&states).unwrap(), before);
+    // Padding is never read.
+    model.advance(&engine(), Batch::padded(&x, &[1, 0, 1], 1), &mut states).unwrap();
+}
+
+#[test]
+fn a_state_file_is_not_taken_for_a_model() {
+    let (model, folder) = (model(0), tempdir().unwrap());
+    let path = folder.path().join("state.safetensors");
+    model.save_states(&streams(&model), &path).unwrap();
+    assert_fails(Model::load(&path), &["a state file", "--state-in"]);
+    assert_fails(linattn::LanguageModel::load(&path), &["a state file", "--state-in"]);
 }

@@ -22,6 +22,7 @@ mod norm;
 mod peak;
 mod random;
 pub mod reference;
+mod rotate;
 mod row_sums;
 mod simd;
 mod storage;
@@ -30,7 +31,8 @@ mod view;
 
 pub use activation::{Activation, EXP_MAX_ULP};
 pub use attention::{
-    GatedInputs, GatedRule, Keys, Rule, StateMut, StateRef, StateShape, gated_scratch_len, scratch_len,
+    GatedInputs, GatedRule, Keys, PAGE_TOKENS, PageShape, Rule, StateMut, StateRef, StateShape, gated_scratch_len,
+    scratch_len,
 };
 pub use backend::{Backend, DotProduct, Kernels};
 pub use buffer::Buffer;

@@ -173,3 +173,25 @@ pub fn gated_query(state: &[f64], q: &[f64], scale: f64) -> Vec<f64> {
     }
     out
 }
+
+/// Turns the columns `i` and `i + angles.len()` of a head by angle `i`, and multiplies them by `magnitude`.
+pub fn rotate(head: &[f64], angles: &[f64], magnitude: f64) -> Vec<f64> {
+    let mut turned = head.to_vec();
+    for (i, angle) in angles.iter().enumerate() {
+        let (a, b) = (head[i], head[i + angles.len()]);
+        turned[i] = magnitude * (a * angle.cos() - b * angle.sin());
+        turned[i + angles.len()] = magnitude * (a * angle.sin() + b * angle.cos());
+    }
+    turned
+}
+
+/// `softmax(scale · q·kᵀ) · v` for one query. Each of `cache` is a key, and then its value.
+pub fn softmax_attention(q: &[f64], cache: &[Vec<f64>], scale: f64) -> Vec<f64> {
+    let scores: Vec<_> = cache.iter().map(|row| scale * q.iter().zip(row).map(|(q, k)| q * k).sum::<f64>()).collect();
+    let (total, mut out) = (log_sum_exp(&scores), vec![0.0; q.len()]);
+    for (row, score) in cache.iter().zip(scores) {
+        let weight = (score - total).exp();
+        out.iter_mut().zip(&row[q.len()..]).for_each(|(out, v)| *out += weight * v);
+    }
+    out
+}

@@ -66,7 +66,7 @@ impl Term {
 
 /// The largest value that is not a NaN.
 #[inline(always)]
-fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
+pub(crate) fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
     let (mut best, vectors) = (s.splat(f32::NEG_INFINITY), x.chunks_exact(S::LANES));
     let rest = vectors.remainder();
     for vector in vectors {

@@ -52,6 +52,11 @@ class LanguageModel(BaseModel):
         return self._native.vocab_size()
 
     @property
+    def context_length(self) -> int | None:
+        """The most tokens that a stream may have, or None if its state has a fixed size."""
+        return self._native.context_length()
+
+    @property
     def start_token_ids(self) -> list[int]:
         """What goes before every document and new stream: as a rule one token, or none."""
         return self._weights.text().start_token_ids()

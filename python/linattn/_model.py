@@ -20,9 +20,10 @@ Ragged: TypeAlias = tuple[NDArray[np.int64] | None, NDArray[np.int64] | None]
 
 @final
 class State:
-    """What a model remembers of one stream. It has a fixed size, and can be copied and pickled.
+    """What a model remembers of one stream. It can be copied and pickled.
 
-    It comes from a model's `new_state` or `load_state`.
+    It comes from a model's `new_state` or `load_state`. Its size is fixed, unless the model has softmax layers. Their
+    keys and values grow with the stream, and copies share them.
     """
 
     __slots__ = ("_model", "_native")
@@ -106,6 +107,11 @@ class BaseModel:
     @property
     def _native(self) -> _linattn.Model:
         return self._weights.native
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic that it runs in: "exact" or "fast"."""
+        return self._native.precision()
 
     @property
     def d_model(self) -> int:

@@ -18,6 +18,8 @@ class Source(NamedTuple):
     prefix: str
     # Fields that were added later need defaults, since older pickles lack them.
     tokenizer: str | None = None
+    precision: str | None = None
+    quantize: str | None = None
 
 
 class Weights:
@@ -25,7 +27,8 @@ class Weights:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.native = _linattn.Model(_linattn.locate(source.model, False), source.config, source.prefix)
+        path = _linattn.locate(source.model, False)
+        self.native = _linattn.Model(path, source.config, source.prefix, source.precision, source.quantize)
         self._text: _linattn.TextModel | None = None
 
     def text(self) -> _linattn.TextModel:

@@ -44,7 +44,7 @@ impl State {
 
     pub fn copy(this: &Bound<'_, Self>) -> PyResult<Self> {
         let state = &this.try_borrow().map_err(state_in_use)?.0;
-        Ok(Self(this.py().detach(|| state.clone())))
+        detached(this.py(), || state.try_clone()).map(Self)
     }
 }
 
@@ -114,18 +114,37 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, config: Option<PathBuf>, prefix: String) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        config: Option<PathBuf>,
+        prefix: String,
+        precision: Option<String>,
+        quantize: Option<String>,
+    ) -> PyResult<Self> {
         detached(py, || {
-            // If the config cannot be read, the loader says why, or finds a likelier cause.
-            let is_language = LanguageModel::is_at(config.as_ref().unwrap_or(&path)).unwrap_or(false);
             let loader = config.into_iter().fold(Loader::new().prefix(prefix), Loader::config_file);
-            if is_language {
-                loader.load_language_model(path).map(Kind::Language)
-            } else {
-                loader.load(path).map(Kind::Vectors)
+            let loader = precision.map(|name| name.parse()).transpose()?.into_iter().fold(loader, Loader::precision);
+            let loader = quantize.map(|name| name.parse()).transpose()?.into_iter().fold(loader, Loader::quantize);
+            // If the config cannot be read, the loader says why, or finds a likelier cause.
+            match loader.is_language_model(&path) {
+                Ok(true) => loader.load_language_model(path).map(Kind::Language),
+                _ => loader.load(path).map(Kind::Vectors),
             }
         })
         .map(Self)
+    }
+
+    fn precision(&self) -> String {
+        either!(self, |model| model.precision()).to_string()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.language().map_or(Vec::new(), |model| model.warnings().to_vec())
+    }
+
+    fn context_length(&self) -> PyResult<Option<u64>> {
+        self.language().map(LanguageModel::context_length)
     }
 
     fn d_model(&self) -> usize {

@@ -74,13 +74,15 @@ impl LinearStates {
 
     fn to_array<'py>(this: &Bound<'py, Self>) -> PyResult<Array<'py, f32>> {
         let Self { shape: [heads, key_dim, value_dim], ref states } = *this.try_borrow().map_err(state_in_use)?;
-        let values: Vec<f32> = states.iter().flat_map(AttentionState::to_array).collect();
-        values.into_pyarray(this.py()).reshape(&[states.len(), 2, heads, key_dim, value_dim + 1][..])
+        let (array, mut values) = empty(this.py(), &[states.len(), 2, heads, key_dim, value_dim + 1])?;
+        let each = values.as_slice_mut()?.chunks_mut(2 * heads * key_dim * (value_dim + 1));
+        each.zip(states).for_each(|(values, state)| values.copy_from_slice(&state.to_array()));
+        Ok(array)
     }
 
     fn copy(this: &Bound<'_, Self>) -> PyResult<Self> {
         let Self { shape, ref states } = *this.try_borrow().map_err(state_in_use)?;
-        Ok(Self { shape, states: this.py().detach(|| states.clone()) })
+        Ok(Self { shape, states: detached(this.py(), || states.iter().map(AttentionState::try_clone).collect())? })
     }
 }
 
@@ -111,8 +113,7 @@ pub fn linear_attention<'py>(
     let expected @ [sequences, heads, key_dim, value_dim] = qkv.state_shape();
     let Some(given) = states else {
         let states = compute(py, |engine| {
-            let states = (0..sequences).map(|_| AttentionState::new(heads, key_dim, value_dim));
-            let mut states = states.collect::<Result<Vec<_>, _>>()?;
+            let mut states = AttentionState::many(sequences, heads, key_dim, value_dim)?;
             operator.advance_into(engine, &qkv, &mut states, out_values).map(|()| states)
         })?;
         return Ok((out, Bound::new(py, LinearStates { shape: [heads, key_dim, value_dim], states })?));

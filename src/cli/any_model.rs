@@ -1,6 +1,6 @@
 //! Either kind of model, as the commands that take both see it.
 
-use super::model_args::ModelArgs;
+use super::model_args::{ModelArgs, show_warnings};
 use crate::{
     Batch, Engine, LanguageModel, Model, Output, Result, State,
     model::{ReferenceState, Stack},
@@ -18,8 +18,8 @@ impl AnyModel {
         let Some(path) = args.path()? else { return Ok(None) };
         let loader = args.loader();
         // If the config cannot be read, the loader says why, or finds a likelier cause.
-        Ok(Some(match LanguageModel::is_at(args.config.as_ref().unwrap_or(&path)) {
-            Ok(true) => Self::Language(loader.load_language_model(path)?),
+        Ok(Some(match loader.is_language_model(&path) {
+            Ok(true) => Self::Language(loader.load_language_model(path).inspect(show_warnings)?),
             _ => Self::Plain(loader.load(path)?.into()),
         }))
     }
@@ -68,7 +68,7 @@ impl AnyModel {
     }
 
     /// Continues one sequence in `f64`.
-    pub fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Vec<f64> {
+    pub fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
         match self {
             Self::Plain(model) => model.advance_reference(x, state),
             Self::Language(model) => model.advance_reference(&ids(x), state),

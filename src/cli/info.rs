@@ -1,9 +1,14 @@
 //! `linattn info`.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::{any_model::AnyModel, args::InfoArgs, table};
-use crate::{Backend, Mode, Result, exec::DATA_CACHES};
+use crate::{
+    Backend, Mode, Result,
+    exec::{DATA_CACHES, memory::in_words},
+};
 
 const BUILD: [(&str, &str); 4] = [
     ("version", env!("CARGO_PKG_VERSION")),
@@ -56,7 +61,7 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         ),
     ];
     rows.extend(BUILD.map(|(label, fact)| (label, fact.into())));
-    rows.extend(model.map(|model| ("model", describe(&model))));
+    rows.extend(model.iter().flat_map(model_rows));
     #[cfg(feature = "text")]
     rows.extend(tokens.iter().flat_map(super::text::TokenFacts::rows));
     Ok(table(&rows))
@@ -67,17 +72,50 @@ fn model_facts(model: &AnyModel) -> Value {
     let mut facts = json!({
         "model_type": "linattn",
         "d_model": stack.width(),
-        "n_heads": stack.layers[0].attention.layout.query_heads,
-        "n_layers": stack.layers.len(),
+        "n_heads": heads(model),
+        "n_layers": stack.blocks.len(),
         "mode": mode(model),
         "flops_per_token": model.flops_per_token(),
-        "weight_bytes_per_token": stack.bytes_per_token,
+        "weight_bytes_per_token": stack.weights.bytes_per_token,
+        "precision": stack.weights.precision.to_string(),
+        "weight_bytes": stack.weights.storage,
+        "layers": layer_kinds(model),
+        "skipped_tensors": stack.weights.skipped,
+        "context_length": stack.context_length,
     });
     if let AnyModel::Language(model) = model {
         facts["model_type"] = model.model_type().into();
         facts["vocab_size"] = model.vocab_size().into();
     }
     facts
+}
+
+fn model_rows(model: &AnyModel) -> Vec<(&'static str, String)> {
+    let (stack, listed) = (model.stack(), |items: Vec<String>| items.join(", "));
+    let layers = layer_kinds(model).into_iter().map(|(kind, count)| format!("{count} {kind}"));
+    let storage = stack.weights.storage.iter().map(|(name, &bytes)| format!("{} of {name}", in_words(bytes)));
+    let skipped = stack.weights.skipped.iter().map(|(kind, count)| format!("{count} {kind} tensors"));
+    let rows = [
+        ("model", describe(model)),
+        ("layers", listed(layers.collect())),
+        ("weights", listed(storage.collect())),
+        ("precision", stack.weights.precision.to_string()),
+        ("context", stack.context_length.map(|tokens| format!("{tokens} tokens")).unwrap_or_default()),
+        ("skipped", listed(skipped.collect())),
+    ];
+    rows.into_iter().filter(|(_, text)| !text.is_empty()).collect()
+}
+
+/// How many layers there are of each kind.
+fn layer_kinds(model: &AnyModel) -> BTreeMap<&'static str, usize> {
+    let mut kinds = BTreeMap::new();
+    model.stack().mixers().for_each(|mixer| *kinds.entry(mixer.name()).or_default() += 1);
+    kinds
+}
+
+/// Those of the first layer.
+fn heads(model: &AnyModel) -> usize {
+    model.stack().blocks[0].mixer.layout().query_heads
 }
 
 fn mode(model: &AnyModel) -> String {
@@ -90,6 +128,6 @@ pub(super) fn describe(model: &AnyModel) -> String {
         AnyModel::Plain(_) => mode(model),
         AnyModel::Language(model) => format!("{}, vocab_size {}", model.model_type(), model.vocab_size()),
     };
-    let (stack, heads) = (model.stack(), model.stack().layers[0].attention.layout.query_heads);
-    format!("{kind}, d_model {}, n_heads {heads}, n_layers {}", stack.width(), stack.layers.len())
+    let (stack, heads) = (model.stack(), heads(model));
+    format!("{kind}, d_model {}, n_heads {heads}, n_layers {}", stack.width(), stack.blocks.len())
 }

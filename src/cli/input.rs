@@ -12,13 +12,13 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
     any_model::AnyModel,
+    encoding::Encoding,
     npy::Npy,
     watch::{self, Watch},
 };
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
-    files::Encoding,
     limits,
 };
 
@@ -79,7 +79,8 @@ impl Input {
     pub fn generated(model: &AnyModel) -> Self {
         let ([width, _], vocab_size, name) = (model.widths(), model.vocab_size(), "the generated batch".into());
         // The first sequence is verified, which takes long for a language model.
-        let shape = if vocab_size.is_some() { vec![8, 64] } else { vec![8, 1024, width] };
+        let tokens = model.stack().context_length.unwrap_or(64).min(64) as usize;
+        let shape = if vocab_size.is_some() { vec![8, tokens] } else { vec![8, 1024, width] };
         let (source, digest) = (Source::Generated, Xxh3Default::new());
         Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source, watch: None, digest }
     }

@@ -2,6 +2,7 @@
 
 mod any_model;
 mod args;
+mod encoding;
 mod info;
 mod input;
 mod model_args;

@@ -1,14 +1,23 @@
 //! The arguments that name a model and say how to load it.
 
-use std::path::PathBuf;
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::{Loader, Result, files::model_files};
+use crate::{LanguageModel, Loader, Precision, Quantization, Result, model::model_files, weights::Progress};
+
+/// A load that is over sooner shows no progress.
+const QUIET_LOAD: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub(super) struct ModelArgs {
-    /// A model folder, its config.json, a .safetensors file or a Hugging Face name [default: one that is built in]
+    /// A model folder, its config.json, a .safetensors or .gguf file, or a Hugging Face name [default: one that is built in]
     model: Option<PathBuf>,
     /// Use this config in place of the model's config.json
     #[arg(long, value_name = "FILE", requires = "model")]
@@ -16,6 +25,12 @@ pub(super) struct ModelArgs {
     /// Take only the tensors whose names start with this
     #[arg(long, value_name = "P", requires = "model")]
     pub prefix: Option<String>,
+    /// exact: f32 throughout. fast: products may round their inputs [default: fast for quantised weights, else exact]
+    #[arg(long, value_name = "exact|fast", requires = "model")]
+    precision: Option<Precision>,
+    /// Round a float model's matrices as it loads: q8_0, q5_1, q5_0, q4_1 or q4_0
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    quantize: Option<Quantization>,
 }
 
 impl ModelArgs {
@@ -42,13 +57,33 @@ impl ModelArgs {
     }
 
     pub fn loader(&self) -> Loader {
-        self.config.iter().fold(Loader::new().prefix(self.prefix.as_deref().unwrap_or_default()), Loader::config_file)
+        let loader = Loader::new().prefix(self.prefix.as_deref().unwrap_or_default());
+        let mut loader = self.config.iter().fold(loader, Loader::config_file);
+        (loader.options.precision, loader.options.quantize) = (self.precision, self.quantize);
+        loader.options.progress = Some(progress_bar());
+        loader
     }
 
     /// The files that the model is read from.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let files = self.path()?.as_deref().map(model_files).transpose()?;
-        let tokenizer = files.as_ref().map(|files| files[1].with_file_name("tokenizer.json"));
-        Ok(files.into_iter().flatten().chain(tokenizer).chain(self.config.clone()).collect())
+        Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
     }
+}
+
+/// It is drawn on a terminal only, and is cleared when the loader is dropped.
+fn progress_bar() -> Progress {
+    let style = ProgressStyle::with_template("loading {wide_bar} {percent}%, {eta} left").expect("a valid template");
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    Progress(Arc::new(move |done, total| {
+        if bar.elapsed() > QUIET_LOAD {
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    }))
+}
+
+pub(super) fn show_warnings(model: &LanguageModel) {
+    // A closed standard error is no reason to stop.
+    model.warnings().iter().for_each(|warning| drop(writeln!(io::stderr(), "warning: {warning}")));
 }

@@ -8,11 +8,11 @@ use std::{
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
-use super::watch::Watch;
+use super::{encoding::Encoding, watch::Watch};
 use crate::{
     Error, Result,
     error::{in_file, volume},
-    files::{self, Encoding, looks_like_pickle},
+    files::{self, looks_like_pickle},
     limits,
 };
 

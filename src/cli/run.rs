@@ -21,8 +21,9 @@ use super::{
 use crate::{
     Config, Engine, Model, Result, State,
     error::{check_finite, in_file},
-    files::{AtomicFile, StateReader, StateWriter, write_floats},
+    files::{AtomicFile, write_floats},
     limits,
+    model::{StateReader, StateWriter},
 };
 
 /// Values in a window of input, and again of output and of states: 16 MB each.
@@ -114,6 +115,11 @@ impl<'a> Job<'a> {
         let state_in_watch = args.state_in.as_deref().map(Watch::start).transpose()?;
         let state_in =
             args.state_in.as_ref().map(|path| StateReader::open(stack, path)?.expect_streams(sequences)).transpose()?;
+        let end_of = |sequence: usize| {
+            let before = state_in.as_ref().map_or(0, |file: &StateReader<'_>| file.tokens[sequence]);
+            before + lengths.as_ref().map_or(tokens, |lengths| lengths[sequence]) as u64
+        };
+        (0..sequences).try_for_each(|sequence| stack.check_context(sequence, end_of(sequence)))?;
 
         outputs::clean_up_on_interrupt();
         let read_only: Vec<_> =
@@ -124,8 +130,9 @@ impl<'a> Job<'a> {
         };
         let state_out = create(&args.state_out, &args.state_in, &args.input)?;
         let mut output = create(&args.output, &args.input, &args.state_in)?;
-        let start =
-            |mut file: AtomicFile| file.write(|to| StateWriter::new(stack, sequences, to)).map(|new| (new, file));
+        let start = |mut file: AtomicFile| {
+            file.write(|to| StateWriter::new(stack, (0..sequences).map(end_of).collect(), to)).map(|new| (new, file))
+        };
         let state_out = state_out.map(start).transpose()?;
         let output_shape = input.output_shape(output_width);
         output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &output_shape)))?;
@@ -172,7 +179,7 @@ impl<'a> Job<'a> {
 
     /// As many whole sequences as fit in a window, or else one.
     fn group_from(&self, first: usize) -> Range<usize> {
-        let most = if self.has_state_files() { WINDOW_VALUES / self.model.stack().state_len() } else { usize::MAX };
+        let most = if self.has_state_files() { self.model.stack().states_within(WINDOW_VALUES) } else { usize::MAX };
         let mut tokens = 0;
         let fitting = (first..self.input.sequences).take(most.min(WINDOW_SEQUENCES)).take_while(|&sequence| {
             tokens += self.length(sequence);
@@ -239,7 +246,7 @@ impl<'a> Job<'a> {
             in_file(&self.input.name, || check_finite("the model overflowed: its output", y, first, &shape))?;
             if self.verifier.covers(sequence) {
                 let start = self.state_in.as_ref().map(|file| file.read(sequence)).transpose()?;
-                engine.install(|| self.verifier.compare(sequence, start.as_ref(), x, y));
+                engine.install(|| self.verifier.compare(sequence, start.as_ref(), x, y))?;
             }
             let padding = if tokens.end == self.length(sequence) { self.input.tokens - tokens.end } else { 0 };
             if let Some(file) = &mut self.output {

@@ -36,14 +36,13 @@ mod error;
 
 use std::{
     collections::HashMap,
-    slice,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 pub use error::{ModelError, ModelResult};
 use linattn_kernels::{Kernels, MatMut};
 
-use crate::{Batch, Config, Engine, LinearAttention, Mode, Model, State, Tensors};
+use crate::{Batch, Config, Engine, LinearAttention, Mode, Model, State, Tensors, error::try_zeros};
 
 /// The function φ that is applied to queries and keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -200,17 +199,19 @@ impl FlashLinearAttention {
             }
             head.s.chunks(d_head).zip(&head.z).for_each(|(row, z)| plain.extend(row.iter().chain([z])));
         }
-        self.working.layers[0].import(&plain, 0);
+        self.working.stream.layers[0].linear().import(&plain, 0);
         self.run(Mode::Strict, x, 1)
     }
 
     /// Runs from the working state and, on success, publishes it.
     fn run(&mut self, mode: Mode, input: &[f32], tokens: usize) -> ModelResult<Vec<f32>> {
         self.model.set_mode(mode);
-        let output =
-            self.model.advance(&self.engine, Batch::new(input, 1, tokens), slice::from_mut(&mut self.working))?;
+        // Unlike `advance`, this lets a NaN through, as the crate that is mirrored does.
+        let (batch, mut output) = (Batch::new(input, 1, tokens), try_zeros(input.len())?);
+        batch.check(self.config.d_model)?;
+        self.model.run_streams(&self.engine, batch, &mut [&mut self.working.stream], &mut output)?;
         let (d_head, mut plain) = (self.config.d_head, Vec::new());
-        self.working.layers[0].export(&mut plain);
+        self.working.stream.layers[0].export(&mut plain);
         for (head, plain) in self.states.iter_mut().zip(plain.chunks(d_head * (d_head + 1))) {
             head.d_head = d_head;
             head.s.clear();

@@ -95,7 +95,12 @@ impl EngineBuilder {
         };
         sizes.check()?;
         let threads = match self.threads {
-            None => Threads::Ambient,
+            None => {
+                // Rayon would panic once the system refused another thread.
+                let asked = env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
+                limits::at_most("RAYON_NUM_THREADS", asked.unwrap_or(0), limits::MAX_THREADS as u64)?;
+                Threads::Ambient
+            }
             Some(1) => Threads::Caller,
             Some(threads) => {
                 limits::positive("the thread count", threads, limits::MAX_THREADS)?;
@@ -182,7 +187,7 @@ impl Engine {
     }
 
     /// Runs about `flops` of work: in the pool, unless it is tiny.
-    pub(crate) fn run(&self, flops: usize, work: impl FnOnce(Exec) + Send) {
+    pub(crate) fn run<T: Send>(&self, flops: usize, work: impl FnOnce(Exec) -> T + Send) -> T {
         if flops < MIN_POOL_FLOPS { work(self.here()) } else { self.install(|| work(self.here())) }
     }
 }

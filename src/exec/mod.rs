@@ -2,15 +2,19 @@
 
 mod cpu;
 mod engine;
+pub(crate) mod memory;
+mod precision;
 mod scratch;
+mod spin;
 mod tuning;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Mutex};
 
 #[cfg(feature = "cli")]
 pub(crate) use cpu::{DATA_CACHES, cpu_name};
 pub use engine::{Engine, EngineBuilder};
 use linattn_kernels::Kernels;
+pub use precision::Precision;
 pub(crate) use scratch::Scratch;
 pub(crate) use tuning::Sizes;
 pub use tuning::Tuning;
@@ -20,6 +24,9 @@ pub(crate) const MIN_TASK_FLOPS: usize = 2_000_000;
 
 /// With fewer rows than this, a projection waits for its weights more than it computes.
 const MIN_TASK_ROWS: usize = 48;
+
+/// Work that waits for memory, such as a norm, takes as long for each value as this many FLOPs of a projection.
+pub(crate) const FLOPS_PER_VALUE: usize = 64;
 
 /// An engine's settings inside one call, with the threads that this part of the call may use.
 #[derive(Clone, Copy, Debug)]
@@ -31,11 +38,13 @@ pub(crate) struct Exec {
     pub crossover: usize,
     /// With 1, rayon is never called.
     pub threads: usize,
+    /// That of the model which is running.
+    pub precision: Precision,
 }
 
 impl Exec {
     fn serial(kernels: Kernels, Sizes { chunk_size, block_size, crossover }: Sizes) -> Self {
-        Self { kernels, chunk_size, block_size, crossover, threads: 1 }
+        Self { kernels, chunk_size, block_size, crossover, threads: 1, precision: Precision::Exact }
     }
 
     /// How many threads `flops` of work can keep busy.
@@ -81,11 +90,30 @@ impl Exec {
     /// Runs both, at once if there are threads.
     pub fn join(self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
         if self.threads > 1 {
-            rayon::join(a, b);
+            spin::join(a, b);
         } else {
             a();
             b();
         }
+    }
+
+    /// Lets `workers` threads draw `tasks` until none is left, so that a slow core holds up nobody.
+    pub fn share<T>(self, workers: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(Self, T) + Sync) {
+        if workers <= 1 {
+            return tasks.for_each(|task| run(self, task));
+        }
+        let tasks = Mutex::new(tasks);
+        let next = || tasks.lock().expect("drawing a task never panics").next();
+        self.split((0..workers, 1), workers, (), &|(), _| ((), ()), &|exec, _, ()| {
+            while let Some(task) = next() {
+                run(exec, task);
+            }
+        });
+    }
+
+    /// For work that forks and joins many times: while the result lives, the other threads do not fall asleep.
+    pub fn keep_awake(self) -> Option<impl Drop> {
+        (self.threads > 1).then(spin::Awake::new)
     }
 
     /// Runs work on independent rows in blocks that fit in cache. With too few rows to go round,
@@ -114,5 +142,17 @@ impl Exec {
         run: impl Fn(Self, Range<usize>, &mut [f32]) + Sync,
     ) {
         self.row_blocks(data.len() / width, flops_per_row, data, |data, rows| data.split_at_mut(rows * width), run);
+    }
+
+    /// Runs light work on each row of `data`, in runs so short that a second pass finds them in cache.
+    pub fn map_rows(self, data: &mut [f32], width: usize, run: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+        const RUN_VALUES: usize = 8192;
+        let (step, parts) = (RUN_VALUES.div_ceil(width), self.threads_for(data.len().saturating_mul(FLOPS_PER_VALUE)));
+        let rows = 0..data.len() / width;
+        self.split((rows, 1), parts, data, &|data, rows| data.split_at_mut(rows * width), &|_, rows, data| {
+            for (start, data) in rows.step_by(step).zip(data.chunks_mut(step * width)) {
+                run(start..start + data.len() / width, data);
+            }
+        });
     }
 }

@@ -1,31 +1,17 @@
-//! Model folders and state files.
+//! Plumbing for the files that are read and written.
 
 mod atomic;
-mod encoding;
-mod loader;
-mod safetensors;
-mod shards;
-mod state;
-mod state_methods;
-mod tensors;
-mod weights;
 
-use std::{fs::File, io, path::Path};
-
-#[cfg(any(feature = "cli", feature = "hub"))]
-pub(crate) use self::atomic::AtomicFile;
-#[cfg(any(feature = "cli", feature = "text"))]
-pub(crate) use self::loader::model_files;
-#[cfg(feature = "hub")]
-pub(crate) use self::shards::shard_names;
-#[cfg(feature = "cli")]
-pub(crate) use self::{
-    atomic::FileId,
-    encoding::{Encoding, write_floats},
-    state::{StateReader, StateWriter},
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::Path,
 };
-pub use self::{loader::Loader, tensors::Tensors};
-use crate::Result;
+
+pub(crate) use self::atomic::AtomicFile;
+#[cfg(feature = "cli")]
+pub(crate) use self::atomic::FileId;
+use crate::{Error, Result};
 
 /// Opens a regular file, and gives its length. Sizes are checked against that length, which a
 /// pipe or device lacks.
@@ -40,4 +26,21 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
 /// Whether a file starts like one from `torch.save`: a zip archive or a bare pickle.
 pub(crate) fn looks_like_pickle(start: &[u8]) -> bool {
     matches!(start, [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..])
+}
+
+/// Fails if a file starts like the few lines that a clone without git-lfs has in place of a large file.
+pub(crate) fn check_not_a_pointer(start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(Error::format(
+            "this is a git-lfs pointer, not the file that it stands for; fetch that with `git lfs pull`",
+        ));
+    }
+    Ok(())
+}
+
+/// Writes little-endian `f32`.
+pub(crate) fn write_floats(writer: &mut impl Write, values: &[f32]) -> io::Result<()> {
+    values.chunks(8192).try_for_each(|values| {
+        writer.write_all(values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().as_flattened())
+    })
 }

@@ -18,7 +18,7 @@ use std::{
 };
 
 use self::{name::Name, repository::Repository};
-use crate::{Config, Error, LanguageModel, Result, error::in_file, files::shard_names};
+use crate::{Config, Error, LanguageModel, Result, error::in_file, weights::shard_names};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";

@@ -2,9 +2,9 @@ use std::ops::Range;
 
 use crate::{
     Error, Result,
-    attention::Offsets,
     error::{check_len, whole_rows},
     limits,
+    ops::Offsets,
 };
 
 /// Sequences of tokens: `d_model` floats each for a [`Model`](crate::Model), or one `u32` id each,

@@ -4,9 +4,11 @@ use std::{borrow::BorrowMut, fmt, sync::Arc};
 
 use super::{Batch, Stack, State, predict::Prediction, schedule};
 use crate::{
-    Engine, Error, Linear, Result,
+    Engine, Error, Linear, Precision, Result,
+    arch::LanguageParts,
     error::{check_len, try_zeros, volume},
-    exec::Scratch,
+    exec::{Exec, Scratch},
+    nn::{Stream, Target, work},
 };
 
 /// What a [`LanguageModel`] gives. Rows for tokens follow the batch's layout, with zeros for padding.
@@ -25,8 +27,8 @@ pub enum Output {
     LogLikelihoods,
 }
 
-/// One of flash-linear-attention's causal language models: `linear_attn`, `gla`, `delta_net` or
-/// `gated_deltanet`.
+/// A causal language model: a hybrid such as Qwen3.5, or one of flash-linear-attention's. It comes from a folder or
+/// from a GGUF file.
 ///
 /// It never changes, so many threads can share one, and clones share their weights. Feeding a stream
 /// through [`advance`](Self::advance) in any pieces agrees with [`forward`](Self::forward), up to rounding.
@@ -34,7 +36,7 @@ pub enum Output {
 /// ```no_run
 /// use linattn::{Batch, Engine, LanguageModel, Output};
 ///
-/// let (engine, model) = (Engine::new()?, LanguageModel::load("gla-340M")?);
+/// let (engine, model) = (Engine::new()?, LanguageModel::load("Qwen3.5-0.8B-Q4_K_M.gguf")?);
 /// let mut states = [model.new_state()?];
 /// let logits = model.advance(&engine, Batch::new(&[1, 415, 4273], 1, 3), Output::LastLogits, &mut states)?;
 /// assert_eq!(logits.len(), model.vocab_size());
@@ -52,6 +54,12 @@ pub struct LanguageModel {
 }
 
 impl LanguageModel {
+    pub(super) fn new(parts: LanguageParts) -> Self {
+        let LanguageParts { model_type, embeddings, head, layers, context_length, bos_token_id, eos_token_ids } = parts;
+        let stack = Arc::new(Stack { keeps_last_hidden: true, context_length, ..Stack::new(layers) });
+        Self { model_type, stack, embeddings, head, bos_token_id, eos_token_ids }
+    }
+
     /// The config's `model_type`.
     pub fn model_type(&self) -> &str {
         self.model_type
@@ -67,6 +75,21 @@ impl LanguageModel {
         self.head.inputs()
     }
 
+    /// The most tokens that a stream may have. A model whose state has a fixed size has no limit.
+    pub fn context_length(&self) -> Option<u64> {
+        self.stack.context_length
+    }
+
+    /// The arithmetic that it runs in.
+    pub fn precision(&self) -> Precision {
+        self.stack.weights.precision
+    }
+
+    /// What was odd about its files, though not wrong. A program should show these to its user.
+    pub fn warnings(&self) -> &[String] {
+        &self.stack.weights.warnings
+    }
+
     /// The id that starts a document, if the config names one in the vocabulary. It is never added for you.
     pub fn bos_token_id(&self) -> Option<u32> {
         self.bos_token_id
@@ -77,14 +100,15 @@ impl LanguageModel {
         &self.eos_token_ids
     }
 
-    /// The FLOPs of one token's matrix products and recurrence, with the head and without what chunking adds.
+    /// The FLOPs of one token's matrix products and recurrence, with the head. It leaves out what chunking adds, and
+    /// what softmax layers add for each earlier token.
     pub fn flops_per_token(&self) -> usize {
-        self.stack.flops_per_token() + self.head.flops_per_row()
+        self.stack.flops_per_token + self.head.flops_per_row()
     }
 
     /// A hash of the config and the weights. Models with the same one accept each other's states.
     pub fn fingerprint(&self) -> u128 {
-        self.stack.fingerprint
+        self.stack.weights.fingerprint
     }
 
     /// Runs each sequence from its start.
@@ -95,7 +119,8 @@ impl LanguageModel {
 
     /// [`forward`](Self::forward) into the caller's buffer.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_, u32>, output: Output, y: &mut [f32]) -> Result<()> {
-        self.check_and_run::<State>(engine, batch, output, None, y)
+        self.check_batch(batch)?;
+        self.check_and_run(engine, batch, output, None, y)
     }
 
     /// The state of a stream that has not begun.
@@ -118,8 +143,8 @@ impl LanguageModel {
         self.advance_into(engine, batch, output, states, &mut y).map(|()| y)
     }
 
-    /// [`advance`](Self::advance) into the caller's buffer. Inside [`Engine::install`], decoding with it
-    /// allocates nothing once each thread has its scratch memory.
+    /// [`advance`](Self::advance) into the caller's buffer. Once each thread has its scratch memory, decoding
+    /// with it allocates no buffers, other than pages for the keys and values of softmax layers.
     pub fn advance_into<S>(
         &self,
         engine: &Engine,
@@ -131,7 +156,8 @@ impl LanguageModel {
     where
         S: BorrowMut<State> + Send,
     {
-        self.check_and_run(engine, batch, output, Some(states), y)
+        self.check_batch(batch)?;
+        self.check_and_run(engine, batch, output, Some(&mut self.stack.streams(batch.sequences, states)?), y)
     }
 
     fn zeros(&self, batch: Batch<'_, u32>, output: Output) -> Result<Vec<f32>> {
@@ -160,34 +186,33 @@ impl LanguageModel {
         Ok(())
     }
 
-    fn check_and_run<S: BorrowMut<State> + Send>(
+    /// The batch has been checked.
+    fn check_and_run(
         &self,
         engine: &Engine,
         batch: Batch<'_, u32>,
         output: Output,
-        states: Option<&mut [S]>,
+        streams: Option<&mut [&mut Stream]>,
         y: &mut [f32],
     ) -> Result<()> {
-        self.check_batch(batch)?;
         check_len("the output", y.len(), &self.output_shape(batch, output))?;
-        states.iter().try_for_each(|states| self.stack.check_states(batch.sequences, states))?;
-        let (task, work) = (Prediction { model: self, output }, Stack::work(batch.tokens(), self.flops_per_token()));
-        if output != Output::LastLogits {
-            engine.run(work, |exec| schedule::run(&task, exec, batch, states, y));
-            return Ok(());
-        }
-
-        let is_new = |sequence: usize| states.as_ref().is_none_or(|states| states[sequence].borrow().tokens == 0);
-        if let Some(sequence) = (0..batch.sequences).find(|&i| batch.real_rows(i).is_empty() && is_new(i)) {
+        let is_new = |sequence: usize| streams.as_ref().is_none_or(|streams| streams[sequence].tokens == 0);
+        let has_no_logits = |&sequence: &usize| batch.real_rows(sequence).is_empty() && is_new(sequence);
+        if let Some(sequence) = (0..batch.sequences).filter(|_| output == Output::LastLogits).find(has_no_logits) {
             return Err(Error::invalid(format!("sequence {sequence} has had no token, so it has no last logits")));
         }
-        engine.run(work.max(batch.sequences.saturating_mul(self.head.flops_per_row())), |exec| {
+        let task = Prediction { model: self, output };
+        engine.run(work(batch.tokens().max(batch.sequences), self.flops_per_token()), |exec| {
+            let _awake = self.stack.is_large().then(|| exec.keep_awake());
+            if output != Output::LastLogits {
+                return schedule::run(&task, exec, batch, streams, y);
+            }
             // All the sequences share one pass over the head.
             let mut hidden = Scratch::new(batch.sequences * self.d_model());
-            schedule::run(&task, exec, batch, states, &mut hidden);
-            self.head.write(exec, &hidden, y);
-        });
-        Ok(())
+            schedule::run(&task, exec, batch, streams, &mut hidden)?;
+            self.head.write(Exec { precision: self.precision(), ..exec }, &hidden, Target::Overwrite(y));
+            Ok(())
+        })
     }
 }
 
@@ -197,7 +222,7 @@ impl fmt::Debug for LanguageModel {
             .field("model_type", &self.model_type)
             .field("vocab_size", &self.vocab_size())
             .field("d_model", &self.d_model())
-            .field("n_layers", &self.stack.layers.len())
+            .field("n_layers", &self.stack.blocks.len())
             .finish_non_exhaustive()
     }
 }

@@ -3,9 +3,10 @@
 //! Workers draw groups from a queue: one long sequence, or a block's worth of short ones. They
 //! need nothing from each other. When there are fewer groups than threads, at the start or towards
 //! the end, the remaining workers take larger blocks and spread each over the idle threads.
+//!
+//! A large model has one worker with all the threads, so that its weights are fetched once for each block.
 
 use std::{
-    borrow::BorrowMut,
     mem,
     ops::Range,
     slice,
@@ -17,11 +18,12 @@ use std::{
 
 use bytemuck::Pod;
 
-use super::{Batch, Stack, State};
+use super::{Batch, Stack};
 use crate::{
-    attention::Offsets,
-    exec::{Exec, Scratch},
-    nn::Pass,
+    Result,
+    exec::{Exec, Scratch, memory},
+    nn::{Sequences, Stream},
+    ops::Offsets,
 };
 
 /// A block of a narrower model is too little work to share, so it gets more tokens in proportion.
@@ -37,13 +39,11 @@ pub(super) trait Task: Sync + Sized {
     fn widths(&self) -> Widths;
 
     /// One block of sequences without padding, any of which may be empty.
-    fn run_block<S>(&self, exec: Exec, x: &[Self::Value], y: &mut [f32], pass: Pass<'_>, states: Option<&mut [S]>)
-    where
-        S: BorrowMut<State> + Send;
+    fn run_block(&self, exec: Exec, x: &[Self::Value], y: &mut [f32], sequences: &mut Sequences);
 
     /// One sequence that spans blocks.
-    fn run_long(&self, blocks: &Blocks<'_>, x: &[Self::Value], y: &mut [f32], state: &mut State) {
-        blocks.stream(self, x, y, state);
+    fn run_long(&self, blocks: &Blocks<'_>, x: &[Self::Value], y: &mut [f32], stream: &mut Stream) {
+        blocks.stream(self, x, y, stream);
     }
 }
 
@@ -62,23 +62,23 @@ impl Widths {
     }
 }
 
-/// Sequences with their outputs and states.
-struct Group<'a, T, S> {
+/// Sequences with their outputs and streams.
+struct Group<'a, 's, T> {
     batch: Batch<'a, T>,
-    states: Option<&'a mut [S]>,
+    streams: Option<&'a mut [&'s mut Stream]>,
     y: &'a mut [f32],
 }
 
-impl<T: Copy, S> Group<'_, T, S> {
+impl<T: Copy> Group<'_, '_, T> {
     /// Removes leading sequences with up to `tokens` tokens in all, or else one that is longer.
     fn take_front(&mut self, tokens: usize, widths: Widths) -> Option<Self> {
         let count = fitting(self.batch, 0, tokens)?;
         let batch = self.batch.slice(0..count, widths.input);
         self.batch = self.batch.slice(count..self.batch.sequences, widths.input);
-        let (states, y);
-        (states, self.states) = self.states.take().map(|states| states.split_at_mut(count)).unzip();
+        let (streams, y);
+        (streams, self.streams) = self.streams.take().map(|streams| streams.split_at_mut(count)).unzip();
         (y, self.y) = mem::take(&mut self.y).split_at_mut(widths.output_of(count, 0..batch.rows()).end);
-        Some(Self { batch, states, y })
+        Some(Self { batch, streams, y })
     }
 }
 
@@ -93,34 +93,39 @@ fn fitting<T>(batch: Batch<'_, T>, first: usize, tokens: usize) -> Option<usize>
 }
 
 /// Shares a call's threads among the workers that still have work.
-struct Crew {
+struct Crew<'a> {
     exec: Exec,
+    stack: &'a Stack,
     working: AtomicUsize,
 }
 
-impl Crew {
+impl Crew<'_> {
     fn exec(&self) -> Exec {
         Exec { threads: self.exec.threads / self.working.load(Relaxed), ..self.exec }
     }
 }
 
+/// The most tokens that a long sequence's block has, with the threads of `exec`.
+fn block_tokens(stack: &Stack, exec: Exec) -> usize {
+    let scale = if exec.threads > 1 { exec.threads * WIDE_ENOUGH_TO_SHARE.div_ceil(stack.width()) } else { 1 };
+    stack.shared_block(exec).unwrap_or(exec.block_size * scale)
+}
+
 /// The blocks of one long sequence.
 pub(super) struct Blocks<'a> {
-    crew: &'a Crew,
-    stack: &'a Stack,
+    crew: &'a Crew<'a>,
     tokens: usize,
 }
 
 impl Blocks<'_> {
     /// Near-equal runs of whole chunks, each sized for the threads it gets.
     pub fn iter(&self) -> impl Iterator<Item = (Exec, Range<usize>)> {
-        let (width, chunk, mut start) = (self.stack.width(), self.stack.chunk(self.crew.exec), 0);
+        let (stack, mut start) = (self.crew.stack, 0);
         std::iter::from_fn(move || {
             let (exec, left) = (self.crew.exec(), self.tokens - start);
             (left > 0).then(|| {
-                let scale = if exec.threads > 1 { exec.threads * WIDE_ENOUGH_TO_SHARE.div_ceil(width) } else { 1 };
-                let blocks = left.div_ceil(exec.block_size * scale);
-                let rows = start..start + left.div_ceil(blocks).next_multiple_of(chunk).min(left);
+                let blocks = left.div_ceil(block_tokens(stack, exec));
+                let rows = start..start + left.div_ceil(blocks).next_multiple_of(stack.chunk(exec)).min(left);
                 start = rows.end;
                 (exec, rows)
             })
@@ -128,47 +133,84 @@ impl Blocks<'_> {
     }
 
     /// Takes one block after another through all of `task`.
-    pub fn stream<T: Task>(&self, task: &T, x: &[T::Value], y: &mut [f32], state: &mut State) {
+    pub fn stream<T: Task>(&self, task: &T, x: &[T::Value], y: &mut [f32], mut stream: &mut Stream) {
         let widths = task.widths();
         for (exec, rows) in self.iter() {
-            let (x, pass) = (&x[rows.start * widths.input..rows.end * widths.input], Pass::one(rows.len(), rows.len()));
-            task.run_block(exec, x, &mut y[widths.output_of(1, rows)], pass, Some(slice::from_mut(state)));
+            let x = &x[rows.start * widths.input..rows.end * widths.input];
+            let mut sequences = Sequences::new(1, Offsets::Even(rows.len()), Some(slice::from_mut(&mut stream)));
+            task.run_block(exec, x, &mut y[widths.output_of(1, rows)], &mut sequences);
         }
     }
 }
 
-/// Runs a checked batch.
-pub(super) fn run<T: Task, S>(task: &T, exec: Exec, batch: Batch<'_, T::Value>, states: Option<&mut [S]>, y: &mut [f32])
-where
-    S: BorrowMut<State> + Send,
-{
+/// Runs a checked batch. It can fail only before it has changed anything.
+pub(super) fn run<T: Task>(
+    task: &T,
+    exec: Exec,
+    batch: Batch<'_, T::Value>,
+    mut streams: Option<&mut [&mut Stream]>,
+    y: &mut [f32],
+) -> Result<()> {
+    let stack = task.stack();
+    let (exec, shared_block) = (Exec { precision: stack.weights.precision, ..exec }, stack.shared_block(exec));
     let one_round = exec.block_size * exec.threads;
-    let group_tokens = if batch.tokens() <= one_round { one_round } else { exec.block_size };
+    let group_tokens = shared_block.unwrap_or(if batch.tokens() <= one_round { one_round } else { exec.block_size });
     let starts = std::iter::successors(Some(0), |&first| Some(first + fitting(batch, first, group_tokens)?));
-    let workers = starts.skip(1).take(exec.threads).count();
+    let workers = starts.skip(1).take(if shared_block.is_some() { 1 } else { exec.threads }).count();
 
-    let crew = Crew { exec, working: AtomicUsize::new(workers) };
-    let queue = Mutex::new(Group { batch, states, y });
+    let at_once = batch.tokens().min(block_tokens(stack, exec));
+    memory::check("a block of tokens", at_once as u64 * (stack.scratch_per_token() * size_of::<f32>()) as u64)?;
+    stack.prepare(batch, streams.as_deref_mut())?;
+    let spares = if streams.is_none() { spare_streams(stack, batch, group_tokens, workers)? } else { Vec::new() };
+
+    let (crew, spares) = (Crew { exec, stack, working: AtomicUsize::new(workers) }, Mutex::new(spares));
+    let queue = Mutex::new(Group { batch, streams, y });
     let next = || queue.lock().expect("taking a group never panics").take_front(group_tokens, task.widths());
-    exec.split((0..workers, 1), workers, (), &|(), _| ((), ()), &|_, _, ()| {
+    let work = |_, _, ()| {
         let mut spare = None;
         while let Some(group) = next() {
-            if group.batch.tokens() > group_tokens {
-                run_long(task, &crew, group, &mut spare);
-            } else {
+            if group.batch.tokens() <= group_tokens {
                 run_short(task, crew.exec(), group);
+                continue;
             }
+            let stream = match group.streams {
+                Some(streams) => &mut *streams[0],
+                None => {
+                    spare.iter_mut().for_each(Stream::reset);
+                    let take = || spares.lock().ok().and_then(|mut spares| spares.pop());
+                    spare.get_or_insert_with(|| take().expect("each worker that can need a spare has one"))
+                }
+            };
+            let tokens = group.batch.tokens();
+            let (y, padding) = group.y.split_at_mut(task.widths().output_of(1, 0..tokens).end);
+            padding.fill(0.0);
+            task.run_long(&Blocks { crew: &crew, tokens }, group.batch.x, y, stream);
         }
         crew.working.fetch_sub(1, Relaxed);
-    });
+    };
+    exec.split((0..workers, 1), workers, (), &|(), _| ((), ()), &work);
+    Ok(())
+}
+
+/// If the caller keeps no states, these serve the sequences that span blocks: one for each worker that can meet one.
+fn spare_streams<T>(stack: &Stack, batch: Batch<'_, T>, group_tokens: usize, workers: usize) -> Result<Vec<Stream>> {
+    let long = (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len()).filter(|&len| len > group_tokens);
+    let (count, longest) = (long.clone().count().min(workers), long.max().unwrap_or(0));
+    stack.check_room_for_states(count)?;
+    let spare = |_| {
+        let mut stream = stack.new_stream()?;
+        memory::check("the sequences' keys and values", count as u64 * stream.bytes_to_reserve(longest))?;
+        stream.reserve(longest).map(|()| stream)
+    };
+    (0..count).map(spare).collect()
 }
 
 /// Whole sequences that fit in one block.
-fn run_short<T: Task, S: BorrowMut<State> + Send>(task: &T, exec: Exec, group: Group<'_, T::Value, S>) {
-    let (Group { batch, states, y }, widths) = (group, task.widths());
+fn run_short<T: Task>(task: &T, exec: Exec, group: Group<'_, '_, T::Value>) {
+    let (Group { batch, streams, y }, widths) = (group, task.widths());
     let (Widths { input, output, .. }, tokens) = (widths, batch.tokens());
     if tokens == batch.rows() {
-        return task.run_block(exec, batch.x, y, Pass::both(batch.sequences, batch.offsets), states);
+        return task.run_block(exec, batch.x, y, &mut Sequences::new(batch.sequences, batch.offsets, streams));
     }
     // Padding is squeezed out, so that the projections see one dense block.
     let (mut scratch, mut offsets) = (Scratch::new(tokens * input), vec![0]);
@@ -178,8 +220,8 @@ fn run_short<T: Task, S: BorrowMut<State> + Send>(task: &T, exec: Exec, group: G
         offsets.push(start + rows.len());
         packed[start * input..][..rows.len() * input].copy_from_slice(&batch.x[rows.start * input..rows.end * input]);
     }
-    let pass = Pass::both(batch.sequences, Offsets::Listed(&offsets));
-    task.run_block(exec, packed, &mut y[widths.output_of(batch.sequences, 0..tokens)], pass, states);
+    let mut sequences = Sequences::new(batch.sequences, Offsets::Listed(&offsets), streams);
+    task.run_block(exec, packed, &mut y[widths.output_of(batch.sequences, 0..tokens)], &mut sequences);
     if !widths.per_sequence {
         // From the back, so that no sequence lands on one that has yet to move.
         for (sequence, bounds) in offsets.windows(2).enumerate().rev() {
@@ -188,22 +230,4 @@ fn run_short<T: Task, S: BorrowMut<State> + Send>(task: &T, exec: Exec, group: G
             y[real.end * output..end * output].fill(0.0);
         }
     }
-}
-
-/// One sequence that spans blocks. If the caller keeps no state, `spare` serves as one.
-fn run_long<T: Task, S>(task: &T, crew: &Crew, group: Group<'_, T::Value, S>, spare: &mut Option<State>)
-where
-    S: BorrowMut<State>,
-{
-    let (stack, tokens) = (task.stack(), group.batch.tokens());
-    let (y, padding) = group.y.split_at_mut(task.widths().output_of(1, 0..tokens).end);
-    padding.fill(0.0);
-    let state = match group.states {
-        Some(states) => states[0].borrow_mut(),
-        None => {
-            spare.iter_mut().for_each(State::reset);
-            spare.get_or_insert_with(|| stack.zero_state())
-        }
-    };
-    task.run_long(&Blocks { crew, stack, tokens }, group.batch.x, y, state);
 }

@@ -2,48 +2,89 @@
 
 use std::borrow::BorrowMut;
 
-use super::State;
+use smallvec::SmallVec;
+
+use super::{Batch, State};
 use crate::{
-    Error, Mode, Norm, Result,
+    Error, Norm, Precision, Result,
+    arch::Layers,
     error::check_len,
-    exec::Exec,
-    nn::{Layer, Operator, Pass, WEIGHT_TRAFFIC_IN_ROWS},
+    exec::{Exec, memory},
+    nn::{Block, Ffn, Mixer, Sequences, Stream},
+    weights::Summary,
 };
+
+/// Weights that one token reads, in bytes, from which they no longer fit the last cache.
+const LARGE_MODEL_BYTES: usize = 32 << 20;
+
+/// The streams of a call. A call with few of them allocates nothing.
+pub(super) type Streams<'a> = SmallVec<[&'a mut Stream; 64]>;
 
 #[derive(Clone)]
 pub(crate) struct Stack {
-    /// At least one, and all of one shape.
-    pub layers: Vec<Layer>,
+    /// At least one.
+    pub blocks: Vec<Block>,
     pub final_norm: Option<Norm>,
+    pub weights: Summary,
     /// Whether a state has the stream's last output, from which a language model predicts.
     pub keeps_last_hidden: bool,
-    pub fingerprint: u128,
-    /// The bytes of weights that one token reads, including those of a language model's head.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the program reports it"))]
-    pub bytes_per_token: usize,
+    /// The most tokens that a stream may have.
+    pub context_length: Option<u64>,
+    pub flops_per_token: usize,
 }
 
 impl Stack {
+    pub(super) fn new(Layers { blocks, final_norm, summary }: Layers) -> Self {
+        let flops_per_token = blocks.iter().map(Block::flops_per_token).sum();
+        Self { blocks, final_norm, weights: summary, keeps_last_hidden: false, context_length: None, flops_per_token }
+    }
+
+    pub fn mixers(&self) -> impl Iterator<Item = &Mixer> {
+        self.blocks.iter().map(|block| &block.mixer)
+    }
+
     pub fn width(&self) -> usize {
-        self.layers[0].attention.width()
-    }
-
-    pub fn flops_per_token(&self) -> usize {
-        self.layers.len() * self.layers[0].flops_per_token()
-    }
-
-    /// The FLOPs that would take as long as `tokens` tokens.
-    pub fn work(tokens: usize, flops_per_token: usize) -> usize {
-        tokens.max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(flops_per_token)
+        self.blocks[0].mixer.d_model()
     }
 
     /// A sequence that is cut at multiples of this gives the same bits as a whole one.
     pub fn chunk(&self, exec: Exec) -> usize {
-        self.layers[0].attention.chunk(exec)
+        self.blocks[0].mixer.chunk(exec)
     }
 
     pub fn is_bidirectional(&self) -> bool {
-        matches!(self.layers[0].attention.operator, Operator::Linear(operator) if operator.mode == Mode::Bidirectional)
+        self.blocks[0].mixer.is_bidirectional()
+    }
+
+    /// Whether a stream's state grows with its tokens.
+    pub fn has_caches(&self) -> bool {
+        self.mixers().any(|mixer| matches!(mixer, Mixer::Softmax(_)))
+    }
+
+    /// The tokens that all threads should take through the model together, if it is so large that its weights come
+    /// from memory for every block. A smaller model's threads each take blocks of their own.
+    pub(super) fn shared_block(&self, exec: Exec) -> Option<usize> {
+        // With this many rows, a product hides the fetching of its weights.
+        const ROWS: usize = 32;
+        const MOST_TOKENS: usize = 4096;
+        let sparsity = |ffn: &Ffn| if let Ffn::Experts(ffn) = ffn { ffn.experts.len() / ffn.top_k } else { 1 };
+        let sparsity = self.blocks.iter().filter_map(Block::ffn).map(sparsity).max().unwrap_or(1);
+        let tokens = (ROWS * sparsity.max(exec.threads).max(8)).min(MOST_TOKENS);
+        (self.is_large() || sparsity > 1).then_some(tokens)
+    }
+
+    pub(super) fn is_large(&self) -> bool {
+        self.weights.bytes_per_token >= LARGE_MODEL_BYTES
+    }
+
+    /// About the most floats of scratch memory that a token needs at once.
+    pub(super) fn scratch_per_token(&self) -> usize {
+        let of = |block: &Block| {
+            let layout = block.mixer.layout();
+            let mixer = 2 * (layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width());
+            mixer.max(block.ffn().map_or(0, Ffn::scratch_per_token))
+        };
+        3 * self.width() + self.blocks.iter().map(of).max().unwrap_or(0)
     }
 
     pub fn check_streams(&self) -> Result<()> {
@@ -56,65 +97,101 @@ impl Stack {
     pub fn check_states<S: BorrowMut<State>>(&self, sequences: usize, states: &[S]) -> Result<()> {
         self.check_streams()?;
         check_len("the states", states.len(), &[sequences])?;
-        if states.iter().all(|state| state.borrow().model == self.fingerprint) {
-            Ok(())
-        } else {
-            Err(Error::ForeignState)
+        states.iter().try_for_each(|state| self.check_state(state.borrow()))
+    }
+
+    fn check_state(&self, state: &State) -> Result<()> {
+        if state.model != self.weights.fingerprint {
+            return Err(Error::ForeignState);
+        }
+        let precision = self.weights.precision;
+        if state.stream.caches().take(1).any(|cache| cache.shape.half != (precision == Precision::Fast)) {
+            let reason =
+                format!("the state was not made with precision {precision}; save it and load it to convert it");
+            return Err(Error::invalid(reason));
+        }
+        Ok(())
+    }
+
+    /// The checked streams of `states`.
+    pub(super) fn streams<'a, S: BorrowMut<State>>(
+        &self,
+        sequences: usize,
+        states: &'a mut [S],
+    ) -> Result<Streams<'a>> {
+        self.check_states(sequences, states)?;
+        Ok(states.iter_mut().map(|state| &mut state.borrow_mut().stream).collect())
+    }
+
+    /// Fails if a sequence would have more `tokens` than the context holds.
+    pub fn check_context(&self, sequence: usize, tokens: u64) -> Result<()> {
+        match self.context_length {
+            Some(limit) if tokens > limit => Err(Error::ContextLength { sequence, tokens, limit }),
+            _ => Ok(()),
         }
     }
 
+    /// Makes sure that running `batch` cannot fail, and changes no stream's content.
+    pub(super) fn prepare<T>(&self, batch: Batch<'_, T>, streams: Option<&mut [&mut Stream]>) -> Result<()> {
+        if !self.has_caches() {
+            return Ok(());
+        }
+        let lengths = || (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len());
+        for (sequence, tokens) in lengths().enumerate() {
+            self.check_context(
+                sequence,
+                streams.as_ref().map_or(0, |streams| streams[sequence].tokens) + tokens as u64,
+            )?;
+        }
+        let Some(streams) = streams else { return Ok(()) };
+        let bytes = streams.iter().zip(lengths()).map(|(stream, tokens)| stream.bytes_to_reserve(tokens)).sum();
+        memory::check("the streams' keys and values", bytes)?;
+        streams.iter_mut().zip(lengths()).try_for_each(|(stream, tokens)| stream.reserve(tokens))
+    }
+
     pub fn new_state(&self) -> Result<State> {
-        self.check_streams().map(|()| self.zero_state())
+        self.check_streams()?;
+        Ok(State { model: self.weights.fingerprint, stream: self.new_stream()? })
     }
 
-    pub fn zero_state(&self) -> State {
-        let layers = self.layers.iter().map(|layer| layer.attention.zero_state()).collect();
-        State { model: self.fingerprint, tokens: 0, layers, last_hidden: vec![0.0; self.last_hidden_len()] }
+    pub(super) fn new_stream(&self) -> Result<Stream> {
+        self.check_room_for_states(1)?;
+        let layers = self.mixers().map(|mixer| mixer.new_state(self.weights.precision)).collect::<Result<_>>()?;
+        Ok(Stream { tokens: 0, layers, last_hidden: memory::buffer("a state", self.last_hidden_len())? })
     }
 
-    /// The number of floats in the plain form of a state.
+    /// Fails unless the fixed-size parts of this many states fit in memory.
+    pub fn check_room_for_states(&self, count: usize) -> Result<()> {
+        memory::check("the states", (count as u64).saturating_mul((self.state_len() * size_of::<f32>()) as u64))
+    }
+
+    /// The number of floats in the plain form of a state's fixed-size part.
     pub fn state_len(&self) -> usize {
-        self.layers.len() * self.layers[0].attention.state_len() + self.last_hidden_len()
+        self.mixers().map(Mixer::state_len).sum::<usize>() + self.last_hidden_len()
+    }
+
+    /// How many states fit in this many floats. One that grows may be of any size.
+    #[cfg(feature = "cli")]
+    pub fn states_within(&self, floats: usize) -> usize {
+        if self.has_caches() { 1 } else { floats / self.state_len() }
     }
 
     fn last_hidden_len(&self) -> usize {
         if self.keeps_last_hidden { self.width() } else { 0 }
     }
 
-    /// Takes one block through every layer; in place without `x`.
-    pub fn run_block<S: BorrowMut<State> + Send>(
-        &self,
-        exec: Exec,
-        (mut x, y): (Option<&[f32]>, &mut [f32]),
-        pass: Pass<'_>,
-        mut states: Option<&mut [S]>,
-    ) {
+    /// Takes one block of tokens through every layer; in place without `x`.
+    pub(super) fn forward(&self, exec: Exec, mut x: Option<&[f32]>, y: &mut [f32], sequences: &mut Sequences) {
         if y.is_empty() {
             return;
         }
-        for index in 0..self.layers.len() {
-            self.run_layer(exec, index, (x.take(), y), pass, states.as_deref_mut());
+        for (layer, block) in self.blocks.iter().enumerate() {
+            sequences.layer = layer;
+            block.forward(exec, x.take(), y, sequences);
         }
-        self.run_final_norm(exec, y);
-        for (sequence, state) in states.into_iter().flatten().enumerate() {
-            state.borrow_mut().tokens += pass.keys.rows(sequence..sequence + 1).len() as u64;
-        }
-    }
-
-    pub fn run_layer<S: BorrowMut<State> + Send>(
-        &self,
-        exec: Exec,
-        index: usize,
-        rows: (Option<&[f32]>, &mut [f32]),
-        pass: Pass<'_>,
-        states: Option<&mut [S]>,
-    ) {
-        self.layers[index].forward(exec, rows, pass, states, &|state| &mut state.borrow_mut().layers[index]);
-    }
-
-    pub fn run_final_norm(&self, exec: Exec, y: &mut [f32]) {
-        if let Some(norm) = &self.final_norm {
-            norm.apply(exec, None, y);
+        self.final_norm.iter().for_each(|norm| norm.apply_in_place(exec, y));
+        for (sequence, stream) in sequences.streams.iter_mut().flat_map(|all| all.iter_mut()).enumerate() {
+            stream.tokens += sequences.offsets.rows(sequence..sequence + 1).len() as u64;
         }
     }
 }

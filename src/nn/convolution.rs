@@ -1,11 +1,11 @@
-use std::ops::Range;
+//! Short causal convolutions over tokens.
 
 use linattn_kernels::{Filters, MatMut, MatRef};
 
-use super::Pass;
-use crate::exec::Exec;
+use super::{Pointwise, Sequences};
+use crate::exec::{Exec, FLOPS_PER_VALUE, Scratch};
 
-/// A short causal convolution over tokens, with one filter per channel.
+/// One filter for each channel.
 #[derive(Clone, Debug)]
 pub(crate) struct Convolution {
     /// `[taps, channels]`, with the token's own tap last.
@@ -29,31 +29,61 @@ impl Convolution {
         self.taps.len() - self.channels()
     }
 
-    fn apply(&self, exec: Exec, history: &[f32], x: &[f32], y: &mut [f32]) {
-        let rows = |values| MatRef::new(values, self.channels());
-        let filters = Filters { taps: rows(&self.taps), bias: &self.bias };
-        exec.kernels.convolve(filters, rows(history), rows(x), MatMut::new(y, self.channels()));
-    }
-
-    /// Writes those rows of one sequence that reach back into its `history`, and moves that on.
-    pub fn resume(&self, exec: Exec, history: &mut [f32], x: &[f32], y: &mut [f32]) {
-        let fresh = x.len().min(history.len());
-        self.apply(exec, history, &x[..fresh], &mut y[..fresh]);
-        let kept = history.len() - fresh;
-        history.copy_within(fresh.., 0);
-        history[kept..].copy_from_slice(&x[x.len() - fresh..]);
-    }
-
-    /// Writes `rows` of a pass, whose whole input is `x`, except any that were [`resumed`](Self::resume).
-    pub fn write(&self, exec: Exec, (pass, resumed): (Pass<'_>, bool), x: &[f32], rows: Range<usize>, y: &mut [f32]) {
+    /// `activation(self(x))`. Its history starts `offset` values into the layer's.
+    fn forward(
+        &self,
+        exec: Exec,
+        x: &[f32],
+        activation: Pointwise,
+        offset: usize,
+        sequences: &mut Sequences,
+    ) -> Scratch {
         let width = self.channels();
-        let done = if resumed { self.history_len() / width } else { 0 };
-        for sequence in (0..pass.sequences).map(|sequence| pass.keys.rows(sequence..sequence + 1)) {
-            let (start, end) = ((sequence.start + done).max(rows.start), sequence.end.min(rows.end));
-            if start < end {
-                let y = &mut y[(start - rows.start) * width..(end - rows.start) * width];
-                self.apply(exec, &[], &x[sequence.start * width..end * width], y);
+        let filters = Filters { taps: MatRef::new(&self.taps, width), bias: &self.bias };
+        let flops = (x.len() + sequences.count * self.history_len()) * FLOPS_PER_VALUE;
+        sequences.map(exec, (width, flops), |sequence, y| {
+            let x = sequence.of(x, width);
+            let history =
+                sequence.state.map_or(&mut [][..], |state| &mut state.history()[offset..][..self.history_len()]);
+            exec.map_rows(y, width, |rows, y| {
+                let (history, x) = (MatRef::new(history, width), MatRef::new(&x[..rows.end * width], width));
+                exec.kernels.convolve(filters, history, x, MatMut::new(y, width));
+                activation.apply_here(exec, y);
+            });
+            let fresh = x.len().min(history.len());
+            let kept = history.len() - fresh;
+            history.copy_within(fresh.., 0);
+            history[kept..].copy_from_slice(&x[x.len() - fresh..]);
+        })
+    }
+}
+
+/// The convolutions of q, k and v, if a layer has them, and the activation that follows each.
+#[derive(Clone, Debug)]
+pub(crate) struct QkvConvolution {
+    pub filters: Option<[Convolution; 3]>,
+    pub activations: [Pointwise; 3],
+}
+
+impl QkvConvolution {
+    pub fn history_len(&self) -> usize {
+        self.filters.iter().flatten().map(Convolution::history_len).sum()
+    }
+
+    pub fn flops_per_token(&self) -> usize {
+        self.filters.iter().flatten().map(|filters| 2 * filters.taps.len()).sum()
+    }
+
+    pub(super) fn forward(&self, exec: Exec, mut qkv: [Scratch; 3], sequences: &mut Sequences) -> [Scratch; 3] {
+        let mut offset = 0;
+        for (index, (x, activation)) in qkv.iter_mut().zip(self.activations).enumerate() {
+            if let Some(filters) = &self.filters {
+                *x = filters[index].forward(exec, x, activation, offset, sequences);
+                offset += filters[index].history_len();
+            } else {
+                activation.apply(exec, x);
             }
         }
+        qkv
     }
 }

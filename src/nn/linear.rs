@@ -1,17 +1,15 @@
 use std::{fmt, ops::Range};
 
 use half::{bf16, slice::HalfFloatSliceExt};
-use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, PANEL, Packed};
+use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, Packed, Rounding};
 
+use super::project::{Job, project, work};
 use crate::{
-    Engine, Result,
+    Engine, Precision, Result,
     error::{check_finite, check_len, try_zeros, whole_rows},
-    exec::Exec,
+    exec::{Exec, Scratch},
     limits,
 };
-
-/// A product with few rows takes about as long as one with this many: it waits for the weights.
-pub(crate) const WEIGHT_TRAFFIC_IN_ROWS: usize = 12;
 
 /// The projection `y = x·Wᵀ + b`, with its weights packed once for every back end.
 #[derive(Clone)]
@@ -70,8 +68,7 @@ impl Linear {
     pub fn forward_into(&self, engine: &Engine, x: &[f32], y: &mut [f32]) -> Result<()> {
         let rows = whole_rows("the input", x.len(), self.inputs())?;
         check_len("the output", y.len(), &[rows, self.outputs()])?;
-        engine
-            .run(rows.max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(self.flops_per_row()), |exec| self.write(exec, x, y));
+        engine.run(work(rows, self.flops_per_row()), |exec| self.write(exec, x, Target::Overwrite(y)));
         Ok(())
     }
 
@@ -79,54 +76,43 @@ impl Linear {
         2 * self.inputs() * self.outputs()
     }
 
-    /// `y = self(x)`.
-    pub(crate) fn write(&self, exec: Exec, x: &[f32], y: &mut [f32]) {
-        self.apply(exec, x, false, Activation::Identity, y);
+    /// `self(x)`.
+    pub(crate) fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
+        let mut y = Scratch::new(x.len() / self.inputs() * self.outputs());
+        self.write(exec, x, Target::Overwrite(&mut y));
+        y
     }
 
-    /// `y += self(x)`.
-    pub(crate) fn add(&self, exec: Exec, x: &[f32], y: &mut [f32]) {
-        self.apply(exec, x, true, Activation::Identity, y);
+    /// Puts `self(x)` in `y`.
+    pub(crate) fn write(&self, exec: Exec, x: &[f32], y: Target<'_>) {
+        let job = match y {
+            Target::Overwrite(y) => (Job::Write(self, Activation::Identity), y),
+            Target::Add(y) => (Job::Add(self), y),
+        };
+        project(exec, x, [Some(job)]);
     }
 
-    /// `y = activation(self(x))`, with `y` added first if `accumulate`.
-    pub(crate) fn apply(&self, exec: Exec, x: &[f32], accumulate: bool, activation: Activation, y: &mut [f32]) {
-        self.spread(exec, x, 0..self.outputs(), Epilogue { bias: self.bias.as_deref(), accumulate, activation }, y);
+    /// Projects some `rows` of `x` onto as many outputs as `y` has columns, on the calling thread.
+    pub(crate) fn write_tile(
+        &self,
+        exec: Exec,
+        (x, rows): (&Input<'_>, Range<usize>),
+        first_output: usize,
+        epilogue: Epilogue<'_>,
+        y: MatMut<'_>,
+    ) {
+        let epilogue = Epilogue { bias: self.bias.as_deref(), ..epilogue };
+        match x.rounded.as_ref().filter(|(rounding, _)| Some(*rounding) == self.rounding(exec)) {
+            Some((rounding, rounded)) => {
+                let x = MatRef::new(rounded, rounding.row_len(self.inputs())).slice_rows(rows);
+                exec.kernels.project_rounded(x, &self.weights, first_output, epilogue, y);
+            }
+            None => exec.kernels.project(x.exact.slice_rows(rows), &self.weights, first_output, epilogue, y),
+        }
     }
 
-    /// [`write`](Self::write) for a range of outputs that starts at a multiple of [`PANEL`].
-    pub(crate) fn write_outputs(&self, exec: Exec, x: &[f32], outputs: Range<usize>, y: &mut [f32]) {
-        self.spread(exec, x, outputs, Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() }, y);
-    }
-
-    /// The same on the calling thread, for as many outputs as `y` has columns.
-    pub(crate) fn write_columns(&self, exec: Exec, x: MatRef<'_>, first_output: usize, y: MatMut<'_>) {
-        let epilogue = Epilogue { bias: self.bias.as_deref(), ..Epilogue::default() };
-        exec.kernels.project(x, &self.weights, first_output, epilogue, y);
-    }
-
-    fn spread(&self, exec: Exec, x: &[f32], outputs: Range<usize>, epilogue: Epilogue<'_>, y: &mut [f32]) {
-        // The widest register tile.
-        const STRIP: usize = 4 * PANEL;
-        let (x, y) = (MatRef::new(x, self.inputs()), MatMut::new(y, outputs.len()));
-        let flops_per_row = 2 * self.inputs() * outputs.len();
-        exec.row_blocks(y.rows(), flops_per_row, y, MatMut::split_rows, |exec, rows, y| {
-            let parts = exec.threads_for(rows.len().max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(flops_per_row));
-            let x = x.slice_rows(rows);
-            exec.split((outputs.clone(), STRIP), parts, y, &MatMut::split_cols, &|exec, columns, y| {
-                exec.kernels.project(x, &self.weights, columns.start, epilogue, y);
-            });
-        });
-    }
-
-    /// Fills `row` with the weights of one output, as an embedding table does.
-    pub(crate) fn weight_row(&self, output: usize, row: &mut [f32]) {
-        self.weights.unpack_row(output, row);
-    }
-
-    /// The size of the weights in memory.
-    pub(crate) fn bytes(&self) -> usize {
-        self.weights.bytes()
+    fn rounding(&self, exec: Exec) -> Option<Rounding> {
+        exec.kernels.rounding(self.weights.storage()).filter(|_| exec.precision == Precision::Fast)
     }
 }
 
@@ -134,5 +120,41 @@ impl fmt::Debug for Linear {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shape = [self.outputs(), self.inputs()];
         f.debug_struct("Linear").field("shape", &shape).field("bias", &self.bias.is_some()).finish()
+    }
+}
+
+/// Where a result goes.
+pub(crate) enum Target<'a> {
+    Overwrite(&'a mut [f32]),
+    /// As in a residual connection.
+    Add(&'a mut [f32]),
+}
+
+/// The rows that some projections read, rounded once for all of them if the precision allows it.
+pub(crate) struct Input<'a> {
+    exact: MatRef<'a>,
+    rounded: Option<(Rounding, Scratch)>,
+}
+
+impl<'a> Input<'a> {
+    /// The first of the `readers` that can use a rounding picks it. Any that needs another reads the exact rows.
+    pub fn new<'l>(exec: Exec, exact: MatRef<'a>, readers: impl IntoIterator<Item = &'l Linear>) -> Self {
+        let rounded = readers.into_iter().find_map(|linear| linear.rounding(exec)).map(|rounding| {
+            let len = rounding.row_len(exact.cols());
+            let mut rounded = Scratch::new(exact.rows() * len);
+            exec.map_rows(&mut rounded, len, |rows, to| {
+                exec.kernels.round(rounding, exact.slice_rows(rows), MatMut::new(to, len));
+            });
+            (rounding, rounded)
+        });
+        Self { exact, rounded }
+    }
+
+    /// How many rows a product should take at a time, so that they stay in cache.
+    pub fn block_rows(&self, exec: Exec) -> usize {
+        match &self.rounded {
+            Some((rounding, _)) => exec.block_size * (self.exact.cols() / rounding.row_len(self.exact.cols())).max(1),
+            None => exec.block_size,
+        }
     }
 }

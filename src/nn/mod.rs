@@ -1,24 +1,27 @@
-//! The parts that models are made of.
+//! The parts that models are made of. A [`Block`] has a [`Mixer`], which mixes tokens, and an [`Ffn`], which does not.
 
-mod attention;
-mod branch;
-mod branches;
+mod block;
 mod convolution;
-mod layer;
+mod elementwise;
+pub(crate) mod ffn;
 mod linear;
-mod mlp;
+pub(crate) mod mixer;
 mod norm;
+mod project;
+mod rope;
+mod sequences;
 mod state;
-mod together;
 
-pub(crate) use attention::{AttentionLayer, Operator, Pass};
-pub(crate) use branch::{Branch, Mix, Step};
-pub(crate) use convolution::Convolution;
-pub use layer::Placement;
-pub(crate) use layer::{Layer, Residual};
+pub use block::Placement;
+pub(crate) use block::{Block, Residual};
+pub(crate) use convolution::{Convolution, QkvConvolution};
+pub(crate) use elementwise::Pointwise;
+pub(crate) use ffn::Ffn;
 pub use linear::Linear;
-pub(crate) use linear::WEIGHT_TRAFFIC_IN_ROWS;
-pub(crate) use mlp::Mlp;
+pub(crate) use linear::{Input, Target};
+pub(crate) use mixer::Mixer;
 pub use norm::Norm;
-pub(crate) use state::{LayerState, Memory};
-use together::write_together;
+pub(crate) use project::work;
+pub(crate) use rope::Rope;
+pub(crate) use sequences::{Role, Sequences};
+pub(crate) use state::{LayerState, Stream};

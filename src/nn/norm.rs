@@ -1,14 +1,12 @@
 use linattn_kernels::{MatMut, MatRef, NormParams};
 
+use super::Pointwise;
 use crate::{
     Engine, Float, Result,
     error::{check_eps, check_finite, check_len, try_zeros, whole_rows},
-    exec::{Exec, Scratch},
+    exec::{Exec, FLOPS_PER_VALUE, Scratch},
     limits,
 };
-
-/// A norm waits for memory: a value takes about as long as this many FLOPs of a projection.
-pub(super) const FLOPS_PER_VALUE: usize = 64;
 
 /// RMSNorm or LayerNorm over the last axis, computed in `f32`.
 #[derive(Clone, Debug)]
@@ -56,21 +54,36 @@ impl Norm {
         engine.run(x.len() * FLOPS_PER_VALUE, |exec| {
             exec.slice_blocks(y, width, width * FLOPS_PER_VALUE, |exec, rows, y| {
                 let x = T::values(x).widen(rows.start * width..rows.end * width, y);
-                self.apply(exec, x, y);
+                self.write(exec, x, y);
             });
         });
         Ok(())
     }
 
     /// `y = self(x)`, or in place without `x`, on the calling thread.
-    pub(crate) fn apply(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32]) {
+    pub(crate) fn write(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32]) {
         let params = NormParams { center: self.center, gain: &self.gain, bias: self.bias.as_deref(), eps: self.eps };
         exec.kernels.norm(params, x.map(|x| MatRef::new(x, self.width())), MatMut::new(y, self.width()));
     }
 
-    pub(crate) fn to_scratch(&self, exec: Exec, x: &[f32]) -> Scratch {
-        let mut y = Scratch::new(x.len());
-        self.apply(exec, Some(x), &mut y);
+    /// `self(x)`.
+    pub(crate) fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
+        let (width, mut y) = (self.width(), Scratch::new(x.len()));
+        exec.map_rows(&mut y, width, |rows, y| self.write(exec, Some(&x[rows.start * width..rows.end * width]), y));
         y
+    }
+
+    /// `x = self(x)`. A norm as wide as one head treats each head by itself.
+    pub(crate) fn apply_in_place(&self, exec: Exec, x: &mut [f32]) {
+        exec.map_rows(x, self.width(), |_, x| self.write(exec, None, x));
+    }
+
+    /// `x = self(x) · activation(gate)`.
+    pub(crate) fn apply_gated(&self, exec: Exec, x: &mut [f32], activation: Pointwise, gate: &[f32]) {
+        let width = self.width();
+        exec.map_rows(x, width, |rows, x| {
+            self.write(exec, None, x);
+            activation.gate_here(exec, x, &gate[rows.start * width..rows.end * width]);
+        });
     }
 }

@@ -1,60 +1,136 @@
+//! What the layers remember of a stream.
+
 use linattn_kernels::Buffer;
 
-use crate::AttentionState;
+use crate::{AttentionState, Result, exec::memory, ops::KvCache};
 
-/// What one layer remembers of a stream.
 #[derive(Clone, Debug)]
-pub(crate) struct LayerState {
-    pub memory: Memory,
-    /// The history of each convolution, in the order of the branches.
-    pub history: Vec<f32>,
+pub(crate) struct Stream {
+    /// How many tokens it has had, and so the position of the next.
+    pub tokens: u64,
+    pub layers: Vec<LayerState>,
+    /// A language model's hidden row for the last token, or zeros before the first. Otherwise empty.
+    pub last_hidden: Buffer,
 }
 
-/// The state of the layer's operator.
+/// Only softmax attention's state grows with the stream.
 #[derive(Clone, Debug)]
-pub(crate) enum Memory {
+pub(crate) enum LayerState {
     Linear(AttentionState),
-    /// `[value heads, K, V]`.
-    Gated(Buffer),
+    Gated {
+        /// `[value heads, K, V]`.
+        matrices: Buffer,
+        /// The last inputs of the convolutions of q, k and v, each `[taps − 1, channels]`.
+        history: Buffer,
+    },
+    Softmax(KvCache),
 }
 
 const MADE_BY_THE_LAYER: &str = "a state is checked against the model before it is used";
 
 impl LayerState {
     pub fn linear(&mut self) -> &mut AttentionState {
-        let Memory::Linear(state) = &mut self.memory else { unreachable!("{MADE_BY_THE_LAYER}") };
+        let Self::Linear(state) = self else { unreachable!("{MADE_BY_THE_LAYER}") };
         state
     }
 
-    pub fn gated(&mut self) -> &mut [f32] {
-        let Memory::Gated(state) = &mut self.memory else { unreachable!("{MADE_BY_THE_LAYER}") };
-        state
+    pub fn matrices(&mut self) -> &mut [f32] {
+        let Self::Gated { matrices, .. } = self else { unreachable!("{MADE_BY_THE_LAYER}") };
+        matrices
+    }
+
+    pub fn history(&mut self) -> &mut [f32] {
+        let Self::Gated { history, .. } = self else { unreachable!("{MADE_BY_THE_LAYER}") };
+        history
+    }
+
+    pub fn cache(&mut self) -> &mut KvCache {
+        let Self::Softmax(cache) = self else { unreachable!("{MADE_BY_THE_LAYER}") };
+        cache
+    }
+
+    fn try_clone(&self) -> Result<Self> {
+        Ok(match self {
+            Self::Linear(state) => Self::Linear(state.try_clone()?),
+            Self::Gated { matrices, history } => {
+                Self::Gated { matrices: memory::copy("a state", matrices)?, history: memory::copy("a state", history)? }
+            }
+            Self::Softmax(cache) => Self::Softmax(cache.clone()),
+        })
+    }
+
+    fn reset(&mut self) {
+        match self {
+            Self::Linear(state) => state.reset(),
+            Self::Gated { matrices, history } => [matrices, history].into_iter().for_each(|values| values.fill(0.0)),
+            Self::Softmax(cache) => cache.reset(),
+        }
+    }
+
+    /// Appends the plain form of a fixed-size state, which state files hold.
+    pub fn export(&self, plain: &mut Vec<f32>) {
+        match self {
+            Self::Linear(state) => state.export(plain),
+            Self::Gated { matrices, history } => plain.extend(matrices.iter().chain(history.iter())),
+            Self::Softmax(_) => {}
+        }
+    }
+
+    /// Replaces a fixed-size state with the plain form at the front of `plain`, and returns the rest.
+    pub fn import<'a>(&mut self, mut plain: &'a [f32], tokens: u64) -> &'a [f32] {
+        let mut take = |len: usize| plain.split_off(..len).expect("the plain form has the model's size");
+        match self {
+            Self::Linear(state) => {
+                state.import(take(AttentionState::plain_shape(state.shape()).iter().product()), tokens);
+            }
+            Self::Gated { matrices, history } => {
+                for values in [matrices, history] {
+                    let stored = take(values.len());
+                    values.copy_from_slice(stored);
+                }
+            }
+            Self::Softmax(_) => {}
+        }
+        plain
+    }
+}
+
+impl Stream {
+    pub fn try_clone(&self) -> Result<Self> {
+        let layers = self.layers.iter().map(LayerState::try_clone).collect::<Result<_>>()?;
+        Ok(Self { tokens: self.tokens, layers, last_hidden: memory::copy("a state", &self.last_hidden)? })
     }
 
     pub fn reset(&mut self) {
-        match &mut self.memory {
-            Memory::Linear(state) => state.reset(),
-            Memory::Gated(state) => state.fill(0.0),
-        }
-        self.history.fill(0.0);
+        self.tokens = 0;
+        self.layers.iter_mut().for_each(LayerState::reset);
+        self.last_hidden.fill(0.0);
     }
 
-    /// Appends the plain form, which state files hold: the operator's state, and then the history.
-    pub fn export(&self, plain: &mut Vec<f32>) {
-        match &self.memory {
-            Memory::Linear(state) => state.export(plain),
-            Memory::Gated(state) => plain.extend_from_slice(state),
-        }
-        plain.extend(&self.history);
+    pub fn caches(&self) -> impl Iterator<Item = &KvCache> {
+        self.layers.iter().filter_map(|layer| if let LayerState::Softmax(cache) = layer { Some(cache) } else { None })
     }
 
-    /// Replaces the state with a plain form.
+    pub fn caches_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
+        let layers = self.layers.iter_mut();
+        layers.filter_map(|layer| if let LayerState::Softmax(cache) = layer { Some(cache) } else { None })
+    }
+
+    /// The bytes that [`reserve`](Self::reserve) needs.
+    pub fn bytes_to_reserve(&self, tokens: usize) -> u64 {
+        self.caches().map(|cache| cache.bytes_to_reserve(self.tokens, tokens)).sum()
+    }
+
+    /// Makes room for more `tokens`, so that running them cannot fail. It changes no content.
+    pub fn reserve(&mut self, tokens: usize) -> Result<()> {
+        let position = self.tokens;
+        self.caches_mut().try_for_each(|cache| cache.reserve(position, tokens))
+    }
+
+    /// Replaces all that has a fixed size with its plain form: that of each layer, and then the last hidden row.
     pub fn import(&mut self, plain: &[f32], tokens: u64) {
-        let (memory, history) = plain.split_at(plain.len() - self.history.len());
-        match &mut self.memory {
-            Memory::Linear(state) => state.import(memory, tokens),
-            Memory::Gated(state) => state.copy_from_slice(memory),
-        }
-        self.history.copy_from_slice(history);
+        let last_hidden = self.layers.iter_mut().fold(plain, |plain, layer| layer.import(plain, tokens));
+        self.last_hidden.copy_from_slice(last_hidden);
+        self.tokens = tokens;
     }
 }

@@ -11,7 +11,7 @@ use super::{
     tokenizer::{Settings, Tokenizer},
     tokens::GENERATION_CONFIG,
 };
-use crate::{LanguageModel, Loader, Result, error::in_file, gguf::is_gguf};
+use crate::{LanguageModel, Loader, Result, error::in_file, weights::gguf::is_gguf};
 
 /// Loads a [`TextModel`] whose tokenizer is elsewhere, or whose weights need a [`Loader`]'s options.
 ///

@@ -102,12 +102,12 @@ fn with_fields(model_type: &str, fields: Value) -> linattn::Result<linattn::Lang
 fn fields_that_change_nothing_are_ignored() {
     let everywhere = json!({"attn": {"layers": [], "num_heads": 2}, "attn_mode": "fused_recurrent", "use_l2warp": true,
         "attnres_block_size": null, "fuse_linear_cross_entropy": true, "initializer_range": 0.006, "hidden_act": "swish",
-        "torch_dtype": "float32", "_name_or_path": "x", "transformers_version": "4.49.0", "norm_first": false,
+        "torch_dtype": "float32", "_name_or_path": "x", "transformers_version": "4.49.0", "norm_first": true, "chunk_size": 64,
         "hidden_dropout": 0.1, "max_position_embeddings": 8, "pad_token_id": 0, "eos_token_id": 5, "pruned_heads": {}});
     let particular = [
         json!({"num_kv_heads": null}),
         json!({"use_gk": false, "use_gv": true, "share_conv_kernel": true, "conv_size": 3, "feature_map": null}),
-        json!({"use_output_norm": false}),
+        json!({"use_output_norm": false, "elementwise_affine": true}),
         json!({"expand_k": 1, "qk_norm": "l2", "qk_activation": "silu", "use_beta": true, "use_output_norm": true}),
     ];
     for (model_type, particular) in MODEL_TYPES.into_iter().zip(particular) {
@@ -119,7 +119,9 @@ fn fields_that_change_nothing_are_ignored() {
 #[test]
 fn other_fields_are_refused_by_name() {
     for (model_type, fields) in [
-        ("gla", json!({"attn": {"layers": [1], "num_heads": 2}})),
+        ("gla", json!({"attn": {"layers": [9], "num_heads": 2}})),
+        ("gla", json!({"attn": {"layers": [1], "num_heads": 2, "window_size": 0}})),
+        ("gla", json!({"attn": {"layers": [1], "num_heads": 2, "use_alibi": true}})),
         ("gla", json!({"attn": [{"layers": []}, {"layers": [0]}]})),
         ("gla", json!({"attnres_block_size": 2})),
         ("gla", json!({"use_rope": true})),
@@ -137,7 +139,6 @@ fn other_fields_are_refused_by_name() {
         ("linear_attn", json!({"num_heads": 0})),
         ("linear_attn", json!({"num_heads": 5})),
         ("linear_attn", json!({"norm_eps": -1})),
-        ("delta_net", json!({"norm_first": true})),
         ("delta_net", json!({"share_conv_kernel": true})),
         ("delta_net", json!({"qk_norm": "max"})),
         ("delta_net", json!({"conv_size": 0})),

@@ -52,7 +52,13 @@ fn a_tied_head_may_be_stored_under_either_name_or_both() {
     let mut checkpoint = Checkpoint::new("gla", json!({"tie_word_embeddings": true}));
     let (expected, table) = (fingerprint(&checkpoint), checkpoint.tensors["model.embeddings.weight"].clone());
     add(&mut checkpoint, "lm_head.weight", named("other", &[VOCAB, WIDTH]));
-    assert_fails(checkpoint.load(), &["tie_word_embeddings", "differ"]);
+    let (own_head, ids) = (checkpoint.load().unwrap(), ids(0, 9));
+    assert!(matches!(own_head.warnings(), [warning] if warning.contains("tie_word_embeddings")));
+    checkpoint.config["tie_word_embeddings"] = false.into();
+    let [tied, untied] = [own_head, checkpoint.load().unwrap()]
+        .map(|model| model.forward(&engine(), Batch::new(&ids, 1, 9), Output::Logits).unwrap());
+    assert_eq!(tied, untied);
+    checkpoint.config["tie_word_embeddings"] = true.into();
     add(&mut checkpoint, "lm_head.weight", table);
     assert_eq!(fingerprint(&checkpoint), expected);
     checkpoint.tensors.remove("model.embeddings.weight");
@@ -70,6 +76,14 @@ fn early_checkpoints_load() {
     gate.shape[0] *= 2;
     add(&mut checkpoint, "model.layers.0.attn.D", named("D", &[2]));
     assert_eq!(fingerprint(&checkpoint), expected);
+
+    for layer in ["attn", "mlp"] {
+        let norm = checkpoint.tensors.remove(&format!("model.layers.0.{layer}_norm.weight")).unwrap();
+        add(&mut checkpoint, &format!("model.layers.0.{layer}.norm.weight"), norm);
+    }
+    let heads = checkpoint.config.as_object_mut().unwrap().remove("num_heads").unwrap();
+    (checkpoint.config["num_attention_heads"], checkpoint.config["norm_first"]) = (heads, true.into());
+    assert_eq!(fingerprint(&checkpoint), expected);
 }
 
 #[test]
@@ -77,7 +91,12 @@ fn prefixes_and_other_configs_apply() {
     let (checkpoint, folder) = (Checkpoint::new("delta_net", json!({"tie_word_embeddings": true})), tempdir().unwrap());
     let (tensors, config) = (checkpoint.tensors.values().cloned().collect::<Vec<_>>(), folder.path().join("other"));
     fs::write(&config, checkpoint.config.to_string()).unwrap();
-    for (root, prefix) in [("", ""), ("_orig_mod.model.", ""), ("student.model.", "student")] {
+    for (root, prefix) in [
+        ("", ""),
+        ("_orig_mod.model.", ""),
+        ("_fsdp_wrapped_module.model._checkpoint_wrapped_module.", ""),
+        ("student.model.", "student"),
+    ] {
         write_model(folder.path(), "", &renamed(&tensors, |name| name.replacen("model.", root, 1)), Dtype::BF16);
         let model = Loader::new().config_file(&config).prefix(prefix).load_language_model(&folder).unwrap();
         assert_eq!(model.fingerprint(), fingerprint(&checkpoint));

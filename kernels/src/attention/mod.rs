@@ -7,6 +7,7 @@ mod chunked;
 mod gated;
 mod lookahead;
 mod recurrent;
+mod softmax;
 mod stage;
 mod state;
 
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 pub use gated::{GatedInputs, GatedRule, gated_scratch_len};
 use lookahead::{Lookahead, Upcoming};
+pub use softmax::{PAGE_TOKENS, PageShape};
 use stage::Stage;
 pub use stage::scratch_len;
 pub use state::{StateMut, StateRef, StateShape};

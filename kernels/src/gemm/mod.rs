@@ -96,6 +96,11 @@ impl Kernels {
     }
 }
 
+/// `out = left · right`, on the tiles of a projection.
+pub(crate) fn multiply_panels(kernels: Kernels, left: MatRef<'_>, right: crate::tile::Panels<'_>, out: MatMut<'_>) {
+    Projection::<false> { product: Product { left, right }, bias: None, accumulate: false, out }.run(kernels);
+}
+
 fn assert_shapes(x: MatRef<'_>, row_len: usize, weights: &Packed, first_output: usize, out: &MatMut<'_>) {
     assert!(x.rows() == out.rows() && x.cols() == row_len);
     assert!(first_output.is_multiple_of(PANEL) && first_output + out.cols() <= weights.outputs());

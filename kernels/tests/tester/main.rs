@@ -8,6 +8,7 @@ mod norm;
 mod projection;
 mod quantized;
 mod row_sums;
+mod softmax;
 mod storage;
 
 use std::io::Write;

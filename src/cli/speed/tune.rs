@@ -119,7 +119,7 @@ pub(in crate::cli) fn tune(args: &TuneArgs) -> Result<String> {
             let tokens = (MODEL_FLOPS / model.flops_per_token()).clamp(64, 1024);
             (
                 Workload::of_model(model, engine.threads().min(2), tokens)?,
-                model.stack().layers[0].attention.layout.shape.key_dim,
+                model.stack().blocks[0].mixer.layout().shape.key_dim,
             )
         }
         None => (Workload::of_shape(&args.shape)?, args.shape.sizes.get(3).copied().unwrap_or(64)),

@@ -4,7 +4,7 @@ use linattn_kernels::{Buffer, Random};
 
 use super::shape::{Kind, Shape};
 use crate::{
-    Config, Engine, GatedAttention, Gates, Heads, Linear, LinearAttention, Mode, Model, Qkv, Result,
+    Config, Engine, GatedAttention, Gates, Heads, Linear, LinearAttention, Mode, Model, Qkv, Result, State,
     cli::any_model::AnyModel, error::try_zeros,
 };
 
@@ -122,13 +122,20 @@ impl<'a> Workload<'a> {
         let mut x = values(rows * inputs, any.vocab_size().map_or(SIGNED, |ids| [0.0, ids as f32 - 1.0]));
         x.iter_mut().filter(|_| any.vocab_size().is_some()).for_each(|id| *id = id.floor());
         let (mut y, offsets) = (try_zeros(rows * outputs)?, (0..=sequences).map(|i| i * tokens).collect::<Vec<_>>());
+        any.stack().check_room_for_states(if decodes { sequences } else { 0 })?;
         let mut states =
             decodes.then(|| (0..sequences).map(|_| any.stack().new_state()).collect::<Result<Vec<_>>>()).transpose()?;
 
         let name = if decodes { format!("decode {sequences}") } else { format!("prefill {sequences}x{tokens}") };
-        let floats = any.stack().bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
+        let floats =
+            any.stack().weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
         let flops = rows * any.flops_per_token();
-        let run = move |engine: &Engine| model.borrow().run(engine, (&x, &offsets), states.as_deref_mut(), &mut y);
+        // A stream with softmax layers slows as it grows, so it is kept short.
+        let longest = any.stack().has_caches().then(|| any.stack().context_length.unwrap_or(u64::MAX).min(256));
+        let run = move |engine: &Engine| {
+            states.iter_mut().flatten().filter(|state| Some(state.tokens()) == longest).for_each(State::reset);
+            model.borrow().run(engine, (&x, &offsets), states.as_deref_mut(), &mut y)
+        };
         Ok(Self { name, in_pool: decodes, ..Self::new(flops, floats, run) })
     }
 }

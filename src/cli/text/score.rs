@@ -18,8 +18,8 @@ use crate::{
     Engine, Error, Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
     error::in_file,
-    gguf::is_gguf,
     text::{Score, TextModel},
+    weights::gguf::is_gguf,
 };
 
 /// The FLOPs of a batch, were each byte a token: enough for many cores, and few enough to show progress.

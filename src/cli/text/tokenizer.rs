@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 
 use crate::{
     LanguageModel, Result,
-    cli::{BuiltIn, model_args::ModelArgs},
+    cli::{
+        BuiltIn,
+        model_args::{ModelArgs, show_warnings},
+    },
     text::{TextLoader, TextModel},
 };
 
@@ -21,7 +24,7 @@ pub(in crate::cli) struct TokenizerArgs {
 impl TokenizerArgs {
     pub(super) fn load(&self, model: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {
         match self.model_path(model)? {
-            Some(path) => self.loader().weights(model.loader()).load(path),
+            Some(path) => self.loader().weights(model.loader()).load(path).inspect(|text| show_warnings(text.model())),
             None => TextModel::new(LanguageModel::from_bytes(config, weights)?, tokenizer),
         }
     }

@@ -21,8 +21,8 @@ use super::{
 use crate::{
     Error, Result,
     error::in_file,
-    gguf::{Gguf, Metadata, Strings},
     text::tokens::{Choice, Declared},
+    weights::gguf::{Gguf, Metadata, Strings},
 };
 
 const SOURCE: &str = "the GGUF file";

@@ -17,7 +17,7 @@ use tokenizers::{
 use self::vocabulary::Vocabulary;
 pub(super) use self::{folder::Settings, stream::Detokenizer};
 use super::tokens::Declared;
-use crate::{Error, Result, gguf::is_gguf};
+use crate::{Error, Result, weights::gguf::is_gguf};
 
 type Pipeline = TokenizerImpl<Vocabulary, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 

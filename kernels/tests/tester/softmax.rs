@@ -1,0 +1,81 @@
+use std::ops::Range;
+
+use linattn_kernels::{Kernels, MatRef, PAGE_TOKENS, PageShape, reference};
+
+use crate::{Matrix, assert_close, on_every_backend, size};
+
+/// The output for the queries `q`, of which row `i` sees the tokens `visible[i]`.
+fn attend(kernels: Kernels, shape: PageShape, q: MatRef<'_>, pages: &[Vec<f32>], visible: &[Range<usize>]) -> Vec<f32> {
+    let (mut totals, mut scratch) = (Vec::new(), vec![f32::NAN; shape.scratch_len(q.rows())]);
+    for page in visible[0].start / PAGE_TOKENS..visible[q.rows() - 1].end.div_ceil(PAGE_TOKENS) {
+        let slot = |token: usize| token.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+        let slots = |row: usize| slot(visible[row].start)..slot(visible[row].end);
+        let mut partials = vec![f32::NAN; q.rows() * shape.partial_len()];
+        kernels.attend_page(shape, (q, &slots), &pages[page], &mut partials, &mut scratch);
+        if totals.is_empty() { totals = partials } else { kernels.merge_partials(shape, &partials, &mut totals) }
+    }
+    let mut out = vec![0.0; q.rows() * shape.head_dim];
+    totals
+        .chunks(shape.partial_len())
+        .zip(out.chunks_mut(shape.head_dim))
+        .for_each(|(total, out)| shape.finish(total, out));
+    out
+}
+
+#[test]
+fn pages_match_the_reference_and_each_query_stands_alone() {
+    on_every_backend(60, |kernels, random| {
+        let shape = PageShape { head_dim: size(random, 140), half: random.pick(&[false, true]) };
+        let (tokens, window) = (random.between(1, 3 * PAGE_TOKENS), random.pick(&[1, 20, 150, 1000, 1000]));
+        let (rows, spread) = (size(random, 20).min(tokens), random.pick(&[0.1, 1.0, 30.0]));
+        let q = Matrix::random(random, rows, shape.head_dim, spread);
+
+        // Slots that were never written hold NaNs, in either type.
+        let mut pages = vec![vec![f32::from_bits(0x7fc0_7fc0); shape.words()]; tokens.div_ceil(PAGE_TOKENS)];
+        let mut cache = Vec::new();
+        for token in 0..tokens {
+            let (page, row) = (&mut pages[token / PAGE_TOKENS], random.uniform(2 * shape.head_dim, 1.0));
+            shape.write(page, token % PAGE_TOKENS, &row[..shape.head_dim], &row[shape.head_dim..]);
+            let mut stored = vec![0.0; row.len()];
+            shape.read(page, token % PAGE_TOKENS, &mut stored);
+            assert_close(&stored, &reference::widen(&row), if shape.half { 2.5e-4 } else { 0.0 });
+            cache.push(reference::widen(&stored));
+        }
+
+        let visible: Vec<_> = (tokens - rows + 1..=tokens).map(|end| end.saturating_sub(window)..end).collect();
+        let out = attend(kernels, shape, q.view(), &pages, &visible);
+        for (row, out) in out.chunks(shape.head_dim).enumerate() {
+            let expected = reference::softmax_attention(&q.wide_row(row), &cache[visible[row].clone()], 1.0);
+            assert_close(out, &expected, 1e-6 + 1e-5 * f64::from(spread));
+            assert_eq!(out, attend(kernels, shape, q.view().slice_rows(row..row + 1), &pages, &visible[row..=row]));
+        }
+    });
+}
+
+#[test]
+fn a_half_page_saturates() {
+    let shape = PageShape { head_dim: 1, half: true };
+    let (mut page, mut row) = (vec![0.0; shape.words()], [0.0; 2]);
+    shape.write(&mut page, 5, &[1e9], &[-1e9]);
+    shape.read(&page, 5, &mut row);
+    assert_eq!(row, [65504.0, -65504.0]);
+}
+
+#[test]
+fn rotation_matches_the_reference() {
+    on_every_backend(80, |kernels, random| {
+        let (rows, heads, pairs) = (size(random, 3), size(random, 3), size(random, 70));
+        let head_dim = 2 * pairs + random.pick(&[0, 0, 1, 48]);
+        let (x, angles) = (Matrix::random(random, rows, heads * head_dim, 1.0), random.uniform(rows * pairs, 3.0));
+        let row =
+            |angles: &[f32]| [f32::cos, f32::sin].map(|f| angles.iter().copied().map(f).collect::<Vec<_>>()).concat();
+        let (table, mut out): (Vec<_>, _) = (angles.chunks(pairs).flat_map(row).collect(), x.clone());
+        kernels.rotate(MatRef::new(&table, 2 * pairs), head_dim, out.view_mut());
+        out.assert_surroundings_intact();
+        for (row, angles) in angles.chunks(pairs).map(reference::widen).enumerate() {
+            let expected: Vec<_> =
+                x.wide_row(row).chunks(head_dim).flat_map(|x| reference::rotate(x, &angles, 1.0)).collect();
+            assert_close(out.view().row(row), &expected, 5e-7);
+        }
+    });
+}

@@ -1,0 +1,188 @@
+//! Reads the fields of a config by name, so that none that matters is passed over.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+use super::config_error;
+use crate::{Error, Result, error::check_eps, limits, weights::Fingerprint};
+
+/// Fields of every config that do not change the result: fla's own, and then those that
+/// transformers may save for any model.
+#[rustfmt::skip]
+const IGNORED: &[&str] = &[
+    "attn_mode", "conv_bias", "max_position_embeddings", "model_type", "pad_token_id", "use_cache", "use_l2warp",
+
+    "architectures", "auto_map", "bad_words_ids", "begin_suppress_tokens", "chunk_size_feed_forward",
+    "decoder_start_token_id", "diversity_penalty", "do_sample", "dtype", "early_stopping",
+    "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "finetuning_task", "forced_bos_token_id",
+    "forced_eos_token_id", "id2label", "is_decoder", "label2id", "length_penalty", "max_length", "min_length",
+    "no_repeat_ngram_size", "num_beam_groups", "num_beams", "num_labels", "num_return_sequences", "output_attentions",
+    "output_hidden_states", "output_scores", "prefix", "problem_type", "remove_invalid_values", "repetition_penalty",
+    "return_dict", "return_dict_in_generate", "sep_token_id", "suppress_tokens", "task_specific_params",
+    "temperature", "tokenizer_class", "top_k", "top_p", "torch_dtype", "torchscript", "typical_p", "unk_token_id",
+    "use_bfloat16", "is_llama_config", "transformers.js_config",
+];
+
+/// A field with one of these words in its name steers training, picks a kernel or keeps records.
+#[rustfmt::skip]
+const HARMLESS_WORDS: &[&str] = &[
+    "checkpointing", "dropout", "entropy", "fuse", "gradient", "implementation", "initializer", "learning", "loss",
+    "lr", "name", "optimizer", "pdrop", "pretraining", "seed", "train", "training", "unsloth", "version", "warmup",
+];
+
+fn is_off(value: &Value) -> bool {
+    matches!(value, Value::Null | Value::Bool(false)) || value.as_object().is_some_and(Map::is_empty)
+}
+
+pub(super) struct Fields {
+    unread: Map<String, Value>,
+    /// Those that were read and differ from their defaults. Only they are fingerprinted, so that a
+    /// later release can learn a field without disowning saved states.
+    settings: BTreeMap<&'static str, Vec<u8>>,
+}
+
+impl Fields {
+    pub fn new(unread: Map<String, Value>) -> Self {
+        Self { unread, settings: BTreeMap::new() }
+    }
+
+    /// A field, if it is there, without making it part of the fingerprint.
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let value = self.unread.remove(name).map(serde_path_to_error::deserialize).transpose();
+        value.map_err(|error| config_error(name, error))
+    }
+
+    /// Reads the field `old` as `new`, unless that is there too.
+    pub fn rename(&mut self, old: &str, new: &str) {
+        if let Some(value) = self.unread.remove(old) {
+            self.unread.entry(new).or_insert(value);
+        }
+    }
+
+    /// Puts the fields of the object `name` in the place of these. Of the outer ones, any in `kept` stay, if the inner
+    /// object lacks them or has them switched off.
+    pub fn unnest(&mut self, name: &str, kept: &[&str]) -> Result<()> {
+        let Some(mut inner) = self.take::<Option<Map<String, Value>>>(name)?.flatten() else { return Ok(()) };
+        for (name, value) in self.unread.iter().filter(|(name, _)| kept.contains(&name.as_str())) {
+            if inner.get(name).is_none_or(is_off) {
+                inner.insert(name.clone(), value.clone());
+            }
+        }
+        self.unread = inner;
+        Ok(())
+    }
+
+    /// For fields that change no result.
+    pub fn ignore(&mut self, names: &[&str]) {
+        self.unread.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    fn record<T: PartialEq>(&mut self, name: &'static str, value: T, default: T, bytes: &[u8]) -> T {
+        if value != default {
+            self.settings.insert(name, bytes.into());
+        }
+        value
+    }
+
+    /// Makes a setting that was read with [`take`](Self::take) part of the fingerprint.
+    pub fn remember(&mut self, name: &'static str, bytes: impl IntoIterator<Item = u8>) {
+        self.settings.insert(name, bytes.into_iter().collect());
+    }
+
+    /// The most tokens that a stream may have, which is not part of the fingerprint.
+    pub fn context_length(&mut self, default: u64) -> Result<u64> {
+        match self.take::<Option<u64>>("max_position_embeddings")?.flatten().unwrap_or(default) {
+            0 => Err(Error::invalid("max_position_embeddings must be at least 1")),
+            tokens => Ok(tokens),
+        }
+    }
+
+    /// Those of the ids in a field that the vocabulary has.
+    pub fn token_ids(&mut self, name: &str, default: Option<i64>, vocab_size: usize) -> Result<Vec<u32>> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a token id or a list of them")]
+        enum Ids {
+            One(Option<i64>),
+            Many(Vec<i64>),
+        }
+
+        let ids = match self.take(name)?.unwrap_or(Ids::One(default)) {
+            Ids::One(id) => Vec::from_iter(id),
+            Ids::Many(ids) => ids,
+        };
+        Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < vocab_size).collect())
+    }
+
+    /// What a norm adds under its root.
+    pub fn eps(&mut self, name: &'static str, default: f64) -> Result<f32> {
+        let eps = self.number(name, default)? as f32;
+        check_eps(name, eps).map(|()| eps)
+    }
+
+    /// As in Python, null is false.
+    pub fn flag(&mut self, name: &'static str, default: bool) -> Result<bool> {
+        let value = self.take::<Option<bool>>(name)?.map_or(default, |value| value == Some(true));
+        Ok(self.record(name, value, default, &[]))
+    }
+
+    /// A whole number from 1 to the widest that a layer may be.
+    pub fn size(&mut self, name: &'static str, default: usize) -> Result<usize> {
+        let value = self.take::<Option<usize>>(name)?.flatten().unwrap_or(default);
+        limits::positive(name, value, limits::MAX_WIDTH)?;
+        Ok(self.record(name, value, default, &(value as u64).to_le_bytes()))
+    }
+
+    pub fn number(&mut self, name: &'static str, default: f64) -> Result<f64> {
+        let value = self.take::<Option<f64>>(name)?.flatten().unwrap_or(default);
+        Ok(self.record(name, value, default, &value.to_le_bytes()))
+    }
+
+    /// `base` times the factor in the field, which must come to a whole multiple of `heads`.
+    pub fn expanded(&mut self, name: &'static str, default: f64, base: usize, heads: usize) -> Result<usize> {
+        let factor = self.number(name, default)?;
+        let (exact, width) = (base as f64 * factor, (base as f64 * factor).round() as usize);
+        if (exact - width as f64).abs() > 1e-5 * exact || width == 0 || !width.is_multiple_of(heads) {
+            let wanted = if heads > 1 { format!("multiple of num_heads {heads}") } else { "whole number".into() };
+            return Err(Error::invalid(format!("{name} {factor} gives a width of {exact}, not a positive {wanted}")));
+        }
+        limits::at_most("the width that expand_k or expand_v gives", width as u64, limits::MAX_WIDTH as u64)?;
+        Ok(width)
+    }
+
+    /// One of `choices`, whose first is the default. Null is the choice named "null".
+    pub fn choice<T: Copy>(&mut self, name: &'static str, choices: &[(&str, T)]) -> Result<T> {
+        let default = choices[0].0;
+        let found = self.take::<Option<String>>(name)?.map_or(default.into(), |value| value.unwrap_or("null".into()));
+        let Some(&(label, value)) = choices.iter().find(|(label, _)| *label == found) else {
+            let known = choices.iter().map(|(label, _)| *label).collect::<Vec<_>>().join(", ");
+            return Err(Error::format(format!("{name} {found:?} is not supported; expected one of: {known}")));
+        };
+        self.record(name, label, default, label.as_bytes());
+        Ok(value)
+    }
+
+    /// Refuses any field that is left, is switched on, and might change the result.
+    pub fn finish(self, model_type: &str) -> Result<Fingerprint> {
+        let is_harmless = |name: &str| {
+            IGNORED.contains(&name)
+                || name.starts_with('_')
+                || name.ends_with("_token_id")
+                || name.split('_').any(|word| HARMLESS_WORDS.contains(&word))
+        };
+        if let Some((name, _)) = self.unread.iter().find(|(name, value)| !is_harmless(name) && !is_off(value)) {
+            return Err(Error::format(format!(
+                "the field {name:?} is unknown for model_type {model_type:?} and may change the result; \
+                 remove it from the config if it does not"
+            )));
+        }
+        let mut fingerprint = Fingerprint::default();
+        fingerprint.bytes(model_type.as_bytes());
+        for (name, value) in &self.settings {
+            fingerprint.bytes(name.as_bytes());
+            fingerprint.bytes(value);
+        }
+        Ok(fingerprint)
+    }
+}

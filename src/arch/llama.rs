@@ -1,0 +1,93 @@
+//! `llama`: softmax attention alone. It needs nothing that the hybrids do not.
+
+use super::{Blocks, Decoder, Fields, attention, decoder::layer_count, feed_forward::swiglu, rope};
+use crate::{
+    Error, Norm, Result,
+    nn::{Block, Mixer, Rope, mixer::Attention},
+    ops::SoftmaxAttention,
+    weights::{Matrix, Weights},
+};
+
+struct Llama {
+    d_model: usize,
+    d_ff: usize,
+    eps: f32,
+    operator: SoftmaxAttention,
+    rope: Rope,
+}
+
+pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
+    fields.choice("hidden_act", &[("silu", ()), ("swish", ())])?;
+    fields.ignore(&["mlp_bias"]);
+    let (d_model, heads) = (fields.size("hidden_size", 4096)?, fields.size("num_attention_heads", 32)?);
+    let operator = attention::read_operator(fields, heads, heads, d_model / heads)?;
+    let rope::Positions { rope, context_length } = rope::read(fields, operator.head_dim, None, 2048)?;
+    let (d_ff, eps) = (fields.size("intermediate_size", 11008)?, fields.eps("rms_norm_eps", 1e-6)?);
+    Ok(Decoder {
+        vocab_size: fields.size("vocab_size", 32000)?,
+        d_model,
+        n_layers: layer_count(fields, 32)?,
+        tied: fields.flag("tie_word_embeddings", false)?,
+        embeddings: "embed_tokens",
+        default_token_ids: [Some(1), Some(2)],
+        context_length: Some(context_length),
+        fingerprint_by_value: false,
+        blocks: Box::new(Llama { d_model, d_ff, eps, operator, rope }),
+    })
+}
+
+impl Blocks for Llama {
+    fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
+        // Old checkpoints saved the frequencies, which follow from the config.
+        weights.skip(None, |name| name.ends_with("rotary_emb.inv_freq"));
+        // A GGUF file has Llama 3's scaling as a divisor for each frequency.
+        if weights.has("rope_freqs") {
+            let divisors = weights.gain("rope_freqs", self.rope.frequencies.len())?;
+            if divisors.iter().any(|&divisor| divisor < f32::MIN_POSITIVE) {
+                return Err(Error::format("tensor \"rope_freqs.weight\" must be positive"));
+            }
+            self.rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        }
+        Ok(())
+    }
+
+    fn block(&self, weights: &mut Weights<'_>, layer: &str, _: usize) -> Result<Block> {
+        let ffn_norm = if weights.is_gguf() { "ffn_norm" } else { "post_attention_layernorm" };
+        Ok(Block::pre_norm(
+            self.norm(weights, &format!("{layer}.input_layernorm"))?,
+            self.attention(weights, &format!("{layer}.self_attn"))?,
+            self.norm(weights, &format!("{layer}.{ffn_norm}"))?,
+            swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),
+        ))
+    }
+
+    fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {
+        Norm::rms(&weights.gain(module, self.d_model)?, self.eps)
+    }
+}
+
+impl Llama {
+    fn attention(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
+        let (wide, narrow) = (self.operator.query_width(), self.operator.kv_width());
+        let [mut q, mut k, v] = attention::qkv(weights, at, [wide, narrow, narrow], self.d_model)?;
+        if weights.is_gguf() {
+            (q, k) = (self.unpair(&q, wide), self.unpair(&k, narrow));
+        }
+        Ok(Mixer::Softmax(Box::new(Attention {
+            operator: self.operator,
+            q_proj: weights.pack(q)?,
+            k_proj: weights.pack(k)?,
+            v_proj: weights.pack(v)?,
+            gate_proj: None,
+            qk_norms: None,
+            rope: self.rope.clone(),
+            o_proj: weights.linear(&format!("{at}.o_proj"), [self.d_model, wide])?,
+        })))
+    }
+
+    /// A GGUF file puts the two rows of each rotary pair side by side. We have them half a head apart.
+    fn unpair(&self, matrix: &Matrix, rows: usize) -> Matrix {
+        let (width, pairs) = (self.operator.head_dim, self.operator.head_dim / 2);
+        matrix.pick((0..rows).map(|row| row / width * width + row % pairs * 2 + row % width / pairs))
+    }
+}

@@ -1,0 +1,111 @@
+//! The whole model in plain `f64`, token by token, with none of the kernels or their scheduling.
+
+mod layers;
+mod mixers;
+
+use linattn_kernels::reference::widen;
+
+use self::{
+    layers::{Rows, combine, ffn, linear, norm},
+    mixers::Memory,
+};
+use super::{Batch, LanguageModel, Model, Stack, State};
+use crate::{Norm, Placement, Result, error::try_zeros, exec::memory, nn::Mixer};
+
+/// The reference's own state of a stream.
+pub(crate) struct ReferenceState {
+    tokens: u64,
+    layers: Vec<Memory>,
+}
+
+impl ReferenceState {
+    /// Starts from `state`, or from nothing.
+    pub fn new(stack: &Stack, state: Option<&State>) -> Result<Self> {
+        let fresh = state.is_none().then(|| stack.new_stream()).transpose()?;
+        let stream = state.map(|state| &state.stream).or(fresh.as_ref()).expect("one of the two is there");
+        check_room(stack, stream.tokens, 0, 0)?;
+        let layers = stack.mixers().zip(&stream.layers).map(|(mixer, state)| Memory::new(mixer, state, stream.tokens));
+        Ok(Self { tokens: stream.tokens, layers: layers.collect() })
+    }
+}
+
+/// Fails unless there is memory for the state of a stream of `tokens`, and for `rows` rows with `outputs` each.
+fn check_room(stack: &Stack, tokens: u64, rows: usize, outputs: usize) -> Result<()> {
+    let cached = |mixer: &Mixer| match mixer {
+        Mixer::Softmax(mixer) => (tokens - mixer.operator.kept(tokens).start) * 2 * mixer.operator.kv_width() as u64,
+        _ => 0,
+    };
+    // Every step makes new rows, and the last few are alive together.
+    let working = rows as u64 * (2 * stack.scratch_per_token() + 3 * outputs) as u64;
+    let values = 2 * stack.state_len() as u64 + stack.mixers().map(cached).sum::<u64>() + working;
+    memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
+}
+
+impl Model {
+    /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
+    /// with it. It is far slower.
+    pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
+        let width = self.stack.width();
+        batch.check(width)?;
+        each_sequence(&self.stack, batch, [width; 2], |x, state| self.advance_reference(x, state))
+    }
+
+    /// Continues one sequence.
+    pub(crate) fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
+        let width = self.stack.width();
+        check_room(&self.stack, 0, x.len() / width, width)?;
+        Ok(stack(&self.stack, x.chunks(width).map(widen).collect(), state).concat())
+    }
+}
+
+impl LanguageModel {
+    /// The logits that [`forward`](Self::forward) should give at [`Precision::Exact`](crate::Precision::Exact), from
+    /// plain `f64` loops that share no arithmetic with it. It is far slower.
+    pub fn forward_reference(&self, batch: Batch<'_, u32>) -> Result<Vec<f64>> {
+        self.check_batch(batch)?;
+        self.stack.prepare(batch, None)?;
+        each_sequence(&self.stack, batch, [1, self.vocab_size()], |ids, state| self.advance_reference(ids, state))
+    }
+
+    /// Continues one sequence of checked ids.
+    pub(crate) fn advance_reference(&self, ids: &[u32], state: &mut ReferenceState) -> Result<Vec<f64>> {
+        check_room(&self.stack, state.tokens + ids.len() as u64, ids.len(), self.vocab_size())?;
+        let x = ids.iter().map(|&id| layers::weight_row(&self.embeddings, id as usize)).collect();
+        Ok(linear(&self.head, &stack(&self.stack, x, state)).concat())
+    }
+}
+
+fn each_sequence<T>(
+    stack: &Stack,
+    batch: Batch<'_, T>,
+    [input, output]: [usize; 2],
+    advance: impl Fn(&[T], &mut ReferenceState) -> Result<Vec<f64>>,
+) -> Result<Vec<f64>> {
+    let mut y = try_zeros(batch.rows().saturating_mul(output))?;
+    for rows in (0..batch.sequences).map(|sequence| batch.real_rows(sequence)) {
+        let own = advance(&batch.x[rows.start * input..rows.end * input], &mut ReferenceState::new(stack, None)?)?;
+        y[rows.start * output..rows.end * output].copy_from_slice(&own);
+    }
+    Ok(y)
+}
+
+fn stack(stack: &Stack, mut x: Rows, state: &mut ReferenceState) -> Rows {
+    let position = state.tokens;
+    state.tokens += x.len() as u64;
+    for (block, memory) in stack.blocks.iter().zip(&mut state.layers) {
+        let mut mix = |x: &Rows| memory.mix(&block.mixer, x, position);
+        let Some(block) = &block.residual else { return mix(&x) };
+        x = residual(block.placement, &block.mixer_norm, &x, mix);
+        if let Some((weights, norm)) = &block.ffn {
+            x = residual(block.placement, norm, &x, |x| ffn(weights, x));
+        }
+    }
+    stack.final_norm.iter().fold(x, |x, last| norm(last, &x))
+}
+
+fn residual(placement: Placement, weights: &Norm, x: &Rows, mut f: impl FnMut(&Rows) -> Rows) -> Rows {
+    match placement {
+        Placement::Pre => combine(x, &f(&norm(weights, x)), |x, y| x + y),
+        Placement::Post => norm(weights, &combine(x, &f(x), |x, y| x + y)),
+    }
+}

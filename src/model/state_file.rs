@@ -1,0 +1,283 @@
+//! State files, read and written one stream at a time. `docs/streams.md` has the format.
+//!
+//! States of a fixed size are version 1, with one tensor for them all. States that grow are version 2, with two
+//! tensors for each stream.
+
+use std::{
+    borrow::Borrow,
+    collections::HashMap,
+    io::{self, Write},
+    path::Path,
+};
+
+use half::f16;
+use linattn_kernels::PAGE_TOKENS;
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+
+use super::Stack;
+use crate::{
+    AttentionState, Error, Precision, Result, State,
+    error::{check_finite, in_file, try_zeros},
+    exec::memory,
+    files::{AtomicFile, write_floats},
+    limits,
+    nn::Mixer,
+    weights::{SafetensorsFile, Tensor},
+};
+
+const FORMAT: &str = "linattn-state";
+
+fn format_version(stack: &Stack) -> &'static str {
+    if stack.has_caches() { "2" } else { "1" }
+}
+
+fn model_id(stack: &Stack) -> String {
+    format!("{:032x}", stack.weights.fingerprint)
+}
+
+/// In version 1: the name and shape of the tensor that has the plain form of each stream.
+fn all_values(stack: &Stack, streams: usize) -> (&'static str, Vec<usize>) {
+    if stack.keeps_last_hidden {
+        return ("values", vec![streams, stack.state_len()]);
+    }
+    let layer = AttentionState::plain_shape(stack.blocks[0].mixer.layout().state_dims());
+    ("sums", [streams, stack.blocks.len()].into_iter().chain(layer).collect())
+}
+
+/// In version 2: the number of cached values that a stream of `tokens` has.
+fn cache_len(stack: &Stack, tokens: u64) -> usize {
+    let of = |mixer: &Mixer| match mixer {
+        Mixer::Softmax(mixer) => (mixer.operator.kept(tokens).end - mixer.operator.kept(tokens).start)
+            .saturating_mul(2 * mixer.operator.kv_width() as u64),
+        _ => 0,
+    };
+    usize::try_from(stack.mixers().map(of).fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
+}
+
+/// Each method takes the same writer.
+pub(crate) struct StateWriter {
+    model: u128,
+    half: bool,
+    tokens: Vec<u64>,
+    pushed: usize,
+}
+
+impl StateWriter {
+    /// Starts a file to which states with exactly these numbers of `tokens` must be pushed.
+    pub fn new(stack: &Stack, tokens: Vec<u64>, writer: &mut impl Write) -> Result<Self> {
+        stack.check_streams()?;
+        limits::at_most("the number of streams", tokens.len() as u64, limits::MAX_SEQUENCES as u64)?;
+        let (half, mut tensors, mut end) = (stack.weights.precision == Precision::Fast, Vec::new(), 0);
+        let mut add = |name: String, dtype: Dtype, shape: Vec<usize>| {
+            let start = end;
+            end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            tensors.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        };
+        if stack.has_caches() {
+            for (stream, &tokens) in tokens.iter().enumerate() {
+                add(format!("values.{stream}"), Dtype::F32, vec![stack.state_len()]);
+                add(
+                    format!("cache.{stream}"),
+                    if half { Dtype::F16 } else { Dtype::F32 },
+                    vec![cache_len(stack, tokens)],
+                );
+            }
+        } else {
+            let (name, shape) = all_values(stack, tokens.len());
+            add(name.into(), Dtype::F32, shape);
+        }
+        add("tokens".into(), Dtype::I64, vec![tokens.len()]);
+
+        let about = [("format", FORMAT), ("format_version", format_version(stack)), ("model", &model_id(stack))];
+        let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
+        let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
+        // By way of a sorted value, so that equal states give equal files.
+        let mut header = serde_json::to_value(header).map_err(io::Error::from)?.to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        limits::at_most("the state file's header, in bytes,", header.len() as u64, limits::MAX_HEADER_BYTES)?;
+        writer.write_all(&(header.len() as u64).to_le_bytes())?;
+        writer.write_all(&header)?;
+        Ok(Self { model: stack.weights.fingerprint, half, tokens, pushed: 0 })
+    }
+
+    pub fn push(&mut self, state: &State, writer: &mut impl Write) -> Result<()> {
+        if state.model != self.model {
+            return Err(Error::ForeignState);
+        }
+        assert_eq!(state.tokens(), self.tokens[self.pushed]);
+        let what = format!("the state of stream {}", self.pushed);
+        self.pushed += 1;
+
+        let mut values = Vec::new();
+        for layer in &state.stream.layers {
+            values.clear();
+            layer.export(&mut values);
+            check_finite(&what, &values, 0, &[values.len()])?;
+            write_floats(writer, &values)?;
+        }
+        check_finite(&what, &state.stream.last_hidden, 0, &[state.stream.last_hidden.len()])?;
+        write_floats(writer, &state.stream.last_hidden)?;
+
+        for cache in state.stream.caches() {
+            if cache.shape.half != self.half {
+                return Err(Error::invalid(format!("{what} was made with another precision; save it with that model")));
+            }
+            values.resize(2 * cache.shape.head_dim, 0.0);
+            for (head, token) in (0..cache.heads()).flat_map(|head| cache.kept(state.tokens()).map(move |t| (head, t)))
+            {
+                cache.read(head, token, &mut values);
+                check_finite(&what, &values, 0, &[values.len()])?;
+                match self.half {
+                    true => {
+                        values.iter().try_for_each(|&value| writer.write_all(&f16::from_f32(value).to_le_bytes()))?
+                    }
+                    false => write_floats(writer, &values)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, writer: &mut impl Write) -> Result<()> {
+        assert_eq!(self.pushed, self.tokens.len());
+        Ok(self.tokens.iter().try_for_each(|count| writer.write_all(&count.to_le_bytes()))?)
+    }
+}
+
+fn write_all(stack: &Stack, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
+    let mut file = StateWriter::new(stack, states.iter().map(|state| state.borrow().tokens()).collect(), writer)?;
+    states.iter().try_for_each(|state| file.push(state.borrow(), writer))?;
+    file.finish(writer)
+}
+
+pub(super) fn save(stack: &Stack, states: &[impl Borrow<State>], path: &Path) -> Result<()> {
+    let mut file = AtomicFile::create(path)?;
+    file.write(|writer| write_all(stack, states, writer))?;
+    file.commit()
+}
+
+pub(super) fn to_bytes(stack: &Stack, states: &[impl Borrow<State>]) -> Result<Vec<u8>> {
+    // Enough for the header and for each stream's part of it.
+    const HEADER_BYTES: usize = 256;
+    let cached_bytes = if stack.weights.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
+    let of = |state: &State| stack.state_len() * size_of::<f32>() + cache_len(stack, state.tokens()) * cached_bytes;
+    let len = states.iter().map(|state| of(state.borrow()) + HEADER_BYTES).sum::<usize>() + HEADER_BYTES;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| memory::exhausted("the states' bytes", len as u64))?;
+    write_all(stack, states, &mut bytes).map(|()| bytes)
+}
+
+pub(crate) struct StateReader<'a> {
+    stack: &'a Stack,
+    file: SafetensorsFile,
+    /// Of each stream.
+    pub tokens: Vec<u64>,
+}
+
+/// Where one stream lies in a file.
+struct Place {
+    values: Tensor,
+    first_value: usize,
+    cache: Option<Tensor>,
+}
+
+impl<'a> StateReader<'a> {
+    pub fn open(stack: &'a Stack, path: &Path) -> Result<Self> {
+        in_file(path, || {
+            stack.check_streams()?;
+            Self::new(stack, SafetensorsFile::open(path)?)
+        })
+    }
+
+    pub(super) fn new(stack: &'a Stack, file: SafetensorsFile) -> Result<Self> {
+        let (version, expected) = (file.about("format_version"), format_version(stack));
+        if file.about("format") != FORMAT {
+            return Err(Error::format("not a linattn state file"));
+        }
+        if ["1", "2"].contains(&version) && file.about("model") != model_id(stack) {
+            return Err(Error::ForeignState);
+        }
+        if version != expected {
+            let reason =
+                format!("state format_version {version:?} is not supported; this model's states have {expected}");
+            return Err(Error::format(reason));
+        }
+
+        let streams = file.header.info("tokens").and_then(|info| info.shape.first().copied()).unwrap_or(0);
+        limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
+        let mut reader = Self { stack, file, tokens: Vec::new() };
+        let (info, mut counts) = (reader.info("tokens", &[Dtype::I64], &[streams])?, try_zeros::<[u8; 8]>(streams)?);
+        reader.file.source.read_at(reader.file.offset(info), counts.as_flattened_mut())?;
+        for (stream, tokens) in counts.into_iter().map(i64::from_le_bytes).enumerate() {
+            let tokens =
+                u64::try_from(tokens).map_err(|_| Error::format(format!("a stream's token count is {tokens}")))?;
+            limits::at_most("a stream's token count", tokens, AttentionState::MAX_TOKENS)?;
+            reader.tokens.push(tokens);
+            if stream == 0 || stack.has_caches() {
+                reader.place(stream, streams)?;
+            }
+        }
+        Ok(reader)
+    }
+
+    /// A tensor that must have this shape and one of these types.
+    fn info(&self, name: &str, dtypes: &[Dtype], shape: &[usize]) -> Result<&TensorInfo> {
+        let info = self.file.header.info(name).filter(|info| dtypes.contains(&info.dtype) && info.shape == shape);
+        info.ok_or_else(|| {
+            Error::format(format!("the state file lacks a {} tensor {name:?} of shape {shape:?}", dtypes[0]))
+        })
+    }
+
+    fn place(&self, stream: usize, streams: usize) -> Result<Place> {
+        let tensor = |name: &str, dtypes, shape: &[usize]| {
+            self.info(name, dtypes, shape).map(|info| self.file.tensor(name, info))
+        };
+        let len = self.stack.state_len();
+        if !self.stack.has_caches() {
+            let (name, shape) = all_values(self.stack, streams);
+            return Ok(Place { values: tensor(name, &[Dtype::F32], &shape)?, first_value: stream * len, cache: None });
+        }
+        let cached = cache_len(self.stack, self.tokens[stream]);
+        let cache = Some(tensor(&format!("cache.{stream}"), &[Dtype::F32, Dtype::F16], &[cached])?);
+        Ok(Place { values: tensor(&format!("values.{stream}"), &[Dtype::F32], &[len])?, first_value: 0, cache })
+    }
+
+    /// Fails unless the file holds `expected` streams.
+    pub fn expect_streams(self, expected: usize) -> Result<Self> {
+        let found = self.tokens.len();
+        if found != expected {
+            let reason = format!("the number of streams in this state file is {found}, but {expected} must be resumed");
+            return self.file.source.naming_file(|| Err(Error::invalid(reason)));
+        }
+        Ok(self)
+    }
+
+    pub fn read(&self, stream: usize) -> Result<State> {
+        let (place, tokens) = (self.place(stream, self.tokens.len())?, self.tokens[stream]);
+        let (mut state, mut values) = (self.stack.new_state()?, try_zeros(self.stack.state_len())?);
+        place.values.read_floats(place.first_value, &mut values)?;
+        state.stream.import(&values, tokens);
+
+        let mut done = 0;
+        for (cache, stored) in state.stream.caches_mut().zip(place.cache.iter().cycle()) {
+            let kept = cache.kept(tokens);
+            for (head, start) in
+                (0..cache.heads()).flat_map(|head| kept.clone().step_by(PAGE_TOKENS).map(move |t| (head, t)))
+            {
+                values.resize(PAGE_TOKENS.min((kept.end - start) as usize) * 2 * cache.shape.head_dim, 0.0);
+                stored.read_floats(done, &mut values)?;
+                cache.restore(head, start, &values)?;
+                done += values.len();
+            }
+        }
+        Ok(state)
+    }
+
+    pub fn read_all(&self) -> Result<Vec<State>> {
+        self.file.source.naming_file(|| memory::check("the states", self.file.header.data_len() as u64))?;
+        (0..self.tokens.len()).map(|stream| self.read(stream)).collect()
+    }
+}

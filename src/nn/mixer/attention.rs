@@ -1,0 +1,55 @@
+//! Softmax attention with rotary positions: the full layers of hybrids.
+
+use super::flops_of;
+use crate::{
+    Linear, Norm,
+    exec::Exec,
+    nn::{Pointwise, Rope, Sequences, Target, project::project_each},
+    ops::SoftmaxAttention,
+};
+
+/// Llama's attention. Qwen adds the norms and the gate.
+#[derive(Clone, Debug)]
+pub(crate) struct Attention {
+    pub operator: SoftmaxAttention,
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub v_proj: Linear,
+    /// The output gate.
+    pub gate_proj: Option<Linear>,
+    /// Of q and of k, each as wide as one head.
+    pub qk_norms: Option<[Norm; 2]>,
+    pub rope: Rope,
+    pub o_proj: Linear,
+}
+
+impl Attention {
+    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
+        let [mut q, mut k, v, gate] = project_each(exec, x, self.inputs());
+        if let Some([q_norm, k_norm]) = &self.qk_norms {
+            q_norm.apply_in_place(exec, &mut q);
+            k_norm.apply_in_place(exec, &mut k);
+        }
+
+        let angles = self.rope.table(exec, sequences);
+        self.rope.rotate(exec, &angles, self.operator.head_dim, &mut q);
+        self.rope.rotate(exec, &angles, self.operator.head_dim, &mut k);
+
+        // out = softmax(q·kᵀ / √head_dim) · v, over the cached keys and values too
+        let mut out = sequences.softmax_attention(exec, self.operator, [&q, &k, &v]);
+
+        // out = out · sigmoid(gate)
+        if self.gate_proj.is_some() {
+            Pointwise::SIGMOID.gate(exec, &mut out, &gate);
+        }
+        self.o_proj.write(exec, &out, y);
+    }
+
+    fn inputs(&self) -> [Option<&Linear>; 4] {
+        [Some(&self.q_proj), Some(&self.k_proj), Some(&self.v_proj), self.gate_proj.as_ref()]
+    }
+
+    pub(super) fn flops_per_token(&self) -> usize {
+        flops_of(self.inputs()) + self.o_proj.flops_per_row()
+    }
+}

@@ -1,0 +1,296 @@
+//! Gated and delta-rule attention.
+
+use linattn_kernels::{GatedInputs, GatedRule, HeadsMut, MatMut, MatRef, PANEL, StateShape, gated_scratch_len};
+
+use super::{
+    Heads, Operands, Qkv, Rows,
+    schedule::{Divide, Plan, Task},
+    tensor::Window,
+};
+use crate::{
+    Engine, Error, Result,
+    error::check_len,
+    exec::{Exec, Scratch},
+};
+
+/// Tokens that a head takes at a time. Each turn copies its state into the kernels' layout and back.
+const WINDOW_TOKENS: usize = 256;
+
+/// The decay and the write strength of [`GatedAttention`]. Which of them are given picks the rule.
+///
+/// They are checked against the other inputs when they are used. H counts value heads.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Gates<'a> {
+    decay: Option<Heads<'a>>,
+    beta: Option<Heads<'a>>,
+}
+
+impl<'a> Gates<'a> {
+    /// No decay, and plain additive writes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the decay, in log space: `[B, T, H, 1]`, or `[B, T, H, K]` for each key channel.
+    ///
+    /// −∞ resets the state. A positive decay is legal, but slow.
+    pub fn with_decay(self, decay: Heads<'a>) -> Self {
+        Self { decay: Some(decay), ..self }
+    }
+
+    /// Writes by the delta rule, with this strength: `[B, T, H, 1]`, or `[B, T, 1, 1]` for all heads.
+    pub fn with_beta(self, beta: Heads<'a>) -> Self {
+        Self { beta: Some(beta), ..self }
+    }
+
+    fn checked(self, qkv: &Qkv<'_>) -> Result<GateRows<'a>> {
+        let ([batch, tokens, ..], [_, heads, key_dim, _]) = (qkv.output_shape(), qkv.state_shape());
+        let check = |name, gate: Option<Heads<'a>>, other: [usize; 2]| match gate {
+            Some(Heads { shape, .. })
+                if shape[..2] != [batch, tokens] || ![[heads, 1], other].contains(&[shape[2], shape[3]]) =>
+            {
+                let [heads, width] = if other[0] == 1 || shape[3] == 1 { [heads, 1] } else { other };
+                Err(Error::shape(name, &[batch, tokens, heads, width], &shape))
+            }
+            _ => Ok(gate.map(Heads::rows)),
+        };
+        Ok(GateRows { decay: check("decay", self.decay, [heads, key_dim])?, beta: check("beta", self.beta, [1, 1])? })
+    }
+}
+
+/// Gates whose shapes agree with the other inputs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct GateRows<'a> {
+    pub decay: Option<Rows<'a>>,
+    pub beta: Option<Rows<'a>>,
+}
+
+/// Gated linear attention, as in GLA, RetNet, DeltaNet, Gated DeltaNet and ONNX's `LinearAttention`.
+///
+/// Each value head has a `[K, V]` state S. For each token:
+///
+/// ```text
+/// S ← exp(decay)·S
+/// u = v, or with beta u = beta·(v − Sᵀk)
+/// S ← S + k ⊗ u
+/// out = scale·Sᵀq
+/// ```
+///
+/// ```
+/// use linattn::{Engine, GatedAttention, Gates, Heads, Qkv};
+///
+/// // With a beta of 1, each value replaces the last one under the same key.
+/// let shape = [1, 3, 1, 1]; // batch, tokens, heads, width
+/// let (ones, values) = (Heads::new(&[1.0; 3], shape)?, Heads::new(&[2.0, 4.0, 9.0], shape)?);
+/// let (qkv, gates) = (Qkv::new(ones, ones, values)?, Gates::new().with_beta(ones));
+/// assert_eq!(GatedAttention::new().forward(&Engine::new()?, &qkv, &gates)?, [2.0, 4.0, 9.0]);
+/// # Ok::<(), linattn::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[must_use]
+pub struct GatedAttention {
+    pub(crate) scale: Option<f32>,
+    pub(crate) qk_l2norm: bool,
+}
+
+impl GatedAttention {
+    /// With a scale of 1/√K, and no normalisation.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets what the output is multiplied by, which must be finite.
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Sets whether q and k are first divided by `√(Σx² + 1e-6)`.
+    pub fn with_qk_l2norm(self, qk_l2norm: bool) -> Self {
+        Self { qk_l2norm, ..self }
+    }
+
+    /// Attends from states of zeros. The result has the shape [`Qkv::output_shape`].
+    pub fn forward(&self, engine: &Engine, qkv: &Qkv<'_>, gates: &Gates<'_>) -> Result<Vec<f32>> {
+        let mut out = qkv.zeroed_output()?;
+        self.forward_into(engine, qkv, gates, &mut out).map(|()| out)
+    }
+
+    /// [`forward`](Self::forward) into the caller's buffer.
+    pub fn forward_into(&self, engine: &Engine, qkv: &Qkv<'_>, gates: &Gates<'_>, out: &mut [f32]) -> Result<()> {
+        self.check_and_run(engine, qkv, gates, None, out)
+    }
+
+    /// Attends from `state`, of the shape [`Qkv::state_shape`], and updates it in place.
+    pub fn advance(&self, engine: &Engine, qkv: &Qkv<'_>, gates: &Gates<'_>, state: &mut [f32]) -> Result<Vec<f32>> {
+        let mut out = qkv.zeroed_output()?;
+        self.advance_into(engine, qkv, gates, state, &mut out).map(|()| out)
+    }
+
+    /// [`advance`](Self::advance) into the caller's buffer.
+    pub fn advance_into(
+        &self,
+        engine: &Engine,
+        qkv: &Qkv<'_>,
+        gates: &Gates<'_>,
+        state: &mut [f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.check_and_run(engine, qkv, gates, Some((Start::InPlace, state)), out)
+    }
+
+    /// Attends from `initial`, or from zeros, and overwrites `state` with the last state. That is
+    /// quicker than a copy and [`advance_into`](Self::advance_into).
+    pub fn advance_from(
+        &self,
+        engine: &Engine,
+        qkv: &Qkv<'_>,
+        gates: &Gates<'_>,
+        initial: Option<&[f32]>,
+        state: &mut [f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        initial.iter().try_for_each(|initial| check_len("the initial state", initial.len(), &qkv.state_shape()))?;
+        self.check_and_run(engine, qkv, gates, Some((initial.map_or(Start::Zeros, Start::From), state)), out)
+    }
+
+    fn check_and_run(
+        &self,
+        engine: &Engine,
+        qkv: &Qkv<'_>,
+        gates: &Gates<'_>,
+        state: Option<(Start<'_>, &mut [f32])>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let (operands, shape) = (qkv.operands(), qkv.state_shape());
+        if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {
+            return Err(Error::invalid(format!("scale must be finite, but is {scale}")));
+        }
+        if operands.key_mask.is_some() {
+            return Err(Error::invalid("gated attention takes no key mask; pack the sequences with cu_seqlens"));
+        }
+        qkv.check_self_attention()?;
+        let gates = gates.checked(qkv)?;
+        state.iter().try_for_each(|(_, state)| check_len("the state", state.len(), &shape))?;
+        check_len("the output", out.len(), &qkv.output_shape())?;
+
+        if state.is_none() {
+            operands.check_room_for_states(engine)?;
+        }
+        let states = state.map(|(start, values)| States { start, values, each: shape[1..].iter().product() });
+        engine.run(operands.flops(0..operands.sequences), |exec| {
+            let plan = Plan::new(exec, operands);
+            plan.for_each_sequence(states, out, &|sequence, state, out| {
+                let heads = state.map(|state| States { each: shape[2] * shape[3], ..state });
+                plan.for_each_task(sequence, (heads, out), &|task, heads, out| self.run_task(&task, gates, heads, out));
+            });
+        });
+        Ok(())
+    }
+
+    /// A sequence that is cut at multiples of this gives the same bits as a whole one.
+    pub(crate) fn chunk(&self, exec: Exec) -> usize {
+        exec.chunk_size
+    }
+
+    /// Runs on checked inputs. `pick` finds the `[value heads, K, V]` state in each of `states`.
+    pub(crate) fn run<S: Send>(
+        &self,
+        exec: Exec,
+        operands: Operands<'_>,
+        gates: GateRows<'_>,
+        states: Option<&mut [S]>,
+        pick: &(impl Fn(&mut S) -> &mut [f32] + Sync),
+        out: &mut [f32],
+    ) {
+        let (plan, StateShape { key_dim, value_dim }) = (Plan::new(exec, operands), operands.layout.shape);
+        plan.for_each_sequence(states, out, &|sequence, state, out| {
+            let heads = state.map(|state| States {
+                start: Start::InPlace,
+                values: pick(&mut state[0]),
+                each: key_dim * value_dim,
+            });
+            plan.for_each_task(sequence, (heads, out), &|task, heads, out| self.run_task(&task, gates, heads, out));
+        });
+    }
+
+    fn run_task(&self, task: &Task<'_>, gates: GateRows<'_>, states: Option<States<'_>>, out: HeadsMut<'_>) {
+        let StateShape { key_dim, value_dim } = task.operands.layout.shape;
+        let mut spare;
+        let (start, values) = match states {
+            Some(states) => (states.start, states.values),
+            None => {
+                spare = Scratch::new(task.heads.len() * key_dim * value_dim);
+                (Start::Zeros, &mut spare[..])
+            }
+        };
+        let mut initial = None;
+        match start {
+            Start::Zeros => values.fill(0.0),
+            Start::From(from) if task.keys.is_empty() => values.copy_from_slice(from),
+            Start::From(from) => initial = Some(MatRef::new(from, value_dim)),
+            Start::InPlace => {}
+        }
+
+        let exec = task.exec;
+        let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
+        // The products of so small a state save less than staging a chunk costs.
+        let crossover = if key_dim.max(value_dim) <= PANEL { usize::MAX } else { exec.crossover };
+        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
+        let cut = |(state, out), columns| {
+            let (state, out) = (MatMut::split_cols(state, columns), HeadsMut::split_width(out, columns));
+            ((state.0, out.0), (state.1, out.1))
+        };
+        // Value columns do not affect each other, so idle threads can take some.
+        let whole = (MatMut::new(values, value_dim), out);
+        exec.split((0..value_dim, PANEL), exec.threads, whole, &cut, &|_, columns, (mut state, mut out)| {
+            let shape = StateShape { key_dim, value_dim: columns.len() };
+            let mut scratch = Scratch::new(gated_scratch_len(shape, rule.chunk.min(task.keys.len())));
+            for turn in task.turns(&task.keys, WINDOW_TOKENS.next_multiple_of(rule.chunk)) {
+                let (q, [k, v]) = (task.q(&turn), task.k_and_v(&turn));
+                let window =
+                    |gate: Option<_>| gate.map(|gate| Rows::window(gate, turn.rows.clone(), turn.heads.clone()));
+                let (decay, beta) = (window(gates.decay), window(gates.beta));
+                let inputs = GatedInputs {
+                    q: q.view(),
+                    k: k.view(),
+                    v: v.view().slice_cols(columns.clone()),
+                    decay: decay.as_ref().map(Window::view),
+                    beta: beta.as_ref().map(Window::view),
+                };
+                let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
+                let initial = initial.filter(|_| turn.tokens.start == 0);
+                let initial = initial.map(|initial| initial.slice_rows(rows.clone()).slice_cols(columns.clone()));
+                let state = state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1;
+                exec.kernels.gated_scan(rule, inputs, (initial, state), task.out(&turn, &mut out), &mut scratch);
+            }
+        });
+    }
+}
+
+/// What states hold before the first token.
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    Zeros,
+    From(&'a [f32]),
+    InPlace,
+}
+
+/// The states of sequences or heads, which lie end to end with `each` values each.
+struct States<'a> {
+    start: Start<'a>,
+    values: &'a mut [f32],
+    each: usize,
+}
+
+impl Divide for States<'_> {
+    fn divide(self, count: usize) -> (Self, Self) {
+        let (at, each) = (count * self.each, self.each);
+        let start = match self.start {
+            Start::From(initial) => (Start::From(&initial[..at]), Start::From(&initial[at..])),
+            other => (other, other),
+        };
+        let values = self.values.split_at_mut(at);
+        (Self { start: start.0, values: values.0, each }, Self { start: start.1, values: values.1, each })
+    }
+}

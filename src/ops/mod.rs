@@ -1,0 +1,25 @@
+//! The operators on q, k and v: plain and gated linear attention, and softmax attention for hybrids.
+
+mod gated;
+mod head;
+mod inputs;
+mod kv_cache;
+mod linear;
+mod schedule;
+mod softmax;
+mod state;
+mod tensor;
+mod values;
+
+pub(crate) use gated::GateRows;
+pub use gated::{GatedAttention, Gates};
+pub use inputs::Qkv;
+pub(crate) use inputs::{HeadLayout, Offsets, Operands};
+pub(crate) use kv_cache::KvCache;
+pub use linear::{FeatureMap, LinearAttention, Mode};
+pub(crate) use schedule::Divide;
+pub(crate) use softmax::SoftmaxAttention;
+pub use state::AttentionState;
+pub use tensor::Heads;
+pub(crate) use tensor::Rows;
+pub use values::Float;

@@ -1,0 +1,165 @@
+//! Causal softmax attention, a page of keys at a time.
+//!
+//! Each query gets a partial result from each page, and those are merged in the order of the pages. Pages count
+//! from the start of the stream, so no division of the queries or of the pages changes a bit of the result.
+
+use std::ops::Range;
+
+use linattn_kernels::{HeadsMut, MatMut, MatRef, PAGE_TOKENS, PageShape};
+
+use super::{
+    KvCache,
+    kv_cache::{Pages, first_visible, pages_of},
+};
+use crate::{
+    Precision,
+    exec::{Exec, Scratch},
+};
+
+/// Queries that go through the pages together. With their sums and a page, they fit the second-level cache.
+const TILE_QUERIES: usize = 72;
+
+/// A pass over a key takes at least as long as this many queries' arithmetic: it waits for memory.
+const KEY_TRAFFIC_IN_QUERIES: usize = 8;
+
+/// `softmax(scale · q·kᵀ) · v` over each token's own key and those before it. Adjacent query heads share keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SoftmaxAttention {
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub scale: f32,
+    /// The most tokens that a query sees, its own included.
+    pub window: Option<usize>,
+}
+
+impl SoftmaxAttention {
+    fn page_shape(&self, precision: Precision) -> PageShape {
+        PageShape { head_dim: self.head_dim, half: precision == Precision::Fast }
+    }
+
+    pub fn new_cache(&self, precision: Precision) -> KvCache {
+        KvCache::new(self.page_shape(precision), self.kv_heads, self.window)
+    }
+
+    /// Which of a stream's `tokens` the next one will see.
+    pub fn kept(&self, tokens: u64) -> Range<u64> {
+        first_visible(self.window, tokens)..tokens
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.query_heads * self.head_dim
+    }
+
+    pub fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    fn group(&self) -> usize {
+        self.query_heads / self.kv_heads
+    }
+
+    /// The FLOPs that would take as long as `tokens` tokens from `position` on.
+    pub fn work(&self, position: u64, tokens: usize) -> usize {
+        let keys = (position + tokens as u64 - first_visible(self.window, position)) as usize;
+        let queries = (tokens * self.group()).max(KEY_TRAFFIC_IN_QUERIES) * self.kv_heads;
+        keys.saturating_mul(queries).saturating_mul(4 * self.head_dim)
+    }
+
+    /// Attends for the tokens of one sequence, which follow `position` others in `cache`, and adds them to it.
+    /// `q` and `out` are `[tokens, query_heads × head_dim]`; `k` and `v` have `kv_heads`.
+    pub fn run(&self, exec: Exec, [q, k, v]: [&[f32]; 3], position: u64, cache: Option<&mut KvCache>, out: &mut [f32]) {
+        let (width, group) = (self.head_dim, self.group());
+        let [k, v] = [k, v].map(|values| MatRef::new(values, self.kv_width()));
+        let (q, out) = (MatRef::new(q, self.query_width()), MatMut::new(out, self.query_width()));
+        let exec = Exec { threads: exec.threads_for(self.work(position, q.rows())), ..exec };
+        let shape = self.page_shape(exec.precision);
+
+        let cut = |(pages, out): (Option<_>, _), heads: usize| {
+            let pages = pages.map(|pages| <[Pages]>::split_at_mut(pages, heads)).unzip();
+            let out = HeadsMut::split_heads(out, heads * group);
+            ((pages.0, out.0), (pages.1, out.1))
+        };
+        let all = (cache.map(|cache| &mut cache.heads[..]), HeadsMut::new(out, self.query_heads));
+        exec.split((0..self.kv_heads, 1), self.kv_heads, all, &cut, &|_, heads, (pages, out)| {
+            let [k, v] = [k, v].map(|values| values.slice_cols(heads.start * width..heads.end * width));
+            let q = q.slice_cols(heads.start * group * width..heads.end * group * width);
+            if let Some([pages]) = pages {
+                pages.append(shape, position, [k, v]);
+                Head { operator: self, shape, page: &|page| pages.page(page) }.attend(exec, q, position, out);
+                pages.forget_before(first_visible(self.window, position + q.rows() as u64));
+            } else {
+                let mut pages = Scratch::new(k.rows().div_ceil(PAGE_TOKENS) * shape.words());
+                for token in 0..k.rows() {
+                    let page = &mut pages[token / PAGE_TOKENS * shape.words()..][..shape.words()];
+                    shape.write(page, token % PAGE_TOKENS, k.row(token), v.row(token));
+                }
+                let page = &|page| &pages[page as usize * shape.words()..][..shape.words()];
+                Head { operator: self, shape, page }.attend(exec, q, 0, out);
+            }
+        });
+    }
+}
+
+/// One key/value head, and the group of query heads that reads it.
+struct Head<'a> {
+    operator: &'a SoftmaxAttention,
+    shape: PageShape,
+    page: &'a (dyn Fn(u64) -> &'a [f32] + Sync),
+}
+
+impl Head<'_> {
+    /// Divides the queries among the threads or, if they are few, the pages.
+    fn attend(&self, exec: Exec, q: MatRef<'_>, position: u64, out: HeadsMut<'_>) {
+        let tiles = (q.rows() * self.operator.group()).div_ceil(TILE_QUERIES);
+        exec.split((0..q.rows(), 1), tiles, out, &HeadsMut::split_tokens, &|inner, rows, out| {
+            let exec = if q.rows() <= KEY_TRAFFIC_IN_QUERIES { inner } else { Exec { threads: 1, ..inner } };
+            self.attend_tile(exec, q.slice_rows(rows.clone()), position + rows.start as u64, out);
+        });
+    }
+
+    fn attend_tile(&self, exec: Exec, q: MatRef<'_>, position: u64, mut out: HeadsMut<'_>) {
+        let SoftmaxAttention { head_dim, scale, window, .. } = *self.operator;
+        let (group, partial_len) = (self.operator.group(), self.shape.partial_len());
+        let queries = q.rows() * group;
+
+        // A row for each head of each token, at a stride that is no power of two.
+        let mut scaled = Scratch::new(queries * partial_len);
+        let heads = (0..q.rows()).flat_map(|token| q.row(token).chunks(head_dim));
+        for (to, from) in scaled.chunks_mut(partial_len).zip(heads) {
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+        }
+        let scaled = MatRef::strided(&scaled, queries, head_dim, partial_len);
+
+        let attend_page = |page: u64, partials: &mut [f32]| {
+            let slot = |token: u64| token.saturating_sub(page * PAGE_TOKENS as u64).min(PAGE_TOKENS as u64) as usize;
+            let visible = |query: usize| -> Range<usize> {
+                let own = position + (query / group) as u64;
+                slot(first_visible(window, own))..slot(own + 1)
+            };
+            let mut scratch = Scratch::new(self.shape.scratch_len(queries));
+            exec.kernels.attend_page(self.shape, (scaled, &visible), (self.page)(page), partials, &mut scratch);
+        };
+
+        let pages = pages_of(first_visible(window, position)..position + q.rows() as u64);
+        let (count, each) = ((pages.end - pages.start) as usize, queries * partial_len);
+        let mut totals = Scratch::new(each);
+        if exec.threads > 1 && count > 1 {
+            let mut partials = Scratch::new(count * each);
+            let tasks = pages.zip(partials.chunks_mut(each));
+            exec.share(exec.threads.min(count), tasks, |_, (page, partials)| attend_page(page, partials));
+            totals.copy_from_slice(&partials[..each]);
+            partials.chunks(each).skip(1).for_each(|next| exec.kernels.merge_partials(self.shape, next, &mut totals));
+        } else {
+            attend_page(pages.start, &mut totals);
+            let mut next = Scratch::new(each);
+            for page in pages.skip(1) {
+                attend_page(page, &mut next);
+                exec.kernels.merge_partials(self.shape, &next, &mut totals);
+            }
+        }
+        for (query, total) in totals.chunks(partial_len).enumerate() {
+            self.shape.finish(total, out.head(query % group).row(query / group));
+        }
+    }
+}

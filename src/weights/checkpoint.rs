@@ -1,0 +1,314 @@
+//! Hands a model its weights by name, and keeps track of them: what is left over, their size and their fingerprint.
+//!
+//! A module, such as `layers.0.attn.q_proj`, has a `.weight` and perhaps a `.bias`.
+
+use std::{collections::BTreeMap, fmt, panic::RefUnwindSafe, sync::Arc};
+
+use linattn_kernels::{Packed, Random, Storage};
+
+use super::{Fingerprint, Matrix, Quantization, Tensor, Tensors, pack::pack};
+use crate::{Error, Linear, Precision, Result, error::try_zeros, exec::memory, limits, nn::Convolution};
+
+/// What training and compiling put into names, at whichever depth they wrap a module: DataParallel, `torch.compile`,
+/// activation checkpointing and offloading, and FSDP.
+const WRAPPERS: [&str; 7] = [
+    "module",
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_offload_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+    "_orig_module",
+];
+
+fn unwrapped(name: &str) -> String {
+    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+}
+
+/// Is told how many weights have been loaded, and how many there are.
+#[derive(Clone)]
+pub(crate) struct Progress(pub Arc<dyn Fn(u64, u64) + Send + Sync + RefUnwindSafe>);
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Progress")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LoadOptions {
+    pub prefix: String,
+    pub precision: Option<Precision>,
+    pub quantize: Option<Quantization>,
+    pub progress: Option<Progress>,
+}
+
+/// What is known of a model's weights once they are loaded.
+#[derive(Clone, Debug)]
+pub(crate) struct Summary {
+    pub fingerprint: u128,
+    pub precision: Precision,
+    /// The bytes of weights that one token reads.
+    pub bytes_per_token: usize,
+    /// The bytes in memory of the matrices of each storage type.
+    pub storage: BTreeMap<&'static str, u64>,
+    /// How many tensors of each kind the model does without, such as "vision".
+    pub skipped: BTreeMap<&'static str, usize>,
+    pub warnings: Vec<String>,
+}
+
+pub(crate) struct Weights<'a> {
+    tensors: &'a Tensors,
+    options: &'a LoadOptions,
+    prefix: String,
+    /// The tensors under the prefix that have not been taken yet, by their names without it.
+    unused: BTreeMap<String, &'a Tensor>,
+    /// Turns the names of transformers into those of a GGUF file.
+    gguf_name: Option<fn(&str) -> String>,
+    /// Makes up every weight in place of `tensors`: Xavier-uniform matrices, unit gains and no biases.
+    random: Option<Random>,
+    fingerprint: Fingerprint,
+    /// The number of weights that have been packed, and that there are.
+    progress: (u64, u64),
+    pub summary: Summary,
+}
+
+impl<'a> Weights<'a> {
+    /// `fingerprint` has had the config.
+    pub fn new(tensors: &'a Tensors, options: &'a LoadOptions, mut fingerprint: Fingerprint) -> Result<Self> {
+        let mut prefix = unwrapped(&options.prefix);
+        // `layers.1` must not take in `layers.10`; but `attn_`, as in `attn_w_q`, takes no dot.
+        if prefix.ends_with(|last| !['.', '_'].contains(&last)) {
+            prefix.push('.');
+        }
+        let mut unused = BTreeMap::new();
+        for (stored, tensor) in &tensors.entries {
+            let Some(name) = unwrapped(stored).strip_prefix(&prefix).map(String::from) else { continue };
+            if let Some(twin) = unused.insert(name, tensor) {
+                return Err(Error::format(format!("tensors {:?} and {stored:?} are the same weight", twin.name)));
+            }
+        }
+        fingerprint.by_value &= options.quantize.is_none();
+        let summary = Summary {
+            fingerprint: 0,
+            precision: Precision::Exact,
+            bytes_per_token: 0,
+            storage: BTreeMap::new(),
+            skipped: BTreeMap::new(),
+            warnings: Vec::new(),
+        };
+        Ok(Self {
+            tensors,
+            options,
+            prefix,
+            unused,
+            gguf_name: None,
+            random: None,
+            fingerprint,
+            progress: (0, 0),
+            summary,
+        })
+    }
+
+    pub fn with_gguf_names(self, gguf_name: Option<fn(&str) -> String>) -> Self {
+        Self { gguf_name, ..self }
+    }
+
+    pub fn with_seed(self, seed: Option<u64>) -> Self {
+        Self { random: seed.map(Random::new), ..self }
+    }
+
+    /// Whether the weights are as llama.cpp's converter leaves them.
+    pub fn is_gguf(&self) -> bool {
+        self.gguf_name.is_some()
+    }
+
+    /// Lets the tensors that `is_skipped` picks by their stored names go unused. Those of a `kind` are reported.
+    pub fn skip(&mut self, kind: Option<&'static str>, is_skipped: impl Fn(&str) -> bool) {
+        let count = self.unused.extract_if(.., |name, _| is_skipped(name)).count();
+        if let Some(kind) = kind.filter(|_| count > 0) {
+            *self.summary.skipped.entry(kind).or_default() += count;
+        }
+    }
+
+    /// Fails, before anything is read, unless all that has not been skipped fits in memory.
+    pub fn check_room(&mut self) -> Result<()> {
+        let mut bytes = 0u64;
+        for tensor in self.unused.values().filter(|tensor| tensor.len() > 0) {
+            let (stored, inputs) =
+                (tensor.storage().unwrap_or(Storage::F32), tensor.shape.last().map_or(1, |&len| len));
+            let storage = self.storage_for(stored, inputs);
+            bytes += (tensor.len() / inputs) as u64 * storage.row_bytes(inputs) as u64;
+            self.progress.1 += tensor.len() as u64;
+        }
+        limits::at_most("the number of weights", self.progress.1, limits::MAX_WEIGHTS)?;
+        memory::check("the model's weights", bytes)
+    }
+
+    /// Fails unless every tensor has been taken or skipped.
+    pub fn finish(self) -> Result<Summary> {
+        if !self.unused.is_empty() {
+            return Err(Error::UnusedTensors {
+                names: self.unused.values().map(|tensor| tensor.name.clone()).collect(),
+            });
+        }
+        let precision = self.options.precision.unwrap_or(self.summary.precision);
+        Ok(Summary { fingerprint: self.fingerprint.finish(), precision, ..self.summary })
+    }
+
+    fn stored_name(&self, name: &str) -> String {
+        self.gguf_name.map_or_else(|| name.into(), |rename| rename(name))
+    }
+
+    /// The shape of a tensor, by its whole name, if it is there and has not been taken.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.unused.get(&self.stored_name(name)).map(|tensor| &tensor.shape[..])
+    }
+
+    /// Whether a module's weight is there and has not been taken.
+    pub fn has(&self, module: &str) -> bool {
+        self.shape(&format!("{module}.weight")).is_some()
+    }
+
+    /// Whether any name under the prefix starts with `start`, taken or not.
+    pub fn has_had(&self, start: &str) -> bool {
+        let start = format!("{}{start}", self.prefix);
+        self.tensors.names().any(|name| unwrapped(name).starts_with(&start))
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        if let Some(random) = &mut self.random {
+            return made_up(random, name, shape);
+        }
+        let name = self.stored_name(name);
+        let missing = || self.tensors.missing(&format!("{}{name}", self.prefix), shape);
+        let mut tensor = self.unused.remove(&name).ok_or_else(missing)?.clone();
+        // GGUF files leave out axes of size 1.
+        let long_axes = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+        if self.is_gguf() && long_axes(&tensor.shape) == long_axes(shape) {
+            tensor.shape = shape.into();
+        }
+        tensor.with_shape(shape)
+    }
+
+    /// A tensor's values, which must then go into a [`Matrix`] or be [recorded](Self::tensor).
+    pub fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.take(name, shape)?.read_all()
+    }
+
+    fn read_bias(&mut self, module: &str, len: usize) -> Result<Option<Vec<f32>>> {
+        let name = format!("{module}.bias");
+        self.shape(&name).is_some().then(|| self.read(&name, &[len])).transpose()
+    }
+
+    fn record(&mut self, values: &[f32]) {
+        self.fingerprint.tensor(values);
+        self.summary.bytes_per_token += size_of_val(values);
+    }
+
+    /// Any small tensor, by its whole name.
+    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.read(name, shape).inspect(|values| self.record(values))
+    }
+
+    pub fn gain(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
+        self.tensor(&format!("{module}.weight"), &[len])
+    }
+
+    pub fn bias(&mut self, module: &str, len: usize) -> Result<Option<Vec<f32>>> {
+        self.read_bias(module, len).inspect(|bias| self.record(bias.as_deref().unwrap_or_default()))
+    }
+
+    /// The filters of `N` convolutions, with this many channels each, that are stored as one.
+    pub fn convolutions<const N: usize>(
+        &mut self,
+        module: &str,
+        channels: [usize; N],
+        taps: usize,
+    ) -> Result<[Convolution; N]> {
+        let all = channels.iter().sum();
+        let (weight, bias) = (self.tensor(&format!("{module}.weight"), &[all, 1, taps])?, self.bias(module, all)?);
+        let mut start = 0;
+        Ok(channels.map(|channels| {
+            let own = start..start + channels;
+            start = own.end;
+            Convolution::new(
+                &weight[own.start * taps..own.end * taps],
+                taps,
+                bias.as_ref().map(|bias| bias[own].into()),
+            )
+        }))
+    }
+
+    /// A module's weight, `[outputs, inputs]`, with its bias if it has one.
+    pub fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Matrix> {
+        Ok(Matrix::new(self.take(&format!("{module}.weight"), &shape)?, self.read_bias(module, shape[0])?))
+    }
+
+    /// The rows of all the matrices in a tensor of shape `[matrices, outputs, inputs]`, by its whole name.
+    pub fn stacked_matrices(&mut self, name: &str, shape: [usize; 3]) -> Result<Matrix> {
+        Ok(Matrix::new(self.take(name, &shape)?, None))
+    }
+
+    /// The matrix of a tensor that is stored as `[inputs, outputs]`, perhaps flattened, and the bias of `module`.
+    pub fn transposed_matrix(&mut self, name: &str, module: &str, [outputs, inputs]: [usize; 2]) -> Result<Matrix> {
+        let is_flat = self.shape(name) == Some(&[inputs * outputs]);
+        let stored = if is_flat { self.read(name, &[inputs * outputs]) } else { self.read(name, &[inputs, outputs]) }?;
+        let values = (0..outputs).flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect();
+        Ok(Matrix::new(Tensor::from_values(name, &[outputs, inputs], values), self.read_bias(module, outputs)?))
+    }
+
+    pub fn linear(&mut self, module: &str, shape: [usize; 2]) -> Result<Linear> {
+        let matrix = self.matrix(module, shape)?;
+        self.pack(matrix)
+    }
+
+    /// Rows that are not whole blocks stay as they are.
+    fn storage_for(&self, stored: Storage, inputs: usize) -> Storage {
+        let wanted = self.options.quantize.map(Quantization::storage);
+        wanted.filter(|wanted| inputs.is_multiple_of(wanted.block_len())).unwrap_or(stored)
+    }
+
+    /// Reads a matrix, and quantises it if that was asked for.
+    pub fn pack(&mut self, matrix: Matrix) -> Result<Linear> {
+        let stored = matrix.tensor.storage()?;
+        if stored.is_quantized() && self.options.quantize.is_some() {
+            let (name, stored) = (&matrix.tensor.name, stored.name());
+            return Err(Error::invalid(format!(
+                "quantize is for float weights, but tensor {name:?} is already {stored}"
+            )));
+        }
+        self.pack_as(self.storage_for(stored, matrix.inputs()), matrix)
+    }
+
+    /// [`linear`](Self::linear) for a small matrix that is too sensitive to quantise.
+    pub fn unquantized_linear(&mut self, module: &str, shape: [usize; 2]) -> Result<Linear> {
+        let matrix = self.matrix(module, shape)?;
+        self.pack_as(matrix.tensor.storage()?, matrix)
+    }
+
+    fn pack_as(&mut self, storage: Storage, matrix: Matrix) -> Result<Linear> {
+        let weights: Packed = pack(&matrix, storage, &mut self.fingerprint)?;
+        self.record(matrix.bias.as_deref().unwrap_or_default());
+        self.summary.bytes_per_token += weights.bytes();
+        *self.summary.storage.entry(storage.name()).or_default() += weights.bytes() as u64;
+        if storage.is_quantized() {
+            self.summary.precision = Precision::Fast;
+        }
+        self.progress.0 += (weights.outputs() * weights.inputs()) as u64;
+        self.options.progress.iter().for_each(|report| report.0(self.progress.0, self.progress.1));
+        Ok(Linear { weights, bias: matrix.bias })
+    }
+}
+
+fn made_up(random: &mut Random, name: &str, shape: &[usize]) -> Result<Tensor> {
+    let mut values = try_zeros(shape.iter().product())?;
+    match *shape {
+        [outputs, inputs] => {
+            let limit = (6.0 / (outputs + inputs) as f32).sqrt();
+            values.chunks_mut(inputs).for_each(|row| row.copy_from_slice(&random.uniform(inputs, limit)));
+        }
+        _ => values.fill(1.0),
+    }
+    Ok(Tensor::from_values(name, shape, values))
+}

@@ -1,0 +1,79 @@
+//! A projection's weights before they are read.
+
+use std::ops::Range;
+
+use super::Tensor;
+use crate::Result;
+
+/// Some rows of a stored tensor, in any order. Files merge and interleave projections in many ways, and picking rows
+/// undoes them all without touching a quantised block.
+#[derive(Clone)]
+pub(crate) struct Matrix {
+    pub(super) tensor: Tensor,
+    /// Counted through all axes but the last.
+    pub(super) rows: Vec<usize>,
+    /// One value for each of `rows`.
+    pub(super) bias: Option<Vec<f32>>,
+}
+
+impl Matrix {
+    pub(super) fn new(tensor: Tensor, bias: Option<Vec<f32>>) -> Self {
+        let rows = (0..tensor.shape[..tensor.shape.len() - 1].iter().product()).collect();
+        Self { tensor, rows, bias }
+    }
+
+    pub(super) fn inputs(&self) -> usize {
+        self.tensor.shape[self.tensor.shape.len() - 1]
+    }
+
+    /// Adds one term to each output.
+    pub fn add_bias(&mut self, mut terms: Vec<f32>) {
+        terms.iter_mut().zip(self.bias.iter().flatten()).for_each(|(term, own)| *term += own);
+        self.bias = Some(terms);
+    }
+
+    /// The matrix of these rows.
+    pub fn pick(&self, rows: impl Iterator<Item = usize> + Clone) -> Self {
+        let bias = self.bias.as_ref().map(|bias| rows.clone().map(|row| bias[row]).collect());
+        Self { tensor: self.tensor.clone(), rows: rows.map(|row| self.rows[row]).collect(), bias }
+    }
+
+    /// The parts of a matrix whose rows are runs of these lengths, one after another and perhaps over and over.
+    pub fn split<const N: usize>(&self, runs: [usize; N]) -> [Self; N] {
+        let period: usize = runs.iter().sum();
+        let mut start = 0;
+        runs.map(|run| {
+            let own = start..start + run;
+            start = own.end;
+            self.pick((0..self.rows.len()).step_by(period).flat_map(move |base| base + own.start..base + own.end))
+        })
+    }
+
+    /// Fills `bytes` with some of the rows, in the tensor's storage type.
+    pub(super) fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+        let (row_bytes, mut done) = (bytes.len() / rows.len(), 0);
+        for run in self.rows[rows].chunk_by(|a, b| a + 1 == *b) {
+            self.tensor.read_bytes(run[0] * self.inputs(), &mut bytes[done * row_bytes..][..run.len() * row_bytes])?;
+            done += run.len();
+        }
+        Ok(())
+    }
+
+    /// Fills `values` with a row, which must be finite.
+    pub(super) fn read_row(&self, row: usize, values: &mut [f32]) -> Result<()> {
+        self.tensor.read_floats(self.rows[row] * self.inputs(), values)
+    }
+
+    /// Whether another matrix of the same shape has the same values.
+    pub fn equals(&self, other: &Self) -> Result<bool> {
+        let (mut ours, mut theirs) = (vec![0.0; self.inputs()], vec![0.0; self.inputs()]);
+        for row in 0..self.rows.len() {
+            self.read_row(row, &mut ours)?;
+            other.read_row(row, &mut theirs)?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(self.bias == other.bias)
+    }
+}

@@ -1,0 +1,22 @@
+//! Named tensors from safetensors and GGUF files, and the layers' parts that are made from them. It knows no architecture.
+
+mod checkpoint;
+mod fingerprint;
+pub(crate) mod gguf;
+mod matrix;
+mod pack;
+mod quantization;
+mod safetensors;
+mod shards;
+mod tensor;
+mod tensors;
+
+pub(crate) use self::{
+    checkpoint::{LoadOptions, Progress, Summary, Weights},
+    fingerprint::Fingerprint,
+    matrix::Matrix,
+    safetensors::{PICKLE_ADVICE, SafetensorsFile},
+    shards::{is_index, shard_names},
+    tensor::Tensor,
+};
+pub use self::{quantization::Quantization, tensors::Tensors};

@@ -1,0 +1,96 @@
+//! The header of a safetensors file. The safetensors crate parses and checks it.
+
+use std::{path::Path, sync::Arc};
+
+use linattn_kernels::Storage;
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+
+use super::tensor::{Data, Element, Source, Tensor};
+use crate::{
+    Error, Result,
+    error::{in_file, try_zeros},
+    files::{check_not_a_pointer, looks_like_pickle, open},
+    limits,
+};
+
+pub(crate) const PICKLE_ADVICE: &str = "this looks like a PyTorch pickle, which is not read because loading one can run code; \
+    convert it in Python with safetensors.torch.save_file(torch.load(PATH, map_location=\"cpu\", weights_only=True), \
+    \"model.safetensors\")";
+
+pub(crate) struct SafetensorsFile {
+    pub header: Metadata,
+    pub source: Arc<Source>,
+    data_start: u64,
+}
+
+impl SafetensorsFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        in_file(path, || {
+            let (file, len) = open(path)?;
+            Self::new(Source::File(path.into(), file), len)
+        })
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut copy = try_zeros(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Self::new(Source::Memory(copy), bytes.len() as u64)
+    }
+
+    /// Checks that every tensor lies within the file.
+    fn new(source: Source, file_len: u64) -> Result<Self> {
+        let mut start = vec![0; file_len.min(64) as usize];
+        source.read_at(0, &mut start)?;
+        // A header's length can begin with a pickle's magic, so the JSON decides first.
+        let is_json = |text: &[u8]| !text.is_empty() && matches!(text.trim_ascii_start(), [b'{', ..] | []);
+        let Some((&header_len, _)) = start.split_first_chunk().filter(|(_, text)| is_json(text)) else {
+            check_not_a_pointer(&start)?;
+            return Err(Error::format(if looks_like_pickle(&start) {
+                PICKLE_ADVICE
+            } else {
+                "not a safetensors file"
+            }));
+        };
+        let header_len = u64::from_le_bytes(header_len);
+        limits::at_most("the header's size in bytes", header_len, limits::MAX_HEADER_BYTES)?;
+        let data_start = 8 + header_len;
+        if data_start > file_len {
+            return Err(Error::format("the file ends inside its header"));
+        }
+
+        let mut text = vec![0; header_len as usize];
+        source.read_at(8, &mut text)?;
+        let header: Metadata = serde_json::from_slice(&text)
+            .map_err(|error| Error::format(format!("not a valid safetensors header: {error}")))?;
+        let (promised, found) = (header.data_len() as u64, file_len - data_start);
+        if promised != found {
+            return Err(Error::format(format!("the header describes {promised} bytes of data, but {found} follow")));
+        }
+        Ok(Self { header, source: source.into(), data_start })
+    }
+
+    /// A field of the header's `__metadata__`, or "".
+    pub fn about(&self, key: &str) -> &str {
+        self.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str)
+    }
+
+    /// Where a tensor starts in the file.
+    pub fn offset(&self, info: &TensorInfo) -> u64 {
+        self.data_start + info.data_offsets.0 as u64
+    }
+
+    pub fn tensor(&self, name: &str, info: &TensorInfo) -> Tensor {
+        let element = match info.dtype {
+            Dtype::F16 => Element::Known(Storage::F16),
+            Dtype::BF16 => Element::Known(Storage::Bf16),
+            Dtype::F32 => Element::Known(Storage::F32),
+            Dtype::F64 => Element::F64,
+            other => Element::Other(other),
+        };
+        let data = Data::Stored { source: self.source.clone(), offset: self.offset(info), element };
+        Tensor { name: name.into(), shape: info.shape.clone(), data }
+    }
+}

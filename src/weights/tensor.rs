@@ -1,0 +1,130 @@
+//! One tensor, whose values are read when they are asked for.
+
+use std::{fs::File, path::PathBuf, sync::Arc};
+
+use linattn_kernels::Storage;
+use positioned_io::ReadAt;
+use safetensors::Dtype;
+
+use crate::{
+    Error, Result,
+    error::{check_finite, in_file, try_zeros},
+};
+
+/// Bytes that many threads can read at once.
+pub(crate) enum Source {
+    File(PathBuf, File),
+    Memory(Vec<u8>),
+}
+
+impl Source {
+    pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        match self {
+            Self::File(path, file) => in_file(path, || Ok(file.read_exact_at(offset, bytes)?)),
+            Self::Memory(all) => Ok(all.read_exact_at(offset, bytes)?),
+        }
+    }
+
+    /// Runs `work`, naming the file, if this is one, in any error.
+    pub fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self {
+            Self::File(path, _) => in_file(path, work),
+            Self::Memory(_) => work(),
+        }
+    }
+}
+
+/// The type of a tensor's values in its file.
+#[derive(Clone, Copy)]
+pub(super) enum Element {
+    Known(Storage),
+    /// It is narrowed to `f32` as it is read.
+    F64,
+    Other(Dtype),
+}
+
+#[derive(Clone)]
+pub(super) enum Data {
+    Stored { source: Arc<Source>, offset: u64, element: Element },
+    Values(Arc<Vec<f32>>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) data: Data,
+}
+
+impl Tensor {
+    /// `values` are finite, and fill `shape`.
+    pub(super) fn from_values(name: &str, shape: &[usize], values: Vec<f32>) -> Self {
+        Self { name: name.into(), shape: shape.into(), data: Data::Values(values.into()) }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub(super) fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.data {
+            Data::Stored { source, .. } => source.naming_file(work),
+            Data::Values(_) => work(),
+        }
+    }
+
+    /// The type that [`read_bytes`](Self::read_bytes) gives.
+    pub(super) fn storage(&self) -> Result<Storage> {
+        match self.data {
+            Data::Stored { element: Element::Known(storage), .. } => Ok(storage),
+            Data::Stored { element: Element::Other(dtype), .. } => {
+                Err(Error::format(format!("tensor {:?} is {dtype}; expected F32, F16, BF16 or F64", self.name)))
+            }
+            _ => Ok(Storage::F32),
+        }
+    }
+
+    /// Fills `bytes` with whole blocks of values, from the `first` value on.
+    pub(super) fn read_bytes(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
+        let (storage, count) = (self.storage()?, bytes.len() / size_of::<f32>());
+        match &self.data {
+            Data::Values(values) => storage.encode(&values[first..][..count], bytes),
+            Data::Stored { source, offset, element: Element::F64 } => {
+                let mut wide = vec![0; count * size_of::<f64>()];
+                source.read_at(offset + (first * size_of::<f64>()) as u64, &mut wide)?;
+                for (to, &from) in bytes.as_chunks_mut().0.iter_mut().zip(wide.as_chunks().0) {
+                    *to = (f64::from_le_bytes(from) as f32).to_le_bytes();
+                }
+            }
+            Data::Stored { source, offset, .. } => source.read_at(offset + storage.row_bytes(first) as u64, bytes)?,
+        }
+        Ok(())
+    }
+
+    /// Fills `values` with whole blocks, from the `first` value on. They must be finite.
+    pub fn read_floats(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        // A whole number of blocks of any type.
+        const BATCH: usize = 8192;
+        let storage = self.storage()?;
+        let mut buffer = vec![0; storage.row_bytes(values.len().min(BATCH))];
+        for (start, values) in (first..).step_by(BATCH).zip(values.chunks_mut(BATCH)) {
+            let bytes = &mut buffer[..storage.row_bytes(values.len())];
+            self.read_bytes(start, bytes)?;
+            storage.decode(bytes, values);
+        }
+        self.naming_file(|| check_finite(&format!("tensor {:?}", self.name), values, first, &self.shape))
+    }
+
+    pub(super) fn read_all(&self) -> Result<Vec<f32>> {
+        let mut values = try_zeros(self.len())?;
+        self.read_floats(0, &mut values).map(|()| values)
+    }
+
+    /// Fails unless it has this shape.
+    pub(super) fn with_shape(self, shape: &[usize]) -> Result<Self> {
+        if self.shape != shape {
+            return Err(Error::shape(format!("tensor {:?}", self.name), shape, &self.shape));
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,108 @@
+//! Folders as they are published, and fields that are not supported.
+
+use std::fs;
+
+use linattn::LanguageModel;
+use serde_json::json;
+use tempfile::tempdir;
+
+use crate::{
+    checkpoint::{Checkpoint, D_FF, EXPERTS, WIDTH, ids},
+    common::{assert_fails, assert_same_bits, files::Named},
+    logits,
+};
+
+#[test]
+fn a_folder_with_vision_and_draft_tensors_gives_its_language_model() {
+    let plain = Checkpoint::new("qwen3_5_text");
+    let mut published = plain.clone();
+    published.config = json!({"model_type": "qwen3_5", "text_config": plain.config, "vision_config": {"depth": 1}, "image_token_id": 5});
+    published
+        .tensors
+        .iter_mut()
+        .for_each(|tensor| tensor.name = tensor.name.replace("model.", "model.language_model."));
+    published.add("model.visual.blocks.0.norm1.weight", &[4]);
+    published.add("mtp.fc.weight", &[4, 4]);
+    assert_same_bits(&logits(&published.load().unwrap(), &ids(0, 9)), &logits(&plain.load().unwrap(), &ids(0, 9)));
+    assert_fails(published.with(json!({"quantization_config": {"bits": 4}})).load(), &["quantization_config"]);
+}
+
+#[test]
+fn stacked_experts_are_the_same_model() {
+    let apart = Checkpoint::new("qwen3_5_moe_text");
+    let mut stacked = apart.clone();
+    stacked.tensors.retain(|tensor| !tensor.name.contains(".experts."));
+    for at in ["model.layers.0.mlp.experts", "model.layers.1.mlp.experts"] {
+        for (name, shape) in [("gate_up_proj", [EXPERTS, 2 * D_FF, WIDTH]), ("down_proj", [EXPERTS, WIDTH, D_FF])] {
+            let own = apart
+                .tensors
+                .iter()
+                .filter(|t| t.name.starts_with(at) && t.name.contains("down") == (name == "down_proj"));
+            let values = own.flat_map(|tensor| tensor.values.clone()).collect();
+            stacked.tensors.push(Named { name: format!("{at}.{name}"), shape: shape.into(), values });
+        }
+    }
+    assert_eq!(stacked.load().unwrap().fingerprint(), apart.load().unwrap().fingerprint());
+}
+
+#[test]
+fn a_field_that_changes_the_maths_changes_the_fingerprint() {
+    let fingerprint = |fields| Checkpoint::new("qwen3_next").with(fields).load().unwrap().fingerprint();
+    let mut seen = vec![fingerprint(json!({}))];
+    assert_eq!(
+        fingerprint(json!({"max_position_embeddings": 9, "mtp_num_hidden_layers": 1, "rope_scaling": null})),
+        seen[0]
+    );
+    for fields in [
+        json!({"rope_theta": 500}),
+        json!({"partial_rotary_factor": 1}),
+        json!({"rope_scaling": {"rope_type": "yarn", "factor": 2}}),
+        json!({"rope_scaling": {"rope_type": "yarn", "factor": 2, "beta_fast": 8}}),
+        json!({"norm_topk_prob": false}),
+        json!({"num_experts_per_tok": 3}),
+        json!({"rms_norm_eps": 1e-5}),
+    ] {
+        let new = fingerprint(fields);
+        assert!(!seen.contains(&new));
+        seen.push(new);
+    }
+}
+
+#[test]
+fn other_fields_are_refused_by_name() {
+    for (model_type, fields) in [
+        ("llama", json!({"hidden_act": "gelu"})),
+        ("llama", json!({"sliding_window": 16})),
+        ("llama", json!({"rope_scaling": {"rope_type": "dynamic", "factor": 2}})),
+        ("llama", json!({"rope_parameters": {"rope_type": "llama3", "factor": 2}})),
+        ("llama", json!({"rope_parameters": {"rope_type": "linear", "factor": 0}})),
+        ("llama", json!({"rope_parameters": {"long_factor": [1]}})),
+        ("llama", json!({"rope_theta": -1})),
+        ("llama", json!({"partial_rotary_factor": 0.5})),
+        ("llama", json!({"num_key_value_heads": 3})),
+        ("llama", json!({"max_position_embeddings": 0})),
+        ("qwen3_5_text", json!({"attn_output_gate": false})),
+        ("qwen3_5_text", json!({"layer_types": ["linear_attention", "sliding_attention"]})),
+        ("qwen3_5_text", json!({"layer_types": ["linear_attention"]})),
+        ("qwen3_5_text", json!({"linear_num_value_heads": 3})),
+        ("qwen3_5_moe_text", json!({"num_experts_per_tok": 6})),
+        ("qwen3_next", json!({"use_sliding_window": true})),
+        ("qwen3_next", json!({"decoder_sparse_step": "all"})),
+    ] {
+        let name = fields.as_object().unwrap().keys().next().unwrap().clone();
+        assert_fails(Checkpoint::new(model_type).with(fields).load(), &["config.json", &name]);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_model_that_cannot_fit_is_refused_before_it_is_read() {
+    // 400 billion weights are within the limit. The file is a hole, so it takes no space.
+    let (folder, bytes) = (tempdir().unwrap(), 1_600_000_000_000u64);
+    Checkpoint::new("llama").write(folder.path());
+    let header = json!({"lm_head.weight": {"dtype": "F32", "shape": [400_000, 1_000_000], "data_offsets": [0, bytes]}});
+    let (path, header) = (folder.path().join("model.safetensors"), header.to_string());
+    fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_len(8 + header.len() as u64 + bytes).unwrap();
+    assert_fails(LanguageModel::load(&folder), &["out of memory", "1600.0 GB"]);
+}

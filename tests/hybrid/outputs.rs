@@ -1,0 +1,71 @@
+//! Batches, outputs and threads.
+
+use linattn::{Batch, Engine, Loader, Output, Quantization};
+
+use crate::{
+    checkpoint::{Checkpoint, VOCAB, ids, models},
+    common::{assert_close, assert_same_bits, engines},
+    logits, one_thread,
+};
+
+#[test]
+fn every_back_end_matches_the_reference() {
+    // Past the first page of keys.
+    let ids = ids(0, 140);
+    for model in models() {
+        let batch = Batch::new(&ids, 1, ids.len());
+        let expected = model.forward_reference(batch).unwrap();
+        for engine in engines() {
+            assert_close(&model.forward(&engine, batch, Output::Logits).unwrap(), &expected, 3e-5);
+        }
+    }
+}
+
+#[test]
+fn a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads() {
+    let (lengths, offsets, ids) = ([3, 0, 300, 17, 1], [0, 3, 3, 303, 320, 321], ids(1, 321));
+    let sequences = || offsets.windows(2).map(|bounds| &ids[bounds[0]..bounds[1]]);
+    let padded: Vec<_> = sequences().flat_map(|ids| ids.iter().copied().chain([u32::MAX; 300]).take(300)).collect();
+    let fast = Checkpoint::new("qwen3_next").load_with(Loader::new().quantize(Quantization::Q8_0)).unwrap();
+    for model in models().into_iter().chain([fast]) {
+        let alone: Vec<_> = sequences().flat_map(|ids| logits(&model, ids)).collect();
+        for (threads, block) in [(1, 16), (2, 400), (5, 48)] {
+            let engine = Engine::builder().threads(threads).block_size(block).build().unwrap();
+            assert_same_bits(&model.forward(&engine, Batch::packed(&ids, &offsets), Output::Logits).unwrap(), &alone);
+        }
+        let y = model.forward(&one_thread(), Batch::padded(&padded, &lengths, 300), Output::Logits).unwrap();
+        let real: Vec<_> =
+            y.chunks(300 * VOCAB).zip(lengths).flat_map(|(y, length)| y[..length * VOCAB].to_vec()).collect();
+        assert_same_bits(&real, &alone);
+    }
+}
+
+#[test]
+fn the_other_outputs_follow_from_the_logits() {
+    let ids = ids(2, 40);
+    for model in models() {
+        let (all, batch) = (logits(&model, &ids), Batch::new(&ids, 1, ids.len()));
+        assert_same_bits(&model.forward(&one_thread(), batch, Output::LastLogits).unwrap(), &all[39 * VOCAB..]);
+        let log_likelihood =
+            |(row, &id): (&[f32], &u32)| row[id as usize] - row.iter().map(|x| x.exp()).sum::<f32>().ln();
+        let expected: Vec<_> = [0.0].into_iter().chain(all.chunks(VOCAB).zip(&ids[1..]).map(log_likelihood)).collect();
+        assert_close(&model.forward(&one_thread(), batch, Output::LogLikelihoods).unwrap(), &expected, 1e-5);
+    }
+}
+
+#[test]
+fn a_window_hides_exactly_the_older_tokens() {
+    // With only its softmax layer, the model sees nothing but the window.
+    let mut checkpoint = Checkpoint::new("gla");
+    checkpoint.tensors.retain(|tensor| !tensor.name.contains("layers.0"));
+    checkpoint.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("layers.1", "layers.0"));
+    (checkpoint.config["num_hidden_layers"], checkpoint.config["attn"]["layers"][0]) = (1.into(), 0.into());
+    let (model, ids) = (checkpoint.load().unwrap(), ids(3, 140));
+    let last_with_change_at = |at: usize| {
+        let mut ids = ids.clone();
+        ids[at] = (ids[at] + 1) % VOCAB as u32;
+        logits(&model, &ids).split_off(139 * VOCAB)
+    };
+    assert_eq!(last_with_change_at(119), logits(&model, &ids)[139 * VOCAB..]);
+    assert_ne!(last_with_change_at(120), logits(&model, &ids)[139 * VOCAB..]);
+}
