@@ -9,7 +9,9 @@ use common::{
     files::{LAYER_CONFIG, Named, in_memory, layer, named, renamed, write_model},
     values,
 };
-use linattn::{Batch, BlockConfig, Config, Error, Loader, MlpKind, Model, NormKind, Placement, Result, Tensors};
+use linattn::{
+    Batch, BlockConfig, Config, Error, LanguageModel, Loader, MlpKind, Model, NormKind, Placement, Result, Tensors,
+};
 use safetensors::Dtype;
 use tempfile::{TempDir, tempdir};
 
@@ -121,6 +123,9 @@ fn faulty_configs_are_explained() {
         (r#""d_model": 8, "n_heads": 2, "heads": 1"#, "unknown field `heads`"),
         (r#""d_model": 8, "n_heads": 2, "block": {"dff": 1}"#, "unknown field `dff`"),
         (r#""d_model": 8, "n_heads": 2, "n_heads": 4"#, "duplicate field"),
+        (r#""d_model": "8", "n_heads": 2"#, "d_model: invalid type"),
+        (r#""d_model": 8, "n_heads": 2, "block": {"d_ff": true}"#, "block.d_ff: invalid type"),
+        (r#""d_model": 8, "n_heads": 2, "\u001b[2J": 1"#, r"\u{1b}[2J"),
         (r#""d_model": 8"#, "missing field `n_heads`"),
         (r#""d_model": 8, "n_heads": 3"#, "not a multiple"),
         (r#""d_model": 0, "n_heads": 0"#, "at least 1"),
@@ -135,6 +140,42 @@ fn faulty_configs_are_explained() {
         assert_fails(Model::load(folder(&config, &layer(8), Dtype::F32)), &["config.json", words]);
     }
     assert_fails(Config::from_json(r#"{"model_type": "gpt2", "hidden_size": 1}"#), &["\"gpt2\" is not supported"]);
+}
+
+#[test]
+fn a_header_may_start_with_spaces() {
+    let folder = folder(LAYER_CONFIG, &layer(8), Dtype::F32);
+    let path = folder.path().join("model.safetensors");
+    let bytes = fs::read(&path).unwrap();
+    let (length, rest) = bytes.split_first_chunk().unwrap();
+    fs::write(path, [&(u64::from_le_bytes(*length) + 3).to_le_bytes()[..], b"   ", rest].concat()).unwrap();
+    assert_is_the_plain_layer(Model::load(&folder));
+}
+
+#[test]
+fn a_git_lfs_pointer_is_recognised() {
+    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{:064}\nsize 739848\n", 0);
+    for name in ["config.json", "model.safetensors", "model.gguf"] {
+        let folder = folder(LAYER_CONFIG, &layer(8), Dtype::F32);
+        let path = folder.path().join(name);
+        fs::write(&path, &pointer).unwrap();
+        match name {
+            "model.gguf" => assert_fails(LanguageModel::load(path), &[name, "git-lfs"]),
+            _ => assert_fails(Model::load(&folder), &[name, "git-lfs"]),
+        };
+    }
+}
+
+#[test]
+fn control_characters_in_a_path_are_escaped() {
+    let message = Model::load("absent\u{1b}[2J\n").unwrap_err().to_string();
+    assert!(message.starts_with(r"absent\u{1b}[2J\n: "), "{message:?}");
+}
+
+#[test]
+fn seeded_weights_that_cannot_fit_are_an_error() {
+    let config = Config::new(1 << 16, 1 << 10).with_blocks(100, BlockConfig::default());
+    assert_fails(Model::seeded(&config, 0), &["out of memory", "weights"]);
 }
 
 #[test]

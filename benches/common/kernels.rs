@@ -3,13 +3,13 @@
 use linattn::bf16;
 use linattn_kernels::{
     Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, HeadsMut, Kernels,
-    Keys, MatMut, MatRef, NormParams, Packed, Rounding, Rule, StateMut, StateRef, StateShape, Storage,
-    gated_scratch_len, scratch_len,
+    Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, PageShape, Rounding, Rule, StateMut, StateRef, StateShape,
+    Storage, gated_scratch_len, scratch_len,
 };
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 61] = [
+pub const NAMES: [&str; 66] = [
     "gemm",
     "gemv",
     "bf16_gemm",
@@ -62,6 +62,11 @@ pub const NAMES: [&str; 61] = [
     "delta_recurrent",
     "delta_head_recurrent",
     "delta_channel_recurrent",
+    "softmax_tile",
+    "softmax_step",
+    "f16_softmax_tile",
+    "f16_softmax_step",
+    "rotate",
     "elu",
     "gelu",
     "swiglu",
@@ -90,6 +95,11 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         "chunked_query" => attention(kernels, Part::Query, 64, 0),
         "chunked_scan" => attention(kernels, Part::Both, 16, 0),
         "compensated_scan" => attention(kernels, Part::Both, 16, 1 << 20),
+        "softmax_tile" => softmax(kernels, 72, false),
+        "softmax_step" => softmax(kernels, 4, false),
+        "f16_softmax_tile" => softmax(kernels, 72, true),
+        "f16_softmax_step" => softmax(kernels, 4, true),
+        "rotate" => rowwise(move |x, y| kernels.rotate(x.slice_cols(0..64), 128, y)),
         "elu" => rowwise(move |_, y| kernels.activate(Activation::EluPlusOne, y)),
         "gelu" => rowwise(move |_, y| kernels.activate(Activation::Gelu, y)),
         "swiglu" => rowwise(move |x, y| kernels.swiglu(y, x)),
@@ -203,6 +213,22 @@ pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Work
         let decay = decay_width.map(|(_, width)| MatRef::new(&decay[..tokens * width], width));
         let inputs = GatedInputs { q: x, k: x, v: x, decay, beta: is_delta.then(|| MatRef::new(&beta, 1)) };
         kernels.gated_scan(rule, inputs, (None, MatMut::new(&mut state, dim)), out, &mut scratch);
+    })
+}
+
+/// Some queries on a full page of a head of 64, and the merging of their results.
+fn softmax(kernels: Kernels, queries: usize, half: bool) -> Workload {
+    let shape = PageShape { head_dim: 64, half };
+    let partials_len = queries * shape.partial_len();
+    let [q, mut page, mut partials, mut totals, mut scratch] =
+        [queries * shape.head_dim, shape.words(), partials_len, partials_len, shape.scratch_len(queries)].map(aligned);
+    for (slot, row) in values(PAGE_TOKENS * shape.head_dim).chunks(shape.head_dim).enumerate() {
+        shape.write(&mut page, slot, row, row);
+    }
+    Workload::new(4 * queries * PAGE_TOKENS * shape.head_dim, move || {
+        let q = MatRef::new(&q, shape.head_dim);
+        kernels.attend_page(shape, (q, &|_| 0..PAGE_TOKENS), &page, &mut partials, &mut scratch);
+        kernels.merge_partials(shape, &partials, &mut totals);
     })
 }
 

@@ -1,9 +1,10 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import assert_close, layer_weights, linear_oracle, normal, write_layer
+from support import assert_close, layer_weights, linear_oracle, normal, run_python, write_layer
 
 import linattn
 
@@ -97,3 +98,18 @@ def test_bad_folders(tmp_path):
     (write_layer(tmp_path) / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     with pytest.raises(ValueError, match="config.json.*mamba"):
         linattn.load(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not limit a process's data")
+def test_states_that_cannot_fit_are_an_error():
+    code = """if True:
+        import linattn, numpy, resource
+        q = numpy.ones((40000, 1, 8, 64), "f4")
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+        for attend in linattn.linear_attention, linattn.gated_attention:
+            try:
+                attend(q, q, q)
+            except MemoryError:
+                print("refused")
+    """
+    assert run_python(code).split() == ["refused"] * 2

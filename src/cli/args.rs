@@ -1,11 +1,12 @@
 //! The arguments of `run` and `info`, and those that set up the engine for every command.
 
-use std::path::PathBuf;
+use std::{io, path::PathBuf};
 
 use clap::{
     Args,
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
+use rayon::ThreadPoolBuilder;
 
 use super::model_args::ModelArgs;
 use crate::{Backend, Engine, Result, Tuning, limits};
@@ -90,6 +91,12 @@ impl EngineArgs {
         if let Some(path) = &self.tuning {
             builder = builder.tuning(Tuning::load(path)?);
         }
-        builder.build()
+        let engine = builder.build()?;
+        if self.threads.is_none() {
+            // Left to start by itself, rayon's pool would panic if the system refused a thread.
+            let refused = |error| io::Error::other(format!("cannot start the threads, so ask for fewer: {error}"));
+            ThreadPoolBuilder::new().build_global().map_err(refused)?;
+        }
+        Ok(engine)
     }
 }

@@ -48,6 +48,19 @@ fn a_back_end_that_the_cpu_lacks_is_an_error() {
 }
 
 #[test]
+fn too_many_threads_in_the_environment_are_an_error() {
+    let folder = Folder::new();
+    let mut command = folder.command(&[], "info");
+    command.env("RAYON_NUM_THREADS", "100000");
+    assert_exit(command, 1, &["RAYON_NUM_THREADS", "1024"]);
+
+    // No system grants a stack of this size.
+    let mut command = folder.command(&[], "info");
+    command.env("RUST_MIN_STACK", (1u64 << 60).to_string());
+    assert_exit(command, 1, &["cannot start the threads"]);
+}
+
+#[test]
 fn bad_arrays_are_explained() {
     let (folder, row) = (with_old_outputs(), encode(&[1.0; WIDTH], Dtype::F32));
     let too_large = [1.0, 1.0, 1e300, 1.0, 1.0, 1.0, 1.0, 1.0].map(f64::to_le_bytes);

@@ -9,6 +9,8 @@ mod configs;
 mod convert;
 mod gguf;
 mod outputs;
+#[cfg(feature = "cli")]
+mod program;
 mod quantize;
 mod streams;
 

@@ -57,9 +57,11 @@ fn a_fork_shares_its_keys_and_a_window_bounds_them() {
     });
     assert!(long < short + 200, "{short} and {long} bytes");
 
-    let (mut state, ids) = (after(&windowed, &ids(0, 600)), ids(1, 600));
+    let (mut state, ids) = (after(&windowed, &ids(0, 600)), ids(1, 1500));
     assert_eq!(windowed.context_length(), None);
-    assert!(measure(|| drop(advance(&windowed, &mut state, &ids))).bytes_current <= 0);
+    // A page has 12 kB, and these tokens would fill twelve for each of two heads.
+    let added = measure(|| drop(advance(&windowed, &mut state, &ids))).bytes_current;
+    assert!(added < 50_000, "{added} bytes");
 }
 
 #[test]
@@ -134,9 +136,6 @@ fn files_of_version_2_still_open() {
     let fast = Checkpoint::new("llama").load_with(Loader::new().quantize("q8_0".parse().unwrap())).unwrap();
     for (model, name) in models().iter().zip(MODEL_TYPES).chain([(&fast, "llama-q8_0")]) {
         let path = format!("{}/tests/fixtures/{name}-state-v2.safetensors", env!("CARGO_MANIFEST_DIR"));
-        if !std::path::Path::new(&path).exists() {
-            model.save_states(&streams(model), &path).unwrap();
-        } // FREEZE
         let states = model.load_states(path).unwrap();
         assert!(states.iter().map(|state| state.tokens() as usize).eq(LENGTHS));
         let expected =

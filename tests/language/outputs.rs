@@ -108,3 +108,10 @@ fn bad_batches_are_refused_and_change_nothing() {
     assert_fails(other.advance(&engine, batch, Output::Logits, &mut states), &["different model"]);
     assert!(states.iter().all(|state| state.tokens() == 0));
 }
+
+#[test]
+fn a_reference_that_cannot_fit_is_an_error() {
+    let fields = json!({"vocab_size": 200_000, "hidden_size": 4, "num_hidden_layers": 1});
+    let (model, ids) = (Checkpoint::new("delta_net", fields).load().unwrap(), vec![0; 1 << 22]);
+    assert_fails(model.forward_reference(Batch::new(&ids, 1, ids.len())), &["memory"]);
+}
