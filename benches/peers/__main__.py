@@ -8,10 +8,8 @@ The share of peak needs `cargo build --release`. ggml joins if GGML_LIB_DIR name
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,29 +17,13 @@ import with_ggml
 import with_linattn
 import with_onnx
 import with_torch
-from workloads import WORKLOADS, Run, Workload, make_inputs
+from timing import seconds
+from workloads import WORKLOADS, Workload, make_inputs
 
 import linattn
 
 PROGRAM = Path(__file__).parents[2] / "target/release/linattn"
 CONTENDERS = {"ONNX Runtime": with_onnx, "PyTorch": with_torch, "ggml": with_ggml, "linattn": with_linattn}
-
-
-def seconds(runs: dict[str, Run], rounds: int) -> dict[str, float]:
-    """The median, over rounds, of each contender's fastest call in the round."""
-    best: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            time.sleep(0.1)  # The last contender's threads may still be spinning.
-            calls: list[float] = []
-            total = 0.0
-            while len(calls) < 2 or total < 0.1:
-                started = time.perf_counter()
-                run()
-                calls.append(time.perf_counter() - started)
-                total += calls[-1]
-            best[name].append(min(calls))
-    return {name: statistics.median(times) for name, times in best.items()}
 
 
 def measure(workload: Workload, threads: int, rounds: int) -> dict[str, float]:

@@ -11,14 +11,14 @@ from workloads import Inputs, Run, Workload
 import linattn
 
 
-def prepare(w: Workload, t: Inputs, threads: int) -> Run:
+def prepare(w: Workload, t: Inputs, threads: int, quantize: str | None = None) -> Run:
     linattn.set_num_threads(threads)
     if w.kind == "layer":
         with tempfile.TemporaryDirectory() as folder:
             config = {"model_type": "linattn", "d_model": w.width, "n_heads": w.heads, "mode": "causal"}
             Path(folder, "config.json").write_text(json.dumps(config))
             save_file({f"{n}_proj.weight": t["w" + n] for n in "qkvo"}, f"{folder}/model.safetensors")
-            model = linattn.load(folder)
+            model = linattn.load(folder, quantize=quantize)
         return lambda: model.forward(t["x"])
     q, k, v = t["q"], t["k"], t["v"]
     if "decay" not in t:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper, numpy_helper
-from workloads import EPS, Inputs, Run, Workload
+from workloads import EPS, Array, Inputs, Run, Workload
 
 
 class Graph:
@@ -43,7 +43,7 @@ class Graph:
         return lambda: session.run(None, feeds)[0]
 
 
-def prepare(w: Workload, t: Inputs, threads: int) -> Run:
+def prepare(w: Workload, t: Inputs, threads: int, int8: bool = False) -> Run:
     g = Graph()
     packed = {n: a.reshape(w.batch, w.tokens, -1) for n, a in t.items() if n in ("q", "k", "v", "x", "decay", "beta")}
     fused: dict[str, Any] = {"domain": "com.microsoft", "q_num_heads": w.heads, "kv_num_heads": w.heads, "outputs": 2}
@@ -58,7 +58,15 @@ def prepare(w: Workload, t: Inputs, threads: int) -> Run:
     def merge(x: str) -> Any:
         return g.op("Reshape", x, g.const([w.batch, w.tokens, -1], np.int64))
 
-    q, k, v = (g.op("MatMul", "x", g.const(t["w" + n].T)) if w.kind == "layer" else n for n in "qkv")
+    def project(x: str, weight: Array) -> Any:
+        if not int8:
+            return g.op("MatMul", x, g.const(weight.T))
+        # What its dynamic quantiser and its optimiser make of a product, with a scale for each output.
+        scales = np.abs(weight).max(1) / 127
+        quants = g.const(np.rint(weight.T / scales), np.int8)
+        return g.op("DynamicQuantizeMatMul", x, quants, g.const(scales), domain="com.microsoft")
+
+    q, k, v = (project("x", t["w" + n]) if w.kind == "layer" else n for n in "qkv")
     q, k = (g.op("Add", g.op("Elu", x), g.const(1)) for x in (q, k))
     if w.kind == "bidirectional":
         q, v = (g.op("Transpose", heads(x), perm=[0, 2, 1, 3]) for x in (q, v))
@@ -72,5 +80,5 @@ def prepare(w: Workload, t: Inputs, threads: int) -> Run:
         top, bottom = g.op("Split", heads(both), g.const([w.head_dim, 1], np.int64), axis=3, outputs=2)
         out = merge(g.op("Div", top, g.op("Add", bottom, g.const(EPS))))
     if w.kind == "layer":
-        out = g.op("MatMul", out, g.const(t["wo"].T))
+        out = project(out, t["wo"])
     return g.runner(packed, [out], threads)
