@@ -50,7 +50,7 @@ impl EncodeOptions {
 /// ```no_run
 /// use linattn::{Engine, text::{Sampling, TextModel}};
 ///
-/// let (engine, model) = (Engine::new()?, TextModel::load("gla-340M")?);
+/// let (engine, model) = (Engine::new()?, TextModel::load("SmolLM2-135M-Instruct")?);
 /// for score in model.score(&engine, &["One document.", "Another."])? {
 ///     println!("{}", score.perplexity());
 /// }
