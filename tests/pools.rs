@@ -42,6 +42,18 @@ fn both_threads_attend(calls: usize, work: impl Fn() + Sync) -> bool {
 }
 
 #[test]
+fn small_calls_from_many_threads_share_one_pool_and_keep_their_bits() {
+    let (model, x) = (Model::seeded(&Config::new(256, 4), 0).unwrap(), values(0, 256));
+    let steps = |engine: &Engine| {
+        let mut state = model.new_state().unwrap();
+        (0..100).flat_map(|_| model.step(engine, &x, &mut state).unwrap()).collect::<Vec<_>>()
+    };
+    let [alone, shared] = [1, 3].map(|threads| Engine::builder().threads(threads).build().unwrap());
+    let expected = steps(&alone);
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| assert_eq!(steps(&shared), expected)))));
+}
+
+#[test]
 fn one_sequence_with_one_narrow_head_is_shared_among_threads() {
     let (x, tokens) = (values(0, 20_000 * 16), 20_000);
     let heads = Heads::new(&x, [1, tokens, 1, 16]).unwrap();

@@ -1,8 +1,12 @@
-use std::ops::{Deref, DerefMut};
+use std::{
+    ops::{Deref, DerefMut, Range},
+    slice,
+    sync::Arc,
+};
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
 
-use crate::PANEL;
+use crate::{PANEL, padded};
 
 /// Floats in a huge page of x86-64, and of Arm with its usual page size.
 const HUGE_PAGE: usize = (2 << 20) / size_of::<f32>();
@@ -20,22 +24,26 @@ pub struct Buffer {
 #[derive(Debug)]
 enum Memory {
     Heap(Vec<f32>),
-    Mapped(MmapMut),
+    /// Invariant: the buffer's range lies within the mapping, and no other buffer has any of it.
+    Mapped(Arc<MmapRaw>),
 }
 
-impl Buffer {
-    /// `len` zeros.
-    pub fn zeros(len: usize) -> Self {
-        Self::on_heap(vec![0.0; len + PANEL - 1], len)
-    }
+/// Memory for many buffers that are freed together. Side by side they fill huge pages, which are quicker both to
+/// fault in and to read. It takes memory only as it is written.
+#[derive(Debug, Default)]
+pub struct Arena {
+    map: Option<Arc<MmapRaw>>,
+    /// The floats of the mapping that no buffer has yet.
+    free: Range<usize>,
+}
 
-    /// `len` zeros, unless memory is short. A large buffer takes memory only as it is written, and
-    /// asks for huge pages, which are quicker both to fill and to read.
-    pub fn try_zeros(len: usize) -> Option<Self> {
-        if len < HUGE_PAGE {
-            return Some(Self::on_heap(bytemuck::allocation::try_zeroed_vec(len + PANEL - 1).ok()?, len));
-        }
-        let map = MmapMut::map_anon(len.checked_add(HUGE_PAGE)?.checked_mul(size_of::<f32>())?).ok()?;
+impl Arena {
+    /// Room for about `len` floats. It has none if they would not fill a huge page, or if memory is short.
+    pub fn new(len: usize) -> Self {
+        let bytes = len.checked_add(HUGE_PAGE).and_then(|len| len.checked_mul(size_of::<f32>()));
+        let Some(map) = bytes.filter(|_| len >= HUGE_PAGE).and_then(|bytes| MmapMut::map_anon(bytes).ok()) else {
+            return Self::default();
+        };
         let start = floats_to_boundary(map.as_ptr().addr(), HUGE_PAGE);
         // The end keeps small pages, so as to waste no memory. If the system declines, all of it does.
         #[cfg(target_os = "linux")]
@@ -44,7 +52,33 @@ impl Buffer {
             start * size_of::<f32>(),
             (len - len % HUGE_PAGE) * size_of::<f32>(),
         );
-        Some(Self { memory: Memory::Mapped(map), start, len })
+        Self { map: Some(Arc::new(map.into())), free: start..start + len }
+    }
+
+    /// `len` zeros: from the arena while it has room, and then from elsewhere, unless memory is short.
+    pub fn zeros(&mut self, len: usize) -> Option<Buffer> {
+        self.take(len).or_else(|| Buffer::try_zeros(len))
+    }
+
+    fn take(&mut self, len: usize) -> Option<Buffer> {
+        let (map, start) = (self.map.as_ref().filter(|_| len <= self.free.len())?, self.free.start);
+        self.free.start = self.free.end.min(start + padded(len));
+        Some(Buffer { memory: Memory::Mapped(map.clone()), start, len })
+    }
+}
+
+impl Buffer {
+    /// `len` zeros.
+    pub fn zeros(len: usize) -> Self {
+        Self::on_heap(vec![0.0; len + PANEL - 1], len)
+    }
+
+    /// `len` zeros, unless memory is short. A large buffer has an [`Arena`] of its own.
+    pub fn try_zeros(len: usize) -> Option<Self> {
+        if len < HUGE_PAGE {
+            return Some(Self::on_heap(bytemuck::allocation::try_zeroed_vec(len + PANEL - 1).ok()?, len));
+        }
+        Arena::new(len).take(len)
     }
 
     /// A copy, unless memory is short.
@@ -83,21 +117,25 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[f32] {
-        let floats: &[f32] = match &self.memory {
-            Memory::Heap(floats) => floats,
-            Memory::Mapped(map) => bytemuck::cast_slice(map),
-        };
-        &floats[self.start..][..self.len]
+        match &self.memory {
+            Memory::Heap(floats) => &floats[self.start..][..self.len],
+            // SAFETY: by the invariant, these floats are mapped and only this buffer reaches them.
+            Memory::Mapped(map) => unsafe {
+                slice::from_raw_parts(map.as_ptr().cast::<f32>().add(self.start), self.len)
+            },
+        }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [f32] {
-        let floats: &mut [f32] = match &mut self.memory {
-            Memory::Heap(floats) => floats,
-            Memory::Mapped(map) => bytemuck::cast_slice_mut(map),
-        };
-        &mut floats[self.start..][..self.len]
+        match &mut self.memory {
+            Memory::Heap(floats) => &mut floats[self.start..][..self.len],
+            // SAFETY: as for `deref`, and the buffer is borrowed exclusively.
+            Memory::Mapped(map) => unsafe {
+                slice::from_raw_parts_mut(map.as_mut_ptr().cast::<f32>().add(self.start), self.len)
+            },
+        }
     }
 }

@@ -18,6 +18,7 @@ mod buffer;
 mod convolution;
 mod curve;
 mod gemm;
+mod handoff;
 mod norm;
 mod peak;
 mod random;
@@ -35,10 +36,11 @@ pub use attention::{
     scratch_len,
 };
 pub use backend::{Backend, DotProduct, Kernels};
-pub use buffer::Buffer;
+pub use buffer::{Arena, Buffer};
 pub use convolution::Filters;
 pub use curve::Curve;
 pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, Rounding, StripMut};
+pub use handoff::Board;
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;

@@ -62,6 +62,9 @@ pub(super) struct EngineArgs {
     /// Tokens per chunk of causal attention [default: 16]
     #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_CHUNK_SIZE))]
     chunk_size: Option<usize>,
+    /// Tokens that a thread takes through a model together [default: by the size of the cache]
+    #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_BLOCK_SIZE))]
+    block_size: Option<usize>,
     /// Use the sizes that `linattn tune` wrote to this file
     #[arg(long, value_name = "FILE")]
     pub tuning: Option<PathBuf>,
@@ -72,7 +75,7 @@ fn backend() -> impl TypedValueParser<Value = Backend> {
     names.try_map(|name| Backend::from_name(&name).ok_or("unknown back end"))
 }
 
-fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
+pub(super) fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit as u64)
 }
 
@@ -87,6 +90,9 @@ impl EngineArgs {
         }
         if let Some(tokens) = self.chunk_size {
             builder = builder.chunk_size(tokens);
+        }
+        if let Some(tokens) = self.block_size {
+            builder = builder.block_size(tokens);
         }
         if let Some(path) = &self.tuning {
             builder = builder.tuning(Tuning::load(path)?);

@@ -19,6 +19,7 @@ const BUILD: [(&str, &str); 4] = [
 
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
     let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, &*DATA_CACHES);
+    let engine = model.as_ref().map_or(engine.clone(), |model| engine.tuned_for(model.stack().tuning_key).into_owned());
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
     #[cfg(feature = "text")]
     let tokens = match &model {

@@ -154,7 +154,7 @@ impl<'a> Job<'a> {
             state_out,
             output,
             verifier: Verifier::new(model, verified),
-            window_tokens: window_tokens.next_multiple_of(stack.chunk(engine.here())),
+            window_tokens: window_tokens.next_multiple_of(stack.chunk(engine.tuned_for(stack.tuning_key).here())),
             windows: 0,
             x: Vec::new(),
             y: Vec::new(),

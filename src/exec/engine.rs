@@ -1,17 +1,20 @@
 use std::{
+    borrow::Cow,
     env, io,
     panic::{RefUnwindSafe, UnwindSafe},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use linattn_kernels::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Exec, Sizes, Tuning};
+use super::{Exec, Forks, MIN_TEAM_TASK_FLOPS, Sizes, Tuning, TuningKey, team::Team};
 use crate::{Backend, Error, Result, limits};
 
-/// The least work that is worth waking a pool for: about 100 µs.
-const MIN_POOL_FLOPS: usize = 12_000_000;
+/// Less work than this, about 2 ms, stays with its caller and a [`Team`]. For more, entering the pool costs little.
+const MIN_POOL_FLOPS: usize = 200_000_000;
+
+static GLOBAL_TEAM: LazyLock<Team> = LazyLock::new(Team::default);
 
 /// A back end, threads and tuning values. It is cheap to clone, and many threads may share one.
 ///
@@ -20,6 +23,8 @@ const MIN_POOL_FLOPS: usize = 12_000_000;
 pub struct Engine {
     serial: Exec,
     threads: Threads,
+    /// The sizes for the models and operators that a tuning file names.
+    tuned: Arc<[(TuningKey, Sizes)]>,
 }
 
 // An engine never changes, and a rayon pool outlives a panic in its work.
@@ -31,7 +36,9 @@ enum Threads {
     /// The rayon pool that the caller is in, or else the global one.
     Ambient,
     Caller,
-    Own(Arc<ThreadPool>),
+    Own(Arc<ThreadPool>, Arc<Team>),
+    #[cfg(feature = "cli")]
+    Simulated(usize),
 }
 
 /// Settings for an [`Engine`].
@@ -74,7 +81,8 @@ impl EngineBuilder {
         Self { crossover: Some(tokens), ..self }
     }
 
-    /// Takes the sizes that are not set here from a tuning file, not from the CPU's cache sizes.
+    /// Takes the sizes that are not set here from a tuning file, not from the CPU's cache sizes. A model or an
+    /// operator gets the entry that was tuned for it, or else the newest.
     pub fn tuning(self, tuning: Tuning) -> Self {
         Self { tuning: Some(tuning), ..self }
     }
@@ -87,13 +95,15 @@ impl EngineBuilder {
             (None, Some(name)) if !name.is_empty() => kernels_named(&name.to_string_lossy())?,
             (None, _) => Kernels::best(),
         };
-        let base = self.tuning.map_or_else(|| Ok(Sizes::for_this_cpu()), |tuning| tuning.sizes(kernels.backend()))?;
-        let sizes = Sizes {
+        let overridden = |base: Sizes| Sizes {
             chunk_size: self.chunk_size.unwrap_or(base.chunk_size),
             block_size: self.block_size.unwrap_or(base.block_size),
             crossover: self.crossover.unwrap_or(base.crossover),
         };
+        let entries = self.tuning.as_ref().map_or(Ok(Vec::new()), |tuning| tuning.entries(kernels.backend()))?;
+        let sizes = overridden(entries.first().map_or_else(Sizes::for_this_cpu, |&(_, sizes)| sizes));
         sizes.check()?;
+        let tuned = entries.into_iter().filter_map(|(key, sizes)| Some((key?, overridden(sizes)))).collect();
         let threads = match self.threads {
             None => {
                 // Rayon would panic once the system refused another thread.
@@ -105,10 +115,11 @@ impl EngineBuilder {
             Some(threads) => {
                 limits::positive("the thread count", threads, limits::MAX_THREADS)?;
                 let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|i| format!("linattn-{i}"));
-                Threads::Own(Arc::new(pool.build().map_err(io::Error::other)?))
+                let pool = Arc::new(pool.build().map_err(io::Error::other)?);
+                Threads::Own(pool.clone(), Team::of(&pool).into())
             }
         };
-        Ok(Engine { serial: Exec::serial(kernels, sizes), threads })
+        Ok(Engine { serial: Exec::serial(kernels, sizes), threads, tuned })
     }
 }
 
@@ -137,7 +148,9 @@ impl Engine {
         match &self.threads {
             Threads::Ambient => rayon::current_num_threads(),
             Threads::Caller => 1,
-            Threads::Own(pool) => pool.current_num_threads(),
+            Threads::Own(pool, _) => pool.current_num_threads(),
+            #[cfg(feature = "cli")]
+            Threads::Simulated(threads) => *threads,
         }
     }
 
@@ -156,18 +169,33 @@ impl Engine {
         self.serial.crossover
     }
 
-    /// The same back end and threads with other sizes.
-    #[cfg(feature = "cli")]
+    /// The same back end and threads, with these sizes for all work.
     pub(crate) fn with_sizes(&self, sizes: Sizes) -> Self {
-        Self { serial: Exec::serial(self.serial.kernels, sizes), threads: self.threads.clone() }
+        Self { serial: Exec::serial(self.serial.kernels, sizes), threads: self.threads.clone(), tuned: Arc::default() }
     }
 
-    /// Runs `work` on a thread of the engine's pool. Put a decoding loop in it to let
-    /// [`Model::step`](crate::Model::step) use every thread.
+    #[cfg(feature = "cli")]
+    pub(crate) fn sizes(&self) -> Sizes {
+        Sizes { chunk_size: self.chunk_size(), block_size: self.block_size(), crossover: self.crossover() }
+    }
+
+    /// With the sizes that were tuned for this kind of work, if any were.
+    pub(crate) fn tuned_for(&self, key: TuningKey) -> Cow<'_, Self> {
+        let entry = self.tuned.iter().find(|(own, _)| *own == key);
+        entry.map_or(Cow::Borrowed(self), |&(_, sizes)| Cow::Owned(self.with_sizes(sizes)))
+    }
+
+    /// An engine that divides work for this many threads, and runs it on the caller's. See [`super::simulation`].
+    #[cfg(feature = "cli")]
+    pub(crate) fn simulating(&self, threads: usize) -> Self {
+        Self { threads: Threads::Simulated(threads), ..self.clone() }
+    }
+
+    /// Runs `work` on a thread of the engine's pool.
     pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         match &self.threads {
             Threads::Ambient if !self.is_in_pool() => rayon::scope(|_| work()),
-            Threads::Own(pool) => pool.install(work),
+            Threads::Own(pool, _) => pool.install(work),
             _ => work(),
         }
     }
@@ -175,19 +203,34 @@ impl Engine {
     fn is_in_pool(&self) -> bool {
         match &self.threads {
             Threads::Ambient => rayon::current_thread_index().is_some(),
-            Threads::Caller => false,
-            Threads::Own(pool) => pool.current_thread_index().is_some(),
+            Threads::Own(pool, _) => pool.current_thread_index().is_some(),
+            _ => false,
         }
     }
 
-    /// The settings for work that starts on the calling thread. Entering a pool takes time and
-    /// now and then allocates, so other threads help only if the caller is already in it.
+    /// The settings for work on the calling thread. Other threads help only if it is one of the pool's.
     pub(crate) fn here(&self) -> Exec {
-        Exec { threads: if self.is_in_pool() { self.threads() } else { 1 }, ..self.serial }
+        match self.threads {
+            #[cfg(feature = "cli")]
+            Threads::Simulated(threads) => Exec { threads, forks: Forks::Simulated, ..self.serial },
+            _ => Exec { threads: if self.is_in_pool() { self.threads() } else { 1 }, ..self.serial },
+        }
     }
 
-    /// Runs about `flops` of work: in the pool, unless it is tiny.
+    /// Runs about `flops` of work, on as many threads as it is worth.
     pub(crate) fn run<T: Send>(&self, flops: usize, work: impl FnOnce(Exec) -> T + Send) -> T {
-        if flops < MIN_POOL_FLOPS { work(self.here()) } else { self.install(|| work(self.here())) }
+        if flops < MIN_POOL_FLOPS { self.run_here(flops, work) } else { self.install(|| work(self.here())) }
+    }
+
+    /// [`run`](Self::run) without leaving the calling thread, which never allocates for it after the first time.
+    pub(crate) fn run_here<T>(&self, flops: usize, work: impl FnOnce(Exec) -> T) -> T {
+        let team = match &self.threads {
+            _ if flops < 2 * MIN_TEAM_TASK_FLOPS || self.is_in_pool() => return work(self.here()),
+            Threads::Ambient => &GLOBAL_TEAM,
+            Threads::Own(_, team) => &**team,
+            _ => return work(self.here()),
+        };
+        let threads = self.threads().min(flops / MIN_TEAM_TASK_FLOPS);
+        team.lead(threads, || work(Exec { threads, forks: Forks::Team, ..self.serial }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{hint::black_box, io, sync::LazyLock};
 
-use linattn_kernels::Buffer;
+use linattn_kernels::{Arena, Buffer};
 use sysinfo::System;
 
 use crate::{Error, Result};
@@ -53,11 +53,19 @@ pub(crate) fn check(what: &str, bytes: u64) -> Result<()> {
 
 /// `len` aligned zeros.
 pub(crate) fn buffer(what: &str, len: usize) -> Result<Buffer> {
-    Buffer::try_zeros(len).ok_or_else(|| exhausted(what, (len as u64).saturating_mul(size_of::<f32>() as u64)))
+    buffer_in(&mut Arena::default(), what, len)
+}
+
+pub(crate) fn buffer_in(arena: &mut Arena, what: &str, len: usize) -> Result<Buffer> {
+    arena.zeros(len).ok_or_else(|| exhausted(what, (len as u64).saturating_mul(size_of::<f32>() as u64)))
 }
 
 pub(crate) fn copy(what: &str, values: &[f32]) -> Result<Buffer> {
-    let mut copy = buffer(what, values.len())?;
+    copy_in(&mut Arena::default(), what, values)
+}
+
+pub(crate) fn copy_in(arena: &mut Arena, what: &str, values: &[f32]) -> Result<Buffer> {
+    let mut copy = buffer_in(arena, what, values.len())?;
     copy.copy_from_slice(values);
     Ok(copy)
 }

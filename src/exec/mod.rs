@@ -5,7 +5,10 @@ mod engine;
 pub(crate) mod memory;
 mod precision;
 mod scratch;
+#[cfg(feature = "cli")]
+pub(crate) mod simulation;
 mod spin;
+mod team;
 mod tuning;
 
 use std::{ops::Range, sync::Mutex};
@@ -16,17 +19,29 @@ pub use engine::{Engine, EngineBuilder};
 use linattn_kernels::Kernels;
 pub use precision::Precision;
 pub(crate) use scratch::Scratch;
-pub(crate) use tuning::Sizes;
 pub use tuning::Tuning;
+pub(crate) use tuning::{Sizes, TuningKey};
 
-/// The least work that is worth offering to another thread of the pool: about 20 µs.
-pub(crate) const MIN_TASK_FLOPS: usize = 2_000_000;
+/// The least work that is worth offering to a thread that may be asleep: about 20 µs.
+const MIN_TASK_FLOPS: usize = 2_000_000;
+
+/// The same for a thread that watches a team's board.
+const MIN_TEAM_TASK_FLOPS: usize = 500_000;
 
 /// With fewer rows than this, a projection waits for its weights more than it computes.
 const MIN_TASK_ROWS: usize = 48;
 
 /// Work that waits for memory, such as a norm, takes as long for each value as this many FLOPs of a projection.
 pub(crate) const FLOPS_PER_VALUE: usize = 64;
+
+/// How work reaches other threads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Forks {
+    Rayon,
+    Team,
+    #[cfg(feature = "cli")]
+    Simulated,
+}
 
 /// An engine's settings inside one call, with the threads that this part of the call may use.
 #[derive(Clone, Copy, Debug)]
@@ -40,16 +55,35 @@ pub(crate) struct Exec {
     pub threads: usize,
     /// That of the model which is running.
     pub precision: Precision,
+    pub forks: Forks,
 }
 
 impl Exec {
     fn serial(kernels: Kernels, Sizes { chunk_size, block_size, crossover }: Sizes) -> Self {
-        Self { kernels, chunk_size, block_size, crossover, threads: 1, precision: Precision::Exact }
+        Self {
+            kernels,
+            chunk_size,
+            block_size,
+            crossover,
+            threads: 1,
+            precision: Precision::Exact,
+            forks: Forks::Rayon,
+        }
+    }
+
+    /// The least work that is worth offering to another thread.
+    pub fn min_task_flops(self) -> usize {
+        if self.forks == Forks::Team { MIN_TEAM_TASK_FLOPS } else { MIN_TASK_FLOPS }
+    }
+
+    /// Whether tasks that are offered together really run at the same time.
+    pub fn is_concurrent(self) -> bool {
+        matches!(self.forks, Forks::Rayon | Forks::Team)
     }
 
     /// How many threads `flops` of work can keep busy.
     pub fn threads_for(self, flops: usize) -> usize {
-        (flops / MIN_TASK_FLOPS).clamp(1, self.threads)
+        (flops / self.min_task_flops()).clamp(1, self.threads)
     }
 
     /// Divides `range` into up to `parts` near-equal runs of whole `granule`s, and runs each with
@@ -89,11 +123,15 @@ impl Exec {
 
     /// Runs both, at once if there are threads.
     pub fn join(self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
-        if self.threads > 1 {
-            spin::join(a, b);
-        } else {
-            a();
-            b();
+        match self.forks {
+            _ if self.threads == 1 => {
+                a();
+                b();
+            }
+            Forks::Rayon => spin::join(a, b),
+            Forks::Team => team::join(a, b),
+            #[cfg(feature = "cli")]
+            Forks::Simulated => simulation::join(self.threads, a, b),
         }
     }
 
@@ -101,6 +139,11 @@ impl Exec {
     pub fn share<T>(self, workers: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(Self, T) + Sync) {
         if workers <= 1 {
             return tasks.for_each(|task| run(self, task));
+        }
+        #[cfg(feature = "cli")]
+        if self.forks == Forks::Simulated {
+            let inner = Self { threads: (self.threads / workers).max(1), ..self };
+            return simulation::share(workers, self.threads, tasks, |task| run(inner, task));
         }
         let tasks = Mutex::new(tasks);
         let next = || tasks.lock().expect("drawing a task never panics").next();
@@ -113,7 +156,7 @@ impl Exec {
 
     /// For work that forks and joins many times: while the result lives, the other threads do not fall asleep.
     pub fn keep_awake(self) -> Option<impl Drop> {
-        (self.threads > 1).then(spin::Awake::new)
+        (self.threads > 1 && self.forks == Forks::Rayon).then(spin::Awake::new)
     }
 
     /// Runs work on independent rows in blocks that fit in cache. With too few rows to go round,

@@ -15,7 +15,7 @@ use std::{
 use rayon::Yield;
 
 /// How long a thread looks for work before it is left to rayon. The limit also means that no wait can deadlock.
-const PATIENCE: Duration = Duration::from_micros(300);
+pub(super) const PATIENCE: Duration = Duration::from_micros(300);
 
 /// Takes the pool's work while `waiting` holds.
 fn help_while(waiting: &AtomicBool) {

@@ -1,13 +1,14 @@
 //! Tuning values: their defaults, and those that `linattn tune` has found. `docs/tuning.md` has the format.
 
-use linattn_kernels::DEPTH_BLOCK;
+use linattn_kernels::{DEPTH_BLOCK, StateShape};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::cpu::{DATA_CACHES, cpu_name};
 use crate::{Backend, Error, Result, limits};
 
 const FORMAT: &str = "linattn-tuning";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 const BUILD: &str = concat!(
     env!("CARGO_PKG_VERSION"),
@@ -50,8 +51,24 @@ impl Sizes {
     }
 }
 
+/// Tells one kind of work from another by its sizes, so that models which differ only in their weights share an
+/// entry. How it is made is part of the file format. It has 53 bits, which every JSON tool keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TuningKey(u64);
+
+impl TuningKey {
+    pub fn new(sizes: [usize; 4]) -> Self {
+        Self(xxh3_64(sizes.map(|size| (size as u64).to_le_bytes()).as_flattened()) >> 11)
+    }
+
+    /// No model has 0 layers, so these are no model's.
+    pub fn of_operator(is_gated: bool, StateShape { key_dim, value_dim }: StateShape) -> Self {
+        Self::new([0, is_gated.into(), key_dim, value_dim])
+    }
+}
+
 /// A file from `linattn tune`, for [`EngineBuilder::tuning`](super::EngineBuilder::tuning). It has
-/// an entry for each CPU, back end and build that it was tuned on.
+/// an entry for each model or operator, and each CPU, back end and build, that it was tuned for.
 #[derive(Clone, Debug)]
 pub struct Tuning {
     /// Oldest first.
@@ -63,6 +80,11 @@ struct Entry {
     cpu: String,
     backend: String,
     build: String,
+    /// For the reader. Version 1 has neither this nor the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workload: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<TuningKey>,
     #[serde(flatten)]
     sizes: Sizes,
 }
@@ -79,9 +101,9 @@ impl Tuning {
         let text = text.trim_start_matches('\u{feff}');
         let malformed = |error| Error::format(format!("not a valid tuning file: {error}"));
         let about: Contents<Option<serde::de::IgnoredAny>> = serde_json::from_str(text).map_err(malformed)?;
-        if (about.format.as_str(), about.format_version) != (FORMAT, FORMAT_VERSION) {
+        if about.format != FORMAT || !(1..=FORMAT_VERSION).contains(&about.format_version) {
             return Err(Error::format(format!(
-                "the format is {:?} {}; this release reads {FORMAT:?} {FORMAT_VERSION}",
+                "the format is {:?} {}; this release reads {FORMAT:?} 1 to {FORMAT_VERSION}",
                 about.format, about.format_version
             )));
         }
@@ -90,23 +112,36 @@ impl Tuning {
         Ok(Self { entries })
     }
 
-    /// This build's entry or, so that a file outlives an upgrade, the newest from another build.
-    pub(super) fn sizes(&self, backend: Backend) -> Result<Sizes> {
+    /// The entries for this CPU, of which there must be one. This build's come first, and the newest first among
+    /// them. Those of other builds count too, so that a file outlives an upgrade.
+    pub(super) fn entries(&self, backend: Backend) -> Result<Vec<(Option<TuningKey>, Sizes)>> {
         let cpu = cpu_name();
-        let fitting = self.entries.iter().filter(|entry| entry.cpu == cpu && entry.backend == backend.name());
-        fitting.max_by_key(|entry| entry.build == BUILD).map(|entry| entry.sizes).ok_or_else(|| {
-            Error::invalid(format!(
+        let newest_first = self.entries.iter().rev();
+        let mut fitting: Vec<_> =
+            newest_first.filter(|entry| entry.cpu == cpu && entry.backend == backend.name()).collect();
+        if fitting.is_empty() {
+            return Err(Error::invalid(format!(
                 "the tuning file has no entry for {backend} on this CPU ({cpu}); `linattn tune` adds one"
-            ))
-        })
+            )));
+        }
+        fitting.sort_by_key(|entry| entry.build != BUILD);
+        Ok(fitting.into_iter().map(|entry| (entry.key, entry.sizes)).collect())
     }
 
-    /// The text of `earlier` with `sizes` as the entry for this CPU and build.
+    /// The text of `earlier` with `sizes` as the entry for this work, CPU and build.
     #[cfg(feature = "cli")]
-    pub(crate) fn extended_json(earlier: Option<Self>, backend: Backend, sizes: Sizes) -> String {
-        let new = Entry { cpu: cpu_name(), backend: backend.name().into(), build: BUILD.into(), sizes };
+    pub(crate) fn extended_json(
+        earlier: Option<Self>,
+        backend: Backend,
+        (workload, key): (&str, TuningKey),
+        sizes: Sizes,
+    ) -> String {
+        let (cpu, backend, workload) = (cpu_name(), backend.name().into(), Some(workload.into()));
+        let new = Entry { cpu, backend, build: BUILD.into(), workload, key: Some(key), sizes };
         let mut entries = earlier.map_or(Vec::new(), |earlier| earlier.entries);
-        entries.retain(|old| (&old.cpu, &old.backend, &old.build) != (&new.cpu, &new.backend, &new.build));
+        entries.retain(|old| {
+            (&old.cpu, &old.backend, &old.build, old.key) != (&new.cpu, &new.backend, &new.build, new.key)
+        });
         entries.push(new);
         let contents = Contents { format: FORMAT.into(), format_version: FORMAT_VERSION, entries };
         serde_json::to_string_pretty(&contents).expect("strings and numbers always serialise") + "\n"

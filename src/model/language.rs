@@ -202,6 +202,7 @@ impl LanguageModel {
             return Err(Error::invalid(format!("sequence {sequence} has had no token, so it has no last logits")));
         }
         let task = Prediction { model: self, output };
+        let engine = engine.tuned_for(self.stack.tuning_key);
         engine.run(work(batch.tokens().max(batch.sequences), self.flops_per_token()), |exec| {
             let _awake = self.stack.is_large().then(|| exec.keep_awake());
             if output != Output::LastLogits {

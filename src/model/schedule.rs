@@ -96,12 +96,13 @@ fn fitting<T>(batch: Batch<'_, T>, first: usize, tokens: usize) -> Option<usize>
 struct Crew<'a> {
     exec: Exec,
     stack: &'a Stack,
-    working: AtomicUsize,
+    workers: usize,
+    unfinished_groups: AtomicUsize,
 }
 
 impl Crew<'_> {
     fn exec(&self) -> Exec {
-        Exec { threads: self.exec.threads / self.working.load(Relaxed), ..self.exec }
+        Exec { threads: self.exec.threads / self.unfinished_groups.load(Relaxed).clamp(1, self.workers), ..self.exec }
     }
 }
 
@@ -156,39 +157,38 @@ pub(super) fn run<T: Task>(
     let one_round = exec.block_size * exec.threads;
     let group_tokens = shared_block.unwrap_or(if batch.tokens() <= one_round { one_round } else { exec.block_size });
     let starts = std::iter::successors(Some(0), |&first| Some(first + fitting(batch, first, group_tokens)?));
-    let workers = starts.skip(1).take(if shared_block.is_some() { 1 } else { exec.threads }).count();
+    let groups = starts.skip(1).count();
+    let workers = groups.min(if shared_block.is_some() { 1 } else { exec.threads });
 
     let at_once = batch.tokens().min(block_tokens(stack, exec));
     memory::check("a block of tokens", at_once as u64 * (stack.scratch_per_token() * size_of::<f32>()) as u64)?;
     stack.prepare(batch, streams.as_deref_mut())?;
     let spares = if streams.is_none() { spare_streams(stack, batch, group_tokens, workers)? } else { Vec::new() };
 
-    let (crew, spares) = (Crew { exec, stack, working: AtomicUsize::new(workers) }, Mutex::new(spares));
-    let queue = Mutex::new(Group { batch, streams, y });
-    let next = || queue.lock().expect("taking a group never panics").take_front(group_tokens, task.widths());
-    let work = |_, _, ()| {
-        let mut spare = None;
-        while let Some(group) = next() {
-            if group.batch.tokens() <= group_tokens {
-                run_short(task, crew.exec(), group);
-                continue;
-            }
-            let stream = match group.streams {
-                Some(streams) => &mut *streams[0],
-                None => {
-                    spare.iter_mut().for_each(Stream::reset);
-                    let take = || spares.lock().ok().and_then(|mut spares| spares.pop());
-                    spare.get_or_insert_with(|| take().expect("each worker that can need a spare has one"))
-                }
-            };
-            let tokens = group.batch.tokens();
+    let (crew, spares) = (Crew { exec, stack, workers, unfinished_groups: groups.into() }, Mutex::new(spares));
+    let spares = || spares.lock().expect("taking a spare never panics");
+    let mut queue = Group { batch, streams, y };
+    exec.share(workers, std::iter::from_fn(|| queue.take_front(group_tokens, task.widths())), |_, group| {
+        let tokens = group.batch.tokens();
+        if tokens <= group_tokens {
+            run_short(task, crew.exec(), group);
+        } else {
             let (y, padding) = group.y.split_at_mut(task.widths().output_of(1, 0..tokens).end);
             padding.fill(0.0);
-            task.run_long(&Blocks { crew: &crew, tokens }, group.batch.x, y, stream);
+            let mut run = |stream: &mut _| task.run_long(&Blocks { crew: &crew, tokens }, group.batch.x, y, stream);
+            if let Some(streams) = group.streams {
+                run(streams[0]);
+            } else {
+                let mut spare = spares().pop().expect("each worker that can need a spare has one");
+                if spare.tokens > 0 || stack.is_bidirectional() {
+                    spare.reset();
+                }
+                run(&mut spare);
+                spares().push(spare);
+            }
         }
-        crew.working.fetch_sub(1, Relaxed);
-    };
-    exec.split((0..workers, 1), workers, (), &|(), _| ((), ()), &work);
+        crew.unfinished_groups.fetch_sub(exec.is_concurrent().into(), Relaxed);
+    });
     Ok(())
 }
 

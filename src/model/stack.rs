@@ -2,6 +2,7 @@
 
 use std::borrow::BorrowMut;
 
+use linattn_kernels::Arena;
 use smallvec::SmallVec;
 
 use super::{Batch, State};
@@ -9,7 +10,7 @@ use crate::{
     Error, Norm, Precision, Result,
     arch::Layers,
     error::check_len,
-    exec::{Exec, memory},
+    exec::{Exec, TuningKey, memory},
     nn::{Block, Ffn, Mixer, Sequences, Stream},
     weights::Summary,
 };
@@ -31,12 +32,16 @@ pub(crate) struct Stack {
     /// The most tokens that a stream may have.
     pub context_length: Option<u64>,
     pub flops_per_token: usize,
+    pub tuning_key: TuningKey,
 }
 
 impl Stack {
     pub(super) fn new(Layers { blocks, final_norm, summary }: Layers) -> Self {
         let flops_per_token = blocks.iter().map(Block::flops_per_token).sum();
-        Self { blocks, final_norm, weights: summary, keeps_last_hidden: false, context_length: None, flops_per_token }
+        let sizes = [blocks.len(), blocks[0].mixer.d_model(), flops_per_token, summary.bytes_per_token];
+        let tuning_key = TuningKey::new(sizes);
+        let (keeps_last_hidden, context_length) = (false, None);
+        Self { blocks, final_norm, weights: summary, keeps_last_hidden, context_length, flops_per_token, tuning_key }
     }
 
     pub fn mixers(&self) -> impl Iterator<Item = &Mixer> {
@@ -156,7 +161,9 @@ impl Stack {
 
     pub(super) fn new_stream(&self) -> Result<Stream> {
         self.check_room_for_states(1)?;
-        let layers = self.mixers().map(|mixer| mixer.new_state(self.weights.precision)).collect::<Result<_>>()?;
+        let mut arena = Arena::new(self.state_len());
+        let layers =
+            self.mixers().map(|mixer| mixer.new_state(self.weights.precision, &mut arena)).collect::<Result<_>>()?;
         Ok(Stream { tokens: 0, layers, last_hidden: memory::buffer("a state", self.last_hidden_len())? })
     }
 

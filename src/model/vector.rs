@@ -75,7 +75,7 @@ impl Model {
     /// [`forward`](Self::forward) into a buffer as long as the input.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_>, y: &mut [f32]) -> Result<()> {
         self.check_batch(batch, y)?;
-        engine.run(self.work(batch), |exec| schedule::run(self, exec, batch, None, y))
+        engine.tuned_for(self.stack.tuning_key).run(self.work(batch), |exec| schedule::run(self, exec, batch, None, y))
     }
 
     /// The state of a stream that has not begun. A bidirectional model has none.
@@ -110,7 +110,9 @@ impl Model {
         streams: &mut [&mut Stream],
         y: &mut [f32],
     ) -> Result<()> {
-        engine.run(self.work(batch), |exec| schedule::run(self, exec, batch, Some(streams), y))
+        engine
+            .tuned_for(self.stack.tuning_key)
+            .run(self.work(batch), |exec| schedule::run(self, exec, batch, Some(streams), y))
     }
 
     /// Continues a stream by one token of `d_model` values.
@@ -126,7 +128,8 @@ impl Model {
         let (batch, states) = (Batch::new(x, 1, 1), slice::from_mut(state));
         self.check_batch(batch, y)?;
         self.check_finite(batch)?;
-        schedule::run(self, engine.here(), batch, Some(&mut self.stack.streams(1, states)?), y)
+        let (engine, mut streams) = (engine.tuned_for(self.stack.tuning_key), self.stack.streams(1, states)?);
+        engine.run_here(self.work(batch), |exec| schedule::run(self, exec, batch, Some(&mut streams), y))
     }
 
     /// Continues many streams by one token each, which share each pass over the weights. `x` is

@@ -1,6 +1,6 @@
 //! What the layers remember of a stream.
 
-use linattn_kernels::Buffer;
+use linattn_kernels::{Arena, Buffer};
 
 use crate::{AttentionState, Result, exec::memory, ops::KvCache};
 
@@ -49,11 +49,12 @@ impl LayerState {
         cache
     }
 
-    fn try_clone(&self) -> Result<Self> {
+    fn try_clone(&self, arena: &mut Arena) -> Result<Self> {
         Ok(match self {
             Self::Linear(state) => Self::Linear(state.try_clone()?),
             Self::Gated { matrices, history } => {
-                Self::Gated { matrices: memory::copy("a state", matrices)?, history: memory::copy("a state", history)? }
+                let mut copy = |values| memory::copy_in(arena, "a state", values);
+                Self::Gated { matrices: copy(matrices)?, history: copy(history)? }
             }
             Self::Softmax(cache) => Self::Softmax(cache.clone()),
         })
@@ -97,7 +98,12 @@ impl LayerState {
 
 impl Stream {
     pub fn try_clone(&self) -> Result<Self> {
-        let layers = self.layers.iter().map(LayerState::try_clone).collect::<Result<_>>()?;
+        let len = |layer: &LayerState| match layer {
+            LayerState::Gated { matrices, history } => matrices.len() + history.len(),
+            _ => 0,
+        };
+        let mut arena = Arena::new(self.layers.iter().map(len).sum());
+        let layers = self.layers.iter().map(|layer| layer.try_clone(&mut arena)).collect::<Result<_>>()?;
         Ok(Self { tokens: self.tokens, layers, last_hidden: memory::copy("a state", &self.last_hidden)? })
     }
 

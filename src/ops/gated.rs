@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Engine, Error, Result,
     error::check_len,
-    exec::{Exec, Scratch},
+    exec::{Exec, Scratch, TuningKey},
 };
 
 /// Tokens that a head takes at a time. Each turn copies its state into the kernels' layout and back.
@@ -178,6 +178,7 @@ impl GatedAttention {
             operands.check_room_for_states(engine)?;
         }
         let states = state.map(|(start, values)| States { start, values, each: shape[1..].iter().product() });
+        let engine = engine.tuned_for(TuningKey::of_operator(true, operands.layout.shape));
         engine.run(operands.flops(0..operands.sequences), |exec| {
             let plan = Plan::new(exec, operands);
             plan.for_each_sequence(states, out, &|sequence, state, out| {

@@ -10,6 +10,9 @@ use crate::exec::{Exec, Scratch};
 /// The share of a scan's time that goes to updating the state, as measured by the kernel benches.
 const UPDATE_SHARE: f32 = 0.4;
 
+/// The chunks of keys that each thread sums before the sums are added up.
+const CHUNKS_PER_ROUND: usize = 8;
+
 /// A run of a state's panels.
 pub(super) struct Sums<'a> {
     sums: &'a mut [f32],
@@ -71,12 +74,39 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Divided by value columns.
-    pub fn update(self, keys: Keys<'_>, sums: Sums<'_>) {
+    /// Divided by chunks while there are enough of them, and then by value columns.
+    pub fn update(self, mut keys: Keys<'_>, mut sums: Sums<'_>) {
+        let (chunk, threads) = (self.rule.chunk, self.exec.threads);
+        while threads > 1 && chunk > 1 && keys.k.rows() >= threads * chunk {
+            let tokens = (keys.k.rows() / chunk).min(threads * CHUNKS_PER_ROUND) * chunk;
+            self.update_by_chunks(keys.slice(0..tokens), sums.head(0, 0));
+            (keys, sums.tokens) = (keys.slice(tokens..keys.k.rows()), sums.tokens + tokens as u64);
+        }
         let cut = |sums, columns| self.split_columns(sums, columns);
         self.exec.split((0..self.shape.value_dim, PANEL), self.exec.threads, sums, &cut, &|exec, columns, sums| {
             let (strip, keys) = self.strip(exec, keys, columns);
             exec.kernels.update(self.rule, keys, sums.with_shape(strip.shape), &mut strip.scratch(keys.k));
+        });
+    }
+
+    /// Threads sum whole chunks apart. Those sums are then added in order, as one thread would have added them.
+    fn update_by_chunks(self, keys: Keys<'_>, sums: Sums<'_>) {
+        let (Self { exec, rule, shape }, len) = (self, self.shape.head_len());
+        let mut terms = Scratch::new(keys.k.rows() / rule.chunk * len);
+        exec.share(exec.threads, terms.chunks_mut(len).enumerate(), |exec, (index, terms)| {
+            let (keys, mut unused) = (keys.slice(index * rule.chunk..(index + 1) * rule.chunk), Scratch::new(len));
+            terms.fill(0.0);
+            let state = StateMut { shape, sums: terms, residues: &mut unused, tokens: 0 };
+            exec.kernels.update(rule, keys, state, &mut self.scratch(keys.k));
+        });
+        let cut = |sums, columns| self.split_columns(sums, columns);
+        exec.split((0..shape.value_dim, PANEL), exec.threads, sums, &cut, &|exec, columns, sums| {
+            let strip = StateShape { value_dim: columns.len(), ..shape };
+            let mut sums = Sums { head_len: strip.head_len(), ..sums };
+            for (index, terms) in terms.chunks(len).enumerate() {
+                let terms = &terms[columns.start / PANEL * shape.panel_len()..][..strip.head_len()];
+                exec.kernels.add_chunk(terms, sums.head(0, index * rule.chunk).with_shape(strip));
+            }
         });
     }
 

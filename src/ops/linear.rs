@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Engine, Error, Result,
     error::{check_eps, check_len},
-    exec::{Exec, Scratch},
+    exec::{Exec, Scratch, TuningKey},
 };
 
 /// Without scores to compute, a larger chunk costs nothing.
@@ -170,6 +170,7 @@ impl LinearAttention {
         if states.is_none() {
             operands.check_room_for_states(engine)?;
         }
+        let engine = engine.tuned_for(TuningKey::of_operator(false, operands.layout.shape));
         engine.run(operands.flops(0..operands.sequences), |exec| self.run(exec, operands, states, &S::borrow_mut, out));
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use linattn_kernels::{HeadsMut, MatMut};
 
 use super::{Operands, tensor::Window};
-use crate::exec::{Exec, MIN_TASK_FLOPS};
+use crate::exec::Exec;
 
 /// Spare tasks even out sequences of unequal length and cores of unequal speed.
 const TASKS_PER_THREAD: usize = 4;
@@ -49,13 +49,14 @@ pub(super) struct Task<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(exec: Exec, operands: Operands<'a>) -> Self {
-        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(MIN_TASK_FLOPS);
+        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(exec.min_task_flops());
         Self { exec, operands, flops_per_thread }
     }
 
     /// How many tasks `flops` of the work should become.
     fn tasks(&self, flops: usize) -> usize {
-        if self.exec.threads == 1 { 1 } else { flops / (self.flops_per_thread / TASKS_PER_THREAD).max(MIN_TASK_FLOPS) }
+        let each = (self.flops_per_thread / TASKS_PER_THREAD).max(self.exec.min_task_flops());
+        if self.exec.threads == 1 { 1 } else { flops / each }
     }
 
     /// Calls `run` with each sequence's number, state and output.

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use linattn_kernels::{Buffer, PANEL, StateShape, padded};
+use linattn_kernels::{Arena, Buffer, PANEL, StateShape, padded};
 
 use crate::{Result, error::check_len, exec::memory, limits};
 
@@ -45,7 +45,11 @@ impl AttentionState {
     }
 
     pub(crate) fn zeros(heads: usize, shape: StateShape) -> Result<Self> {
-        let zeros = || memory::buffer("a state", heads * shape.head_len());
+        Self::zeros_in(&mut Arena::default(), heads, shape)
+    }
+
+    pub(crate) fn zeros_in(arena: &mut Arena, heads: usize, shape: StateShape) -> Result<Self> {
+        let mut zeros = || memory::buffer_in(arena, "a state", heads * shape.head_len());
         Ok(Self { heads, shape, tokens: 0, sums: zeros()?, residues: zeros()? })
     }
 

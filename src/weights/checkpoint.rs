@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, fmt, panic::RefUnwindSafe, sync::Arc};
 
-use linattn_kernels::{Packed, Random, Storage};
+use linattn_kernels::{Arena, Packed, Random, Storage};
 
 use super::{Fingerprint, Matrix, Quantization, Tensor, Tensors, pack::pack};
 use crate::{Error, Linear, Precision, Result, error::try_zeros, exec::memory, limits, nn::Convolution};
@@ -68,6 +68,7 @@ pub(crate) struct Weights<'a> {
     /// Makes up every weight in place of `tensors`: Xavier-uniform matrices, unit gains and no biases.
     random: Option<Random>,
     fingerprint: Fingerprint,
+    arena: Arena,
     /// The number of weights that have been packed, and that there are.
     progress: (u64, u64),
     pub summary: Summary,
@@ -105,6 +106,7 @@ impl<'a> Weights<'a> {
             gguf_name: None,
             random: None,
             fingerprint,
+            arena: Arena::default(),
             progress: (0, 0),
             summary,
         })
@@ -142,7 +144,9 @@ impl<'a> Weights<'a> {
             self.progress.1 += tensor.len() as u64;
         }
         limits::at_most("the number of weights", self.progress.1, limits::MAX_WEIGHTS)?;
-        memory::check("the model's weights", bytes)
+        memory::check("the model's weights", bytes)?;
+        self.arena = Arena::new(usize::try_from(bytes).unwrap_or(0) / size_of::<f32>());
+        Ok(())
     }
 
     /// Fails unless every tensor has been taken or skipped.
@@ -288,7 +292,7 @@ impl<'a> Weights<'a> {
     }
 
     fn pack_as(&mut self, storage: Storage, matrix: Matrix) -> Result<Linear> {
-        let weights: Packed = pack(&matrix, storage, &mut self.fingerprint)?;
+        let weights: Packed = pack(&matrix, storage, &mut self.arena, &mut self.fingerprint)?;
         self.record(matrix.bias.as_deref().unwrap_or_default());
         self.summary.bytes_per_token += weights.bytes();
         *self.summary.storage.entry(storage.name()).or_default() += weights.bytes() as u64;

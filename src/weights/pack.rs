@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use linattn_kernels::{Kernels, PANEL, Packed, Storage, StripMut};
+use linattn_kernels::{Arena, Kernels, PANEL, Packed, Storage, StripMut};
 
 use super::{Fingerprint, Matrix};
 use crate::{Error, Result, exec::memory};
@@ -22,10 +22,15 @@ const STRIPS_PER_THREAD: usize = 2;
 static THREADS: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).min(8));
 
 /// Packs `matrix` as `storage`, which is its own type or one that it can be rounded to, and adds it to `fingerprint`.
-pub(super) fn pack(matrix: &Matrix, storage: Storage, fingerprint: &mut Fingerprint) -> Result<Packed> {
+pub(super) fn pack(
+    matrix: &Matrix,
+    storage: Storage,
+    arena: &mut Arena,
+    fingerprint: &mut Fingerprint,
+) -> Result<Packed> {
     let (outputs, inputs, stored) = (matrix.rows.len(), matrix.inputs(), matrix.tensor.storage()?);
     let no_room = || memory::exhausted("the weights", Packed::bytes_for(storage, outputs, inputs));
-    let mut packed = Packed::zeros(storage, outputs, inputs).ok_or_else(no_room)?;
+    let mut packed = Packed::zeros_in(arena, storage, outputs, inputs).ok_or_else(no_room)?;
     let strip_rows = (STRIP_BYTES / stored.row_bytes(inputs)).max(1).next_multiple_of(PANEL);
     let strips = Mutex::new(packed.strips_mut(strip_rows));
     let next = || strips.lock().expect("drawing a strip never panics").next();

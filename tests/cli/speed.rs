@@ -9,6 +9,52 @@ use crate::Folder;
 
 /// The first format, with an entry for a CPU that does not exist.
 const VERSION_1: &str = include_str!("../fixtures/tuning-v1.json");
+/// The second, with entries for the tests' model and for gated heads of 8.
+const VERSION_2: &str = include_str!("../fixtures/tuning-v2.json");
+
+fn json_of(folder: &Folder, arguments: &str) -> Value {
+    serde_json::from_str(&folder.succeeds(&format!("{arguments} --json"))).unwrap()
+}
+
+#[test]
+fn a_sweep_gives_the_curve_and_a_value_on_it() {
+    let report = json_of(&Folder::new(), "bench . --tokens 4 --batch 3 --rounds 1 --sweep block-size --block-size 50");
+    let [own] = &report["workloads"].as_array().unwrap()[..] else { panic!("{report}") };
+    let values: Vec<_> = own["curve"].as_array().unwrap().iter().map(|point| point["value"].clone()).collect();
+    assert_eq!((&own["name"], &json!(values)), (&json!("prefill 3x4"), &json!([48, 50, 96, 144, 192, 288, 384])));
+    assert!(values.contains(&own["use"]) && own["gain"].is_null() == (own["use"] == 50));
+}
+
+#[test]
+fn an_estimate_counts_the_tasks() {
+    let report = json_of(&Folder::new(), "bench --shape causal:8x128x1x32 --rounds 1 --estimate 1,8");
+    let [one, eight] = [0, 1].map(|row| &report["workloads"][0]["estimates"][row]);
+    assert_eq!((&one["tasks"], &one["serial_share"]), (&json!(1), &json!(1.0)));
+    assert!(eight["tasks"].as_u64().unwrap() > 1 && eight["serial_share"].as_f64().unwrap() < 1.0);
+}
+
+#[test]
+fn each_model_keeps_its_own_entry() {
+    let folder = Folder::new();
+    fs::write(folder.path("t.json"), VERSION_2).unwrap();
+    folder.succeeds("tune . --tokens 3 --batch 1 --output t.json");
+    let mut file: Value = serde_json::from_slice(&fs::read(folder.path("t.json")).unwrap()).unwrap();
+    let entries = file["entries"].as_array_mut().unwrap();
+    let new = entries.pop().unwrap();
+    assert_eq!((entries.len(), &entries[0]["key"]), (2, &new["key"]));
+
+    // The frozen entries, as if they came from this CPU and build.
+    for entry in entries {
+        ["cpu", "backend", "build"].iter().for_each(|key| entry[key] = new[key].clone());
+    }
+    fs::write(folder.path("t.json"), file.to_string()).unwrap();
+    let block_size = |model: &str| json_of(&folder, &format!("info {model} --tuning t.json"))["block_size"].clone();
+    assert_eq!([block_size("."), block_size(""), block_size(". --block-size 7")], [48, 384, 7]);
+
+    folder.succeeds("tune --shape gated_delta:1x2x1x8 --output t.json");
+    let after: Value = serde_json::from_slice(&fs::read(folder.path("t.json")).unwrap()).unwrap();
+    assert_eq!((after["entries"].as_array().unwrap().len(), &after["entries"][0]), (2, &file["entries"][0]));
+}
 
 #[test]
 fn bench_places_shapes_and_a_model() {
@@ -55,7 +101,7 @@ fn tune_adds_an_entry_that_is_used_only_when_asked_for() {
     assert_eq!([engine.chunk_size(), engine.block_size(), engine.crossover()], [24, 288, 3]);
 
     for (pointer, value, words) in
-        [("/entries/1/block_size", 0, "block size"), ("/format_version", 2, "this release reads")]
+        [("/entries/1/block_size", 0, "block size"), ("/format_version", 3, "this release reads")]
     {
         *file.pointer_mut(pointer).unwrap() = value.into();
         fs::write(folder.path("t.json"), file.to_string()).unwrap();

@@ -108,6 +108,13 @@ fn query_chunk<S: Simd>(
     }
 }
 
+#[inline(always)]
+fn add_terms<S: Simd>(s: S, terms: &[f32], state: &mut StateMut<'_>) {
+    for at in (0..terms.len()).step_by(S::LANES) {
+        state.add(s, at, [s.load(&terms[at..])]);
+    }
+}
+
 impl Kernels {
     /// Adds `keys` to `state`. `scratch` has [`scratch_len`] floats, here and below.
     pub fn update(self, rule: Rule, keys: Keys<'_>, mut state: StateMut<'_>, scratch: &mut [f32]) {
@@ -125,6 +132,13 @@ impl Kernels {
             }
         });
         state.share_key_sum();
+    }
+
+    /// Adds `terms`, which [`update`](Self::update) made of one chunk from a state of zeros, to `state`. The bits are
+    /// those of updating `state` with that chunk, if it has several tokens.
+    pub fn add_chunk(self, terms: &[f32], mut state: StateMut<'_>) {
+        assert!(terms.len() == state.shape.head_len() && state.sums.len() == terms.len());
+        dispatch!(self, |s| add_terms(s, terms, &mut state));
     }
 
     /// Answers `q` (`[tokens, heads·K]`) from `state` alone, into `out` (`[tokens, heads, V]`).

@@ -1,17 +1,17 @@
 //! The product of one row with 16-bit weights, which runs as fast as memory delivers them.
 
-use super::{Epilogue, MAX_VECTORS, Packed, STREAMS};
+use super::{Epilogue, MAX_STREAMS, MAX_VECTORS, Packed, Streams};
 use crate::{
     MatMut, MatRef, PANEL, Storage,
     simd::{Dot, Simd, with_dot},
     tile::{Panels, unrolled},
 };
 
-/// How many words ahead each stream is fetched.
-const AHEAD: usize = 12 * PANEL;
+/// How many bytes ahead each stream is fetched, at least.
+const AHEAD: usize = 768;
 
 /// Projects `x`, if it is one row and the weights have 16 bits, onto as many of the first columns as make
-/// [`STREAMS`] equal runs of panels. Returns how many. The sums are those that the tiles would give.
+/// an equal run of panels for each of the [`Streams`]. Returns how many. The sums are those that the tiles would give.
 pub(super) fn project<D: Dot>(
     d: D,
     x: MatRef<'_>,
@@ -25,7 +25,7 @@ pub(super) fn project<D: Dot>(
         Storage::Bf16 if const { D::TUNED } && x.rows() == 1 => lone_row::<D, false>,
         _ => return 0,
     };
-    let done = out.cols() - out.cols() % (STREAMS * PANEL);
+    let done = out.cols() - out.cols() % (Streams::<D::S>::COUNT * PANEL);
     for depth in weights.shape.depth_blocks() {
         let (first, panels) = (depth.start == 0, weights.panels(first_output, &depth));
         let bias = epilogue.bias.filter(|_| first).map(|bias| &bias[first_output..]);
@@ -44,28 +44,33 @@ fn lone_row<D: Dot, const F16: bool>(
     out: &mut [f32],
 ) {
     with_dot!(d, {
-        let (s, vectors, run) = (d.simd(), PANEL / D::S::LANES, out.len() / PANEL / STREAMS);
+        let (s, vectors, count) = (d.simd(), PANEL / D::S::LANES, Streams::<D::S>::COUNT);
+        let run = out.len() / PANEL / count;
         let (pairs, rest) = x.as_chunks::<2>();
         for first in 0..run {
-            let mut streams: [&[[f32; PANEL]]; STREAMS] = [&[]; _];
-            for (i, stream) in streams.iter_mut().enumerate() {
+            let mut streams: [&[[f32; PANEL]]; MAX_STREAMS] = [&[]; _];
+            for (i, stream) in streams[..count].iter_mut().enumerate() {
                 *stream = &panels.data[(first + i * run) * panels.stride..].as_chunks().0[..pairs.len() + rest.len()];
             }
-            let mut sums = [[s.zero(); MAX_VECTORS]; STREAMS];
+            let mut sums = [[s.zero(); MAX_VECTORS]; MAX_STREAMS];
             for (line, &[even, odd]) in pairs.iter().enumerate() {
-                unrolled!(i < STREAMS => {
-                    let line = &streams[i][line];
-                    s.prefetch(line.as_ptr().wrapping_add(AHEAD));
-                    add_input::<D, F16>(d, &mut sums[i], even, line, 0);
-                    add_input::<D, F16>(d, &mut sums[i], odd, line, 1);
+                unrolled!(i < MAX_STREAMS => {
+                    if i < count {
+                        let line = &streams[i][line];
+                        Streams::fetch(s, line.as_ptr().cast(), AHEAD);
+                        add_input::<D, F16>(d, &mut sums[i], even, line, 0);
+                        add_input::<D, F16>(d, &mut sums[i], odd, line, 1);
+                    }
                 });
             }
             if let [last] = *rest {
-                unrolled!(i < STREAMS => {
-                    add_input::<D, F16>(d, &mut sums[i], last, &streams[i][pairs.len()], 0);
+                unrolled!(i < MAX_STREAMS => {
+                    if i < count {
+                        add_input::<D, F16>(d, &mut sums[i], last, &streams[i][pairs.len()], 0);
+                    }
                 });
             }
-            for (i, sums) in { sums }.into_iter().enumerate() {
+            for (i, sums) in { sums }.into_iter().take(count).enumerate() {
                 for (n, &sum) in sums[..vectors].iter().enumerate() {
                     let col = (first + i * run) * PANEL + n * D::S::LANES;
                     let sum = if let Some(bias) = bias { s.add(sum, s.load(&bias[col..])) } else { sum };

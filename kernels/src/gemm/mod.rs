@@ -7,7 +7,7 @@ mod quantized;
 mod round;
 mod widened;
 
-use std::ops::Range;
+use std::{marker::PhantomData, ops::Range};
 
 pub use pack::StripMut;
 pub use packed::{DEPTH_BLOCK, Packed};
@@ -20,9 +20,28 @@ use crate::{
     tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
 };
 
-/// How many distant parts of the weights a lone row reads at once. A core reads four such streams half
-/// as fast again as it reads one, and more are slower.
-const STREAMS: usize = 4;
+/// The most distant parts of the weights that a lone row reads at once.
+const MAX_STREAMS: usize = 4;
+
+/// How a lone row reads its weights, which decides how near it comes to the speed of memory.
+struct Streams<S>(PhantomData<S>);
+
+impl<S: Simd> Streams<S> {
+    /// Zen 3 reads four streams half as fast again as one, and leads them well by itself. Cores with AVX-512 are
+    /// quickest with two that we fetch far ahead.
+    const FETCHED_FAR: bool = S::LANES == PANEL;
+    const COUNT: usize = if Self::FETCHED_FAR { 2 } else { MAX_STREAMS };
+
+    /// Fetches ahead of `address`: by `near` bytes, unless the streams are fetched far.
+    #[inline(always)]
+    fn fetch(s: S, address: *const u8, near: usize) {
+        const FAR: usize = 3072;
+        match Self::FETCHED_FAR {
+            true => s.prefetch_near(address.wrapping_add(FAR).cast()),
+            false => s.prefetch(address.wrapping_add(near).cast()),
+        }
+    }
+}
 
 /// The most vectors across a panel, on the back ends that have a kernel for a lone row.
 const MAX_VECTORS: usize = 4;

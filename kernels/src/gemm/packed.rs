@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use crate::{Buffer, PANEL, Storage, tile::Panels};
+use crate::{Arena, Buffer, PANEL, Storage, tile::Panels};
 
 /// Inputs per block of packed weights: a block of rows this deep stays in the second-level cache
 /// beside two strips of weights.
@@ -74,6 +74,11 @@ impl Packed {
     /// Weights for [`Kernels::pack`](crate::Kernels::pack) to fill, unless memory is short. `inputs`
     /// is one or more whole blocks.
     pub fn zeros(storage: Storage, outputs: usize, inputs: usize) -> Option<Self> {
+        Self::zeros_in(&mut Arena::default(), storage, outputs, inputs)
+    }
+
+    /// The same, beside other weights.
+    pub fn zeros_in(arena: &mut Arena, storage: Storage, outputs: usize, inputs: usize) -> Option<Self> {
         assert!(inputs > 0 && inputs.is_multiple_of(storage.block_len()));
         let depth_block = match storage {
             Storage::F32 | Storage::Bf16 => DEPTH_BLOCK,
@@ -81,7 +86,7 @@ impl Packed {
             _ => inputs,
         };
         let bytes = usize::try_from(Self::bytes_for(storage, outputs, inputs)).ok()?;
-        let data = Buffer::try_zeros(bytes / size_of::<f32>())?;
+        let data = arena.zeros(bytes / size_of::<f32>())?;
         Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block } })
     }
 

@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod convolution;
 mod curve;
+mod handoff;
 mod norm;
 mod projection;
 mod quantized;

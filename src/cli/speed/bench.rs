@@ -4,11 +4,17 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{progress, shape::Shape, timing::Times, workload::Workload};
+use super::{progress, scaling::scaling, search::Size, shape::Shape, sweep::sweep, timing::Times, workload::Workload};
 use crate::{
-    Engine, Result,
-    cli::{any_model::AnyModel, args::EngineArgs, model_args::ModelArgs, table},
+    Engine, Precision, Result,
+    cli::{
+        any_model::AnyModel,
+        args::{EngineArgs, up_to},
+        model_args::ModelArgs,
+        table,
+    },
     exec::cpu_name,
+    limits,
 };
 
 const USUAL_SHAPES: [&str; 11] = [
@@ -39,6 +45,16 @@ pub(in crate::cli) struct BenchArgs {
     /// The length of the sequence that a model reads
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u16).range(2..))]
     tokens: u16,
+    /// The number of such sequences
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    batch: u16,
+    /// Time each usual value of this size, and say which to use
+    #[arg(long, value_name = "SIZE")]
+    sweep: Option<Size>,
+    /// Estimate the speed-up on these numbers of cores, such as 8,32,64
+    #[arg(long, value_name = "THREADS", value_delimiter = ',', conflicts_with = "sweep")]
+    #[arg(value_parser = up_to(limits::MAX_THREADS))]
+    estimate: Vec<usize>,
     /// Turns of at least 50 ms that each measurement gets
     #[arg(long, value_name = "N", default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -65,7 +81,7 @@ struct Row {
 }
 
 fn measure(engine: &Engine, workload: Workload<'_>, rounds: u16) -> Result<Row> {
-    let reading = Workload::reading(workload.bytes.min(MEMORY_BYTES));
+    let reading = Workload::reading(workload.bytes.min(MEMORY_BYTES))?;
     let mut contenders = [workload, Workload::fma_peak(engine), reading].map(|workload| (workload, Times::default()));
     for _ in 0..rounds {
         contenders.iter_mut().try_for_each(|(workload, times)| times.take_turn(engine, workload))?;
@@ -90,27 +106,37 @@ fn measure(engine: &Engine, workload: Workload<'_>, rounds: u16) -> Result<Row> 
 
 pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
     let (engine, model) = (args.engine.build()?, AnyModel::from_args(&args.model)?);
-    let usual = USUAL_SHAPES.map(|shape| shape.parse().expect("a valid shape"));
-    let shapes = if args.shape.is_empty() && model.is_none() { &usual[..] } else { &args.shape };
-    let batches = match &model {
-        Some(model) if model.stack().is_bidirectional() => vec![(model, 1, args.tokens.into())],
-        Some(model) => vec![(model, 1, args.tokens.into()), (model, 1, 1), (model, 64, 1)],
-        None => vec![],
-    };
+    let usual = if args.sweep.is_some() { &USUAL_SHAPES[2..3] } else { &USUAL_SHAPES };
+    let usual: Vec<_> = usual.iter().map(|shape| shape.parse().expect("a valid shape")).collect();
+    let shapes = if args.shape.is_empty() && model.is_none() { &usual } else { &args.shape };
+    let mut batches: Vec<_> = model.iter().map(|model| (model, args.batch.into(), args.tokens.into())).collect();
+    if let Some(model) = model.as_ref().filter(|model| !model.stack().is_bidirectional() && args.sweep.is_none()) {
+        batches.extend([(model, 1, 1), (model, 64, 1)]);
+    }
 
-    let (progress, mut rows) = (progress(batches.len() + shapes.len() + 1), Vec::new());
+    let (progress, mut rows, mut sections) = (progress(batches.len() + shapes.len() + 1), Vec::new(), Vec::new());
     let of_model = batches.into_iter().map(|(model, sequences, tokens)| Workload::of_model(model, sequences, tokens));
     for workload in of_model.chain(shapes.iter().map(Workload::of_shape)) {
-        let workload = workload?;
+        let mut workload = workload?;
         progress.set_message(workload.name.clone());
-        rows.push(measure(&engine, workload, args.rounds)?);
+        match args.sweep {
+            Some(size) => sections.push(sweep(&engine, &mut workload, size, args.rounds)?),
+            None if args.estimate.is_empty() => rows.push(measure(&engine, workload, args.rounds)?),
+            None => sections.push(scaling(&engine, &mut workload, &args.estimate, args.rounds)?),
+        }
         progress.inc(1);
     }
+    if rows.is_empty() {
+        let (texts, workloads): (Vec<_>, Vec<_>) = sections.into_iter().map(|own| (own.text, own.json)).unzip();
+        return Ok(if args.json { format!("{:#}", json!({"workloads": workloads})) } else { texts.join("\n\n") });
+    }
     progress.set_message("memory");
-    let (mut reading, mut times) = (Workload::reading(MEMORY_BYTES), Times::default());
+    let (mut reading, mut times) = (Workload::reading(MEMORY_BYTES)?, Times::default());
     (0..args.rounds).try_for_each(|_| times.take_turn(&engine, &mut reading))?;
     let memory = MEMORY_BYTES as f64 / times.best() / 1e9;
+    // The hardware's limit is the best that it did at any time, not what it did in a slow spell.
     let peak = rows.iter().map(|row| row.fma_peak_gflops).fold(0.0, f64::max);
+    rows.iter_mut().for_each(|row| (row.fma_peak_gflops, row.share_of_peak) = (peak, row.gflops / peak));
 
     if args.json {
         let report = json!({
@@ -137,5 +163,7 @@ pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
         let Row { name, gflops, gb_per_second, .. } = row;
         format!("{name:<28}{best:10.3}{median:10.3}{gflops:8.1}{of_peak:7.0}%{gb_per_second:8.1}{of_reads:12.0}%")
     });
-    Ok([machine, String::new(), header].into_iter().chain(lines).collect::<Vec<_>>().join("\n"))
+    let is_fast = model.is_some_and(|model| model.stack().weights.precision == Precision::Fast);
+    let note = is_fast.then(|| "\nThe peak is that of f32, which this model's rounded products can pass.".into());
+    Ok([machine, String::new(), header].into_iter().chain(lines).chain(note).collect::<Vec<_>>().join("\n"))
 }

@@ -1,11 +1,15 @@
 //! What `bench` and `tune` time. Each workload reuses its buffers from run to run.
 
-use linattn_kernels::{Buffer, Random};
+use std::hint::black_box;
+
+use linattn_kernels::{Buffer, Random, StateShape};
 
 use super::shape::{Kind, Shape};
 use crate::{
     Config, Engine, GatedAttention, Gates, Heads, Linear, LinearAttention, Mode, Model, Qkv, Result, State,
-    cli::any_model::AnyModel, error::try_zeros,
+    cli::any_model::AnyModel,
+    error::try_zeros,
+    exec::{Exec, TuningKey, memory},
 };
 
 type Run<'a> = Box<dyn FnMut(&Engine) -> Result<()> + Send + 'a>;
@@ -16,8 +20,7 @@ pub(super) struct Workload<'a> {
     pub flops: usize,
     /// The weights of a decoding step, or else the inputs, outputs, states and weights, once each.
     pub bytes: usize,
-    /// Whether runs start on a thread of the pool, as a decoding loop should.
-    pub in_pool: bool,
+    pub key: TuningKey,
     pub run: Run<'a>,
 }
 
@@ -35,36 +38,36 @@ const SIGNED: [f32; 2] = [-1.0, 1.0];
 
 impl<'a> Workload<'a> {
     fn new(flops: usize, floats: usize, run: impl FnMut(&Engine) -> Result<()> + Send + 'a) -> Self {
-        Self { name: String::new(), flops, bytes: floats * size_of::<f32>(), in_pool: false, run: Box::new(run) }
+        let (bytes, key) = (floats * size_of::<f32>(), TuningKey::new([0; 4]));
+        Self { name: String::new(), flops, bytes, key, run: Box::new(run) }
     }
 
-    /// Multiply-adds that touch no memory, on every thread.
+    /// Multiply-adds that touch no memory, on every thread. A run is so short that some are never interrupted, and
+    /// threads draw its tasks, so that one which starts late does not set the time.
     pub fn fma_peak(engine: &Engine) -> Self {
-        const ROUNDS: usize = 2_000_000;
-        let flops = engine.here().kernels.saturate_fma(1) * ROUNDS * engine.threads();
-        let run = |engine: &Engine| {
-            let exec = engine.here();
-            exec.split((0..exec.threads, 1), exec.threads, (), &|(), _| ((), ()), &|exec, _, ()| {
-                exec.kernels.saturate_fma(ROUNDS);
-            });
+        const ROUNDS: usize = 10_000;
+        const TASKS_PER_THREAD: usize = 64;
+        let tasks = TASKS_PER_THREAD * engine.threads();
+        let flops = engine.here().kernels.saturate_fma(1) * ROUNDS * tasks;
+        Self::new(flops, 0, move |engine| {
+            let saturate = |exec: Exec, _| _ = exec.kernels.saturate_fma(ROUNDS);
+            engine.run_here(usize::MAX, |exec| exec.share(exec.threads, 0..tasks, saturate));
             Ok(())
-        };
-        Self { in_pool: true, ..Self::new(flops, 0, run) }
+        })
     }
 
     /// Reading `bytes`, shared among the threads, from whichever cache or memory holds that many.
-    pub fn reading(bytes: usize) -> Self {
-        let mut data = Buffer::zeros(bytes.div_ceil(size_of::<f32>()));
+    pub fn reading(bytes: usize) -> Result<Self> {
+        let mut data = memory::buffer("measuring the read rate", bytes.div_ceil(size_of::<f32>()))?;
         data.fill(1.0);
-        let floats = data.len();
-        let run = move |engine: &Engine| {
-            let exec = engine.here();
-            exec.split((0..data.len(), 1024), exec.threads, (), &|(), _| ((), ()), &|exec, part, ()| {
-                std::hint::black_box(exec.kernels.saturate_reads(&data[part]));
+        Ok(Self::new(0, data.len(), move |engine| {
+            engine.run_here(usize::MAX, |exec| {
+                exec.split((0..data.len(), 1024), exec.threads, (), &|(), _| ((), ()), &|exec, part, ()| {
+                    black_box(exec.kernels.saturate_reads(&data[part]));
+                });
             });
             Ok(())
-        };
-        Self { in_pool: true, ..Self::new(0, floats, run) }
+        }))
     }
 
     pub fn of_shape(shape: &Shape) -> Result<Self> {
@@ -99,7 +102,8 @@ impl<'a> Workload<'a> {
 
         let flops = len * size * if kind == Kind::GatedDelta { 6 } else { 4 };
         let floats = 4 * len + if is_gated { decay.len() + state.len() } else { 0 };
-        Self::new(flops, floats, move |engine| {
+        let key = TuningKey::of_operator(is_gated, StateShape { key_dim: size, value_dim: size });
+        let workload = Self::new(flops, floats, move |engine| {
             let qkv = Qkv::new(Heads::new(&q, shape)?, Heads::new(&k, shape)?, Heads::new(&v, shape)?)?;
             let gates = Gates::new().with_decay(Heads::new(&decay, decay_shape)?);
             let gates = if kind == Kind::GatedDelta { gates.with_beta(Heads::new(&beta, per_head)?) } else { gates };
@@ -108,7 +112,8 @@ impl<'a> Workload<'a> {
                 true => GatedAttention::new().advance_into(engine, &qkv, &gates, &mut state, &mut out),
                 false => LinearAttention::new().with_mode(mode).forward_into(engine, &qkv, &mut out),
             }
-        })
+        });
+        Self { key, ..workload }
     }
 
     /// Whole sequences or, with one token each, a decoding step. A language model gives all its logits.
@@ -129,13 +134,13 @@ impl<'a> Workload<'a> {
         let name = if decodes { format!("decode {sequences}") } else { format!("prefill {sequences}x{tokens}") };
         let floats =
             any.stack().weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
-        let flops = rows * any.flops_per_token();
+        let (flops, key) = (rows * any.flops_per_token(), any.stack().tuning_key);
         // A stream with softmax layers slows as it grows, so it is kept short.
         let longest = any.stack().has_caches().then(|| any.stack().context_length.unwrap_or(u64::MAX).min(256));
         let run = move |engine: &Engine| {
             states.iter_mut().flatten().filter(|state| Some(state.tokens()) == longest).for_each(State::reset);
             model.borrow().run(engine, (&x, &offsets), states.as_deref_mut(), &mut y)
         };
-        Ok(Self { name, in_pool: decodes, ..Self::new(flops, floats, run) })
+        Ok(Self { name, key, ..Self::new(flops, floats, run) })
     }
 }

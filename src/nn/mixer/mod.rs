@@ -12,7 +12,7 @@ pub(crate) use attention::Attention;
 pub(crate) use delta_net::{Beta, DeltaNet};
 pub(crate) use gated_delta_net::GatedDeltaNet;
 pub(crate) use gla::Gla;
-use linattn_kernels::StateShape;
+use linattn_kernels::{Arena, StateShape};
 pub(crate) use linear::{FeatureLayer, LinearMixer, QkFeatures};
 
 use super::{LayerState, Linear, QkvConvolution, Sequences, Target};
@@ -107,14 +107,14 @@ impl Mixer {
         self.convolution().map_or(0, QkvConvolution::history_len)
     }
 
-    pub fn new_state(&self, precision: Precision) -> Result<LayerState> {
+    pub fn new_state(&self, precision: Precision, arena: &mut Arena) -> Result<LayerState> {
         let layout = self.layout();
         Ok(match self {
-            Self::Linear(_) => LayerState::Linear(AttentionState::zeros(layout.value_heads, layout.shape)?),
+            Self::Linear(_) => LayerState::Linear(AttentionState::zeros_in(arena, layout.value_heads, layout.shape)?),
             Self::Softmax(mixer) => LayerState::Softmax(mixer.operator.new_cache(precision)),
             _ => LayerState::Gated {
-                matrices: memory::buffer("a state", layout.state_dims().iter().product())?,
-                history: memory::buffer("a state", self.history_len())?,
+                matrices: memory::buffer_in(arena, "a state", layout.state_dims().iter().product())?,
+                history: memory::buffer_in(arena, "a state", self.history_len())?,
             },
         })
     }

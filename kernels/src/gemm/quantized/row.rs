@@ -7,26 +7,26 @@ use super::{
 };
 use crate::{
     PANEL,
-    gemm::{MAX_VECTORS, STREAMS, round::RoundedGroup},
+    gemm::{MAX_STREAMS, MAX_VECTORS, Streams, round::RoundedGroup},
     simd::{Dot, Simd, with_dot},
     tile::Panels,
 };
 
-/// How many bytes ahead each stream is fetched. The first group of a long block reads far into it, but
+/// How many bytes ahead each stream is fetched, at least. The first group of a long block reads far into it, but
 /// any more only gets in the way of the CPU's own prefetcher.
 const fn distance<F: Format>() -> usize {
     if F::GROUPS > 1 { F::BYTES * 2 / 5 } else { 512 }
 }
 
-/// Divides the panels into [`STREAMS`] runs, and works along all of them together.
+/// Divides the panels into a run for each of the [`Streams`], and works along all of them together.
 #[inline(never)]
 pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_>, mut totals: Totals<'_>) {
     with_dot!(d, {
         let (s, vectors, cols) = (d.simd(), PANEL / D::S::LANES, totals.out.cols());
         let (count, panel_bytes) = (cols.div_ceil(PANEL), x.len() / F::GROUPS * F::BYTES);
         let (run, weights): (_, &[u8]) =
-            (count.div_ceil(STREAMS), &bytemuck::cast_slice(panels.data)[..count * panel_bytes]);
-        let mut sums = [[[[s.zero()]]; MAX_VECTORS]; STREAMS];
+            (count.div_ceil(Streams::<D::S>::COUNT), &bytemuck::cast_slice(panels.data)[..count * panel_bytes]);
+        let mut sums = [[[[s.zero()]]; MAX_VECTORS]; MAX_STREAMS];
         for first in 0..run {
             let sums = &mut sums[..(count - first).div_ceil(run)];
             let col = |stream: usize, n: usize| cols.min((first + stream * run) * PANEL + n * D::S::LANES);
@@ -41,9 +41,9 @@ pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Pane
                     let (x, mut block) = (x[group], start);
                     for sums in &mut *sums {
                         // A share for each group, because a burst of prefetches would stall the arithmetic.
-                        let (share, ahead) = (F::BYTES / F::GROUPS, block.wrapping_add(distance::<F>()));
+                        let share = F::BYTES / F::GROUPS;
                         for line in 0..share.div_ceil(LINE) {
-                            s.prefetch(ahead.wrapping_add(group * share + line * LINE).cast());
+                            Streams::fetch(s, block.wrapping_add(group * share + line * LINE), distance::<F>());
                         }
                         // SAFETY: there are only as many streams as leave their panels within `weights`.
                         let bytes = unsafe { std::slice::from_raw_parts(block, F::BYTES) };
