@@ -114,7 +114,9 @@ def plot(ratios: dict[str, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="*", default=FILES, metavar="FILE", help="shapes: " + ", ".join(SHAPES))
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, help="by default, all for the first file and two for others")
+    parser.add_argument(
+        "--tasks", nargs="+", choices=TASKS, help="by default, all for the first file and two for others"
+    )
     parser.add_argument("--threads", type=int, default=linattn.get_num_threads())
     parser.add_argument("--plot", action="store_true", help="draw the plot of PERF.md")
     args = parser.parse_args()

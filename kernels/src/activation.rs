@@ -3,7 +3,7 @@
 use crate::{
     Kernels, MatMut, MatRef,
     backend::dispatch,
-    simd::{Simd, for_each_vector},
+    simd::{Four, Simd, for_each_vector},
 };
 
 /// The largest error of the vector exponential, in units in the last place, on any back end.
@@ -130,6 +130,16 @@ fn map_rows<S: Simd>(s: S, f: Activation, mut x: MatMut<'_>, factors: Option<Mat
     for row in 0..x.rows() {
         let values = x.row(row);
         let factors = factors.map(|factors| &factors.row(row)[..values.len()]);
+        let fours = if Four::<S>::PAYS { values.len() - values.len() % Four::<S>::LANES } else { 0 };
+        for at in (0..fours).step_by(Four::<S>::LANES) {
+            let (s, factors) = (Four(s), factors.map(|factors| &factors[at..]));
+            let mapped = f.apply(s, s.load(&values[at..]));
+            s.store(
+                &mut values[at..],
+                if let Some(factors) = factors { s.mul(mapped, s.load(factors)) } else { mapped },
+            );
+        }
+        let (values, factors) = (&mut values[fours..], factors.map(|factors| &factors[fours..]));
         for_each_vector!(S, values.len(), |at, load, store| {
             let mut mapped = f.apply(s, load(s, &values[at..]));
             if let Some(factors) = factors {

@@ -227,6 +227,13 @@ impl<'a> HeadsMut<'a> {
         (Self { front: before, ..self }, Self { front: after, ..self })
     }
 
+    /// The heads of a lone token, as the tokens of a lone head.
+    #[inline]
+    pub(crate) fn heads_as_tokens(self) -> Self {
+        assert_eq!(self.front.rows, 1);
+        Self { front: MatMut { rows: self.heads, stride: self.head_stride, ..self.front }, heads: 1, ..self }
+    }
+
     /// The heads before `at`, and the rest.
     #[inline]
     pub fn split_heads(self, at: usize) -> (Self, Self) {

@@ -8,7 +8,7 @@ use std::{
 use linattn_kernels::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Exec, Forks, MIN_TEAM_TASK_FLOPS, Sizes, Tuning, TuningKey, team::Team};
+use super::{Exec, Forks, MIN_AWAKE_TASK_FLOPS, Sizes, Tuning, TuningKey, team::Team};
 use crate::{Backend, Error, Result, limits};
 
 /// Less work than this, about 2 ms, stays with its caller and a [`Team`]. For more, entering the pool costs little.
@@ -225,12 +225,12 @@ impl Engine {
     /// [`run`](Self::run) without leaving the calling thread, which never allocates for it after the first time.
     pub(crate) fn run_here<T>(&self, flops: usize, work: impl FnOnce(Exec) -> T) -> T {
         let team = match &self.threads {
-            _ if flops < 2 * MIN_TEAM_TASK_FLOPS || self.is_in_pool() => return work(self.here()),
+            _ if flops < 2 * MIN_AWAKE_TASK_FLOPS || self.is_in_pool() => return work(self.here()),
             Threads::Ambient => &GLOBAL_TEAM,
             Threads::Own(_, team) => &**team,
-            _ => return work(self.here()),
+            _ => return work(self.here().awake()),
         };
-        let threads = self.threads().min(flops / MIN_TEAM_TASK_FLOPS);
-        team.lead(threads, || work(Exec { threads, forks: Forks::Team, ..self.serial }))
+        let threads = self.threads().min(flops / MIN_AWAKE_TASK_FLOPS);
+        team.lead(threads, || work(Exec { threads, forks: Forks::Team, ..self.serial.awake() }))
     }
 }

@@ -25,8 +25,8 @@ pub(crate) use tuning::{Sizes, TuningKey};
 /// The least work that is worth offering to a thread that may be asleep: about 20 µs.
 const MIN_TASK_FLOPS: usize = 2_000_000;
 
-/// The same for a thread that watches a team's board.
-const MIN_TEAM_TASK_FLOPS: usize = 500_000;
+/// The same for a thread that is looking for work.
+const MIN_AWAKE_TASK_FLOPS: usize = 500_000;
 
 /// With fewer rows than this, a projection waits for its weights more than it computes.
 const MIN_TASK_ROWS: usize = 48;
@@ -56,6 +56,8 @@ pub(crate) struct Exec {
     /// That of the model which is running.
     pub precision: Precision,
     pub forks: Forks,
+    /// The least work that is worth offering to another thread.
+    pub min_task_flops: usize,
 }
 
 impl Exec {
@@ -68,12 +70,13 @@ impl Exec {
             threads: 1,
             precision: Precision::Exact,
             forks: Forks::Rayon,
+            min_task_flops: MIN_TASK_FLOPS,
         }
     }
 
-    /// The least work that is worth offering to another thread.
-    pub fn min_task_flops(self) -> usize {
-        if self.forks == Forks::Team { MIN_TEAM_TASK_FLOPS } else { MIN_TASK_FLOPS }
+    /// For threads that are looking for work.
+    pub fn awake(self) -> Self {
+        Self { min_task_flops: MIN_AWAKE_TASK_FLOPS, ..self }
     }
 
     /// Whether tasks that are offered together really run at the same time.
@@ -83,7 +86,7 @@ impl Exec {
 
     /// How many threads `flops` of work can keep busy.
     pub fn threads_for(self, flops: usize) -> usize {
-        (flops / self.min_task_flops()).clamp(1, self.threads)
+        (flops / self.min_task_flops).clamp(1, self.threads)
     }
 
     /// Divides `range` into up to `parts` near-equal runs of whole `granule`s, and runs each with

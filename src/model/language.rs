@@ -204,7 +204,7 @@ impl LanguageModel {
         let task = Prediction { model: self, output };
         let engine = engine.tuned_for(self.stack.tuning_key);
         engine.run(work(batch.tokens().max(batch.sequences), self.flops_per_token()), |exec| {
-            let _awake = self.stack.is_large().then(|| exec.keep_awake());
+            let (_awake, exec) = if self.stack.is_large() { (exec.keep_awake(), exec.awake()) } else { (None, exec) };
             if output != Output::LastLogits {
                 return schedule::run(&task, exec, batch, streams, y);
             }

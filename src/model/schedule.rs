@@ -160,17 +160,19 @@ pub(super) fn run<T: Task>(
     let groups = starts.skip(1).count();
     let workers = groups.min(if shared_block.is_some() { 1 } else { exec.threads });
 
+    // A narrow model's sequence stays in cache though it is longer than a block, and then needs no stream.
+    let whole = group_tokens.max(exec.block_size * WIDE_ENOUGH_TO_SHARE.div_ceil(stack.width()).min(2));
     let at_once = batch.tokens().min(block_tokens(stack, exec));
     memory::check("a block of tokens", at_once as u64 * (stack.scratch_per_token() * size_of::<f32>()) as u64)?;
     stack.prepare(batch, streams.as_deref_mut())?;
-    let spares = if streams.is_none() { spare_streams(stack, batch, group_tokens, workers)? } else { Vec::new() };
+    let spares = if streams.is_none() { spare_streams(stack, batch, whole, workers)? } else { Vec::new() };
 
     let (crew, spares) = (Crew { exec, stack, workers, unfinished_groups: groups.into() }, Mutex::new(spares));
     let spares = || spares.lock().expect("taking a spare never panics");
     let mut queue = Group { batch, streams, y };
     exec.share(workers, std::iter::from_fn(|| queue.take_front(group_tokens, task.widths())), |_, group| {
         let tokens = group.batch.tokens();
-        if tokens <= group_tokens {
+        if tokens <= whole {
             run_short(task, crew.exec(), group);
         } else {
             let (y, padding) = group.y.split_at_mut(task.widths().output_of(1, 0..tokens).end);
@@ -193,8 +195,8 @@ pub(super) fn run<T: Task>(
 }
 
 /// If the caller keeps no states, these serve the sequences that span blocks: one for each worker that can meet one.
-fn spare_streams<T>(stack: &Stack, batch: Batch<'_, T>, group_tokens: usize, workers: usize) -> Result<Vec<Stream>> {
-    let long = (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len()).filter(|&len| len > group_tokens);
+fn spare_streams<T>(stack: &Stack, batch: Batch<'_, T>, whole: usize, workers: usize) -> Result<Vec<Stream>> {
+    let long = (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len()).filter(|&len| len > whole);
     let (count, longest) = (long.clone().count().min(workers), long.max().unwrap_or(0));
     stack.check_room_for_states(count)?;
     let spare = |_| {

@@ -19,6 +19,9 @@ const SMALL_WEIGHTS: usize = 1 << 20;
 /// Rows that share one pass over large weights. More would push each other out of the last cache.
 const ROWS_PER_PASS: usize = 1024;
 
+/// A whole number of register tiles on every back end.
+const TILE_ROWS: usize = 12;
+
 /// The widest register tile.
 const STRIP: usize = 4 * PANEL;
 
@@ -115,12 +118,16 @@ fn split_rows<const N: usize>(mut jobs: Jobs<'_, N>, rows: usize) -> (Jobs<'_, N
 
 /// Covers `0..len` with near-equal runs of about `most` or fewer, which are whole register tiles.
 fn even_runs(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let step = len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(12).max(1);
+    let step = len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS).max(1);
     (0..len).step_by(step).map(move |start| start..len.min(start + step))
 }
 
 fn by_columns<const N: usize>(exec: Exec, x: MatRef<'_>, jobs: Jobs<'_, N>, weights: usize) {
-    let (rows, workers) = (x.rows(), exec.threads_for(work(x.rows(), 2 * weights)));
+    let (rows, threads) = (x.rows(), exec.threads_for(work(x.rows(), 2 * weights)));
+    // With more threads than strips, the strips narrow for a lone row, and otherwise the rows are divided too.
+    let columns = jobs.iter().flatten().map(|(_, y)| y.cols()).sum::<usize>();
+    let strip = if rows == 1 && columns < 2 * threads * STRIP { 2 * PANEL } else { STRIP };
+    let workers = threads.div_ceil(threads.div_ceil(columns.div_ceil(strip)));
     let x = Input::new(exec, x, jobs.iter().flatten().flat_map(|(job, _)| job.linears()));
     let block = if weights <= SMALL_WEIGHTS { rows } else { x.block_rows(exec) };
     let largest_slab = if rows > WEIGHT_TRAFFIC_IN_ROWS && weights > SMALL_WEIGHTS { SLAB_WEIGHTS } else { weights };
@@ -131,17 +138,19 @@ fn by_columns<const N: usize>(exec: Exec, x: MatRef<'_>, jobs: Jobs<'_, N>, weig
     let slabs = iter::from_fn(|| {
         let (job, column, y) = current.take().or_else(|| jobs.next())?;
         let share = if workers > 1 { left / (2 * workers) } else { left };
-        let columns = (share.min(largest_slab) / job.weights_per_column()).max(1).next_multiple_of(STRIP).min(y.cols());
+        let columns = (share.min(largest_slab) / job.weights_per_column()).max(1).next_multiple_of(strip).min(y.cols());
         let (slab, rest) = y.split_cols(columns);
         current = (rest.cols() > 0).then_some((job, column + columns, rest));
         left -= columns * job.weights_per_column();
         Some((job, column, slab))
     });
-    exec.share(workers, slabs, |exec, (job, column, mut y)| {
-        for rows in even_runs(rows, block.max(1)) {
-            let own;
-            (own, y) = y.split_rows(rows.len());
-            job.run(exec, (&x, rows), column, own);
-        }
+    Exec { threads, ..exec }.share(workers, slabs, |exec, (job, column, y)| {
+        exec.split((0..rows, TILE_ROWS), exec.threads, y, &MatMut::split_rows, &|exec, part, mut y| {
+            for run in even_runs(part.len(), block.max(1)) {
+                let own;
+                (own, y) = y.split_rows(run.len());
+                job.run(exec, (&x, part.start + run.start..part.start + run.end), column, own);
+            }
+        });
     });
 }

@@ -238,6 +238,10 @@ impl GatedAttention {
         // The products of so small a state save less than staging a chunk costs.
         let crossover = if key_dim.max(value_dim) <= PANEL { usize::MAX } else { exec.crossover };
         let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
+        if let Some(inputs) = lone_token(task, gates) {
+            let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
+            return exec.kernels.gated_step(rule, inputs, (initial, MatMut::new(values, value_dim)), out, &mut scratch);
+        }
         let cut = |(state, out), columns| {
             let (state, out) = (MatMut::split_cols(state, columns), HeadsMut::split_width(out, columns));
             ((state.0, out.0), (state.1, out.1))
@@ -267,6 +271,18 @@ impl GatedAttention {
             }
         });
     }
+}
+
+/// The task's heads as rows, if it is a decoding step that one call of the kernels can take whole.
+fn lone_token<'a>(task: &Task<'a>, gates: GateRows<'a>) -> Option<GatedInputs<'a>> {
+    let Operands { q, k, v, layout, .. } = *task.operands;
+    let shares_no_head = layout.query_heads == layout.key_heads && layout.key_heads == layout.value_heads;
+    if task.keys.len() != 1 || task.exec.threads > 1 || !shares_no_head {
+        return None;
+    }
+    let heads = |rows: Rows<'a>| rows.heads_of(task.keys.start, task.heads.clone());
+    let gate = |gate: Option<_>| gate.map_or(Some(None), |gate| heads(gate).map(Some));
+    Some(GatedInputs { q: heads(q)?, k: heads(k)?, v: heads(v)?, decay: gate(gates.decay)?, beta: gate(gates.beta)? })
 }
 
 /// What states hold before the first token.

@@ -49,13 +49,13 @@ pub(super) struct Task<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(exec: Exec, operands: Operands<'a>) -> Self {
-        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(exec.min_task_flops());
+        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(exec.min_task_flops);
         Self { exec, operands, flops_per_thread }
     }
 
     /// How many tasks `flops` of the work should become.
     fn tasks(&self, flops: usize) -> usize {
-        let each = (self.flops_per_thread / TASKS_PER_THREAD).max(self.exec.min_task_flops());
+        let each = (self.flops_per_thread / TASKS_PER_THREAD).max(self.exec.min_task_flops);
         if self.exec.threads == 1 { 1 } else { flops / each }
     }
 

@@ -95,6 +95,13 @@ impl<'a> Rows<'a> {
         Window::Gathered(self.gather(start, rows.len(), cols), cols)
     }
 
+    /// A `[heads, width]` matrix of one row, if it can be read in place.
+    pub(super) fn heads_of(self, row: usize, heads: Range<usize>) -> Option<MatRef<'a>> {
+        let Heads { shape: [_, tokens, _, width], strides, .. } = self.0;
+        let start = row / tokens * strides[0] + row % tokens * strides[1] + heads.start * strides[2];
+        Some(MatRef::strided(&self.in_place(1)?[start..], heads.len(), width, strides[2]))
+    }
+
     fn gather(self, start: usize, rows: usize, cols: usize) -> Scratch {
         let Heads { values, shape: [.., width], strides } = self.0;
         let mut gathered = Scratch::new(rows * cols);

@@ -12,7 +12,7 @@ mod tensor;
 mod tensors;
 
 pub(crate) use self::{
-    checkpoint::{LoadOptions, Progress, Summary, Weights},
+    checkpoint::{LoadOptions, Summary, Weights},
     fingerprint::Fingerprint,
     matrix::Matrix,
     safetensors::{PICKLE_ADVICE, SafetensorsFile},
@@ -20,3 +20,5 @@ pub(crate) use self::{
     tensor::Tensor,
 };
 pub use self::{quantization::Quantization, tensors::Tensors};
+#[cfg(feature = "cli")]
+pub(crate) use checkpoint::Progress;

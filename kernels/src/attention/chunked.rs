@@ -12,7 +12,7 @@
 use super::{Lookahead, Rule, Stage, StateMut, StateRef, Upcoming, normalizer};
 use crate::{
     MatMut, MatRef, PANEL, padded,
-    simd::{Simd, transpose},
+    simd::{Simd, sum_each, transpose, vectorize},
     tile::{Panels, Product, TileJob, for_each_tile, panel_offset, store_row, tile_count, unrolled},
 };
 
@@ -38,12 +38,14 @@ pub(super) fn query<S: Simd>(
     upcoming: [Upcoming; 2],
 ) {
     let (tokens, keys, key_sum) = (stage.tokens, stage.key_count, state.key_sum());
-    if keys > 0 || rule.eps.is_some() {
+    if keys > 0 {
         stage.keys[keys * key_sum.len()..][..key_sum.len()].copy_from_slice(key_sum);
         // Tiles of even height are quicker, so a row of zeros may follow.
-        let rows = if keys == 0 { 1 } else { (keys + 1).next_multiple_of(2) };
+        let rows = (keys + 1).next_multiple_of(2);
         stage.keys[(keys + 1) * key_sum.len()..rows * key_sum.len()].fill(0.0);
         score(s, stage, rows);
+    } else if rule.eps.is_some() {
+        vectorize!(s, score_key_sum(s, stage, key_sum));
     }
     let (scores, factors) = stage.scores.split_at_mut(keys * padded(tokens));
     match rule.eps {
@@ -108,6 +110,24 @@ pub(super) fn score<S: Simd>(s: S, stage: &mut Stage<'_>, keys: usize) {
         out: MatMut::strided(stage.scores, keys, queries, padded(tokens)),
     };
     for_each_tile(s, keys, queries, &mut job);
+}
+
+/// Scores every query against `z` alone. One row of scores does not repay transposing the queries.
+#[inline(always)]
+fn score_key_sum<S: Simd>(s: S, stage: &mut Stage<'_>, key_sum: &[f32]) {
+    let (width, tokens) = (key_sum.len(), stage.tokens);
+    let queries = &mut stage.queries[..tokens.next_multiple_of(S::LANES) * width];
+    queries[tokens * width..].fill(0.0);
+    for (rows, scores) in queries.chunks_exact(S::LANES * width).zip(stage.scores.chunks_exact_mut(S::LANES)) {
+        let mut sums = [s.zero(); PANEL];
+        for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+            let key_sum = s.load(&key_sum[at..]);
+            for (row, sum) in sums[..S::LANES].iter_mut().enumerate() {
+                *sum = s.mul_add(s.load(&rows[row * width + at..]), key_sum, *sum);
+            }
+        }
+        s.store(scores, sum_each(s, sums));
+    }
 }
 
 /// Turns `factors` from each query's `φ(q)·z` into the inverse of its normaliser.

@@ -50,15 +50,17 @@ impl<const M: usize> Lookahead<M> {
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, s: S) {
         for matrix in &mut self.matrices {
-            for _ in 0..self.rows_per_tile.min(matrix.rows) {
-                let mut line = matrix.first.map_addr(|address| address & !(PANEL * size_of::<f32>() - 1));
-                while line < matrix.first.wrapping_add(matrix.cols) {
+            // Copied, so that the loops keep them in registers.
+            let (Upcoming { mut first, cols, stride, .. }, rows) = (*matrix, self.rows_per_tile.min(matrix.rows));
+            for _ in 0..rows {
+                let mut line = first.map_addr(|address| address & !(PANEL * size_of::<f32>() - 1));
+                while line < first.wrapping_add(cols) {
                     s.prefetch(line);
                     line = line.wrapping_add(PANEL);
                 }
-                matrix.first = matrix.first.wrapping_add(matrix.stride);
-                matrix.rows -= 1;
+                first = first.wrapping_add(stride);
             }
+            (matrix.first, matrix.rows) = (first, matrix.rows - rows);
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     Activation, MatRef, PANEL,
     activation::specialize,
     padded,
-    simd::{Simd, vectorize},
+    simd::{Four, Simd, vectorize},
     tile::Panels,
 };
 
@@ -106,7 +106,22 @@ fn map_rows<S: Simd>(s: S, feature_map: Activation, from: MatRef<'_>, to: &mut [
     let (cols, width) = (from.cols(), padded(from.cols()));
     let whole = cols / S::LANES * S::LANES;
     specialize!(feature_map, |F| vectorize!(s, {
-        for row in 0..from.rows() {
+        let mut done = 0;
+        while const { Four::<S>::PAYS && matches!(F, Activation::EluPlusOne) }
+            && cols == width
+            && done + 4 <= from.rows()
+        {
+            let (from, to) = (from.slice_rows(done..done + 4).first_rows::<4>(), &mut to[done * width..][..4 * width]);
+            for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+                let rows =
+                    [s.load(&from[0][at..]), s.load(&from[1][at..]), s.load(&from[2][at..]), s.load(&from[3][at..])];
+                for (row, mapped) in F.apply(Four(s), rows).into_iter().enumerate() {
+                    s.store(&mut to[row * width + at..], mapped);
+                }
+            }
+            done += 4;
+        }
+        for row in done..from.rows() {
             let (from, from_rest) = from.row(row).split_at(whole);
             let (to, to_rest) = to[row * width..][..width].split_at_mut(whole);
             for (from, to) in from.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {

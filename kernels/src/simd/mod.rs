@@ -8,6 +8,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod dot;
+mod four;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64", feature = "sixteen-lanes"))]
@@ -21,6 +22,7 @@ pub(crate) use dot::Arm;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use dot::{Avx2, Avx512Vnni};
 pub(crate) use dot::{Dot, Vector, with_dot};
+pub(crate) use four::Four;
 pub(crate) use portable::Portable;
 pub(crate) use scalar::Scalar;
 

@@ -64,6 +64,15 @@ impl GatedInputs<'_> {
     }
 
     #[inline(always)]
+    fn assert_fit(self, out: &HeadsMut<'_>) {
+        let Self { q, k, v, decay, beta } = self;
+        assert_queries_fit(q, self.shape(), out);
+        assert!([Some(k), Some(v), decay, beta].iter().flatten().all(|x| x.rows() == q.rows()));
+        assert!(decay.is_none_or(|decay| [1, k.cols()].contains(&decay.cols())));
+        assert!(beta.is_none_or(|beta| beta.cols() == 1));
+    }
+
+    #[inline(always)]
     fn shape(self) -> StateShape {
         StateShape { key_dim: self.k.cols(), value_dim: self.v.cols() }
     }
@@ -175,6 +184,23 @@ impl State<'_> {
 }
 
 impl Kernels {
+    /// [`gated_scan`](Self::gated_scan) for one token of several heads, each with one query. The rows of `inputs` are
+    /// those heads, the states are `[heads·K, V]`, and `out` is `[1, heads, V]`.
+    pub fn gated_step(
+        self,
+        rule: GatedRule,
+        inputs: GatedInputs<'_>,
+        (initial, state): (Option<MatRef<'_>>, MatMut<'_>),
+        out: HeadsMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        let (heads, mut out) = (inputs.q.rows(), out.heads_as_tokens());
+        inputs.assert_fit(&out);
+        let fits = |x: MatRef<'_>| x.rows() == heads * inputs.k.cols() && x.cols() == inputs.v.cols();
+        assert!(initial.is_none_or(fits) && fits(state.as_ref()));
+        dispatch!(self, |s| recurrent::scan(s, (rule, &inputs, 0..heads), (initial, state), &mut out, scratch));
+    }
+
     /// Runs `inputs` from the state `initial`, or else from `state`, and leaves the last state in
     /// `state`. Both are `[K, V]`, and `out` is `[tokens, heads, V]`.
     pub fn gated_scan(
@@ -185,11 +211,8 @@ impl Kernels {
         mut out: HeadsMut<'_>,
         scratch: &mut [f32],
     ) {
-        let (shape @ StateShape { key_dim, value_dim }, count) = (inputs.shape(), inputs.q.rows());
-        assert_queries_fit(inputs.q, shape, &out);
-        assert!([inputs.k, inputs.v].into_iter().chain(inputs.decay).chain(inputs.beta).all(|x| x.rows() == count));
-        assert!(inputs.decay.is_none_or(|decay| [1, key_dim].contains(&decay.cols())));
-        assert!(inputs.beta.is_none_or(|beta| beta.cols() == 1));
+        let (StateShape { key_dim, value_dim }, count) = (inputs.shape(), inputs.q.rows());
+        inputs.assert_fit(&out);
         assert!(initial.into_iter().chain([state.as_ref()]).all(|x| x.rows() == key_dim && x.cols() == value_dim));
 
         let (panels, scratch) = scratch.split_at_mut(key_dim * padded(value_dim));

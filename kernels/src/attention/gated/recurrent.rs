@@ -29,8 +29,8 @@ pub(super) struct Recurrence<'a> {
     sums: &'a mut [f32],
 }
 
-/// Runs `tokens` of `inputs` and `out`, one by one.
-#[inline(always)]
+/// Runs `tokens` of `inputs` and `out`, one by one. If `state` is taller than K, each has its own K rows of it.
+#[inline(never)]
 pub(super) fn scan<S: Simd>(
     s: S,
     (rule, inputs, tokens): (GatedRule, &GatedInputs<'_>, Range<usize>),
@@ -42,8 +42,13 @@ pub(super) fn scan<S: Simd>(
         ($widths:expr) => {
             vectorize!(s, {
                 let mut recurrence = Recurrence::new($widths, scratch);
+                let height = inputs.k.cols();
+                let distance = if state.rows() > height { height } else { 0 };
                 for at in tokens {
-                    recurrence.step(s, (rule, inputs, at), (initial.take(), state.reborrow()), out);
+                    let rows = at * distance..at * distance + height;
+                    let own = state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1;
+                    recurrence.step(s, (rule, inputs, at), (initial.map(|all| all.slice_rows(rows)), own), out);
+                    initial = initial.filter(|_| distance > 0);
                 }
             })
         };

@@ -114,9 +114,9 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
     unrolled!(step < COUNT => {
         let step = part * COUNT + step;
         if const { L::BITS == 8 } {
-            set_each!(d, dots[r][n] = d.dot_signed(dots[r][n], weights[n][step], s.splat(x[r].quants[step])));
+            set_each!(d, dots[r][n] = d.dot_word::<true>(dots[r][n], weights[n][step], &x[r].quants, step));
         } else {
-            set_each!(d, dots[r][n] = d.dot(dots[r][n], weights[n][step], s.splat(x[r].quants[step])));
+            set_each!(d, dots[r][n] = d.dot_word::<false>(dots[r][n], weights[n][step], &x[r].quants, step));
         }
     });
     if const { L::HALVED } {

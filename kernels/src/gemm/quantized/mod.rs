@@ -33,8 +33,8 @@ const WIDTH: usize = 2;
 /// The most groups down a piece, which should take up about two thirds of the nearest cache.
 const MAX_GROUPS: usize = 32;
 
-/// The most rows that use a piece: their inputs stay in the second-level cache for the next one.
-const ROW_BLOCK: usize = 160;
+/// The most tiles that use a piece: their inputs stay in the second-level cache for the next one.
+const MAX_TILES: usize = 43;
 
 /// `[group][WIDTH][Layout::LEN]`, with room for the longest layout.
 type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * MAX_LEN];
@@ -85,8 +85,9 @@ pub(super) fn project<D: Dot>(
 
     let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
     let (width, max_depth) = (WIDTH * D::S::LANES, GROUP * MAX_GROUPS / D::S::LANES.div_ceil(8));
+    let height = tiles::height::<D>();
     let depth_step = even_step(inputs, max_depth, weights.storage().block_len());
-    for rows in steps(x.rows(), even_step(x.rows(), ROW_BLOCK, tiles::HEIGHT)) {
+    for rows in steps(x.rows(), even_step(x.rows(), MAX_TILES * height, height)) {
         for depth in steps(inputs, depth_step) {
             let words = Rounding::Int8.row_len(depth.start)..Rounding::Int8.row_len(depth.end);
             let x = x.slice_rows(rows.clone()).slice_cols(words);
@@ -98,7 +99,7 @@ pub(super) fn project<D: Dot>(
                     (false, true) => (first_output, depth.end),
                     (false, false) => (output + width.max(PANEL), 0),
                 };
-                let mut ahead = Ahead::new(weights, next_output, next_input, rows.len());
+                let mut ahead = Ahead::new(weights, next_output, next_input, rows.len().div_ceil(height));
                 let piece = (routines.decode)(d, source::<D>(weights, output, &depth), &mut ahead, &mut piece);
                 let totals = totals.part(rows.clone(), columns, depth.start == 0);
                 (routines.tiles)(d, &mut Tiles { x, piece, totals, ahead });

@@ -20,8 +20,10 @@ use crate::{
     tile::load_row,
 };
 
-/// Rows in the tallest tile.
-pub(super) const HEIGHT: usize = 4;
+/// Rows in the tallest tile. With AVX-512, eight chains of dot products would leave no slack for their latency.
+pub(super) const fn height<D: Dot>() -> usize {
+    if D::S::LANES == PANEL { 6 } else { 4 }
+}
 
 /// Bytes in a cache line.
 pub(super) const LINE: usize = PANEL * size_of::<f32>();
@@ -92,9 +94,9 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// Starts at a place in `weights`, or past their end. `rows` will use the piece in hand.
-    pub fn new(weights: &Packed, output: usize, input: usize, rows: usize) -> Self {
-        let (storage, passes) = (weights.storage(), 1 + rows.div_ceil(HEIGHT));
+    /// Starts at a place in `weights`, or past their end. `tiles` will use the piece in hand.
+    pub fn new(weights: &Packed, output: usize, input: usize, tiles: usize) -> Self {
+        let (storage, passes) = (weights.storage(), 1 + tiles);
         let panel_stride = storage.row_bytes(weights.inputs()) * PANEL;
         let start = output / PANEL * panel_stride + storage.row_bytes(input) * PANEL;
         let pace = (storage.block_bytes() * PANEL).div_ceil(storage.block_len() / GROUP * passes);
@@ -127,8 +129,11 @@ pub(super) struct Tiles<'a, D: Dot> {
 
 pub(super) fn run<D: Dot, L: Layout>(d: D, job: &mut Tiles<'_, D>) {
     let mut row = 0;
+    if const { D::TUNED && height::<D>() == 6 } {
+        row = tiles::<D, L, 6>(d, job, row);
+    }
     if const { D::TUNED } {
-        row = tiles::<D, L, HEIGHT>(d, job, row);
+        row = tiles::<D, L, 4>(d, job, row);
     }
     row = tiles::<D, L, 2>(d, job, row);
     tiles::<D, L, 1>(d, job, row);

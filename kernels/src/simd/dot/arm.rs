@@ -3,7 +3,7 @@ use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 use bytemuck::{cast, pod_read_unaligned};
 use pulp::aarch64::Neon;
 
-use super::{Dot, Vector, intrinsic_ops};
+use super::{Dot, Simd, Vector, intrinsic_ops};
 
 /// NEON and, if `SDOT`, its dot product extension.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +33,30 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
         if SDOT { unsafe { run(f) } } else { f() }
     }
 
+    /// `sdot` picks the word from a register. Copying it to every lane would take as long as the product.
+    #[inline(always)]
+    fn dot_word<const SIGNED: bool>(
+        self,
+        sums: Vector<Self>,
+        weights: Vector<Self>,
+        inputs: &[f32],
+        i: usize,
+    ) -> Vector<Self> {
+        if !SDOT {
+            return self.dot_signed(sums, weights, self.0.splat(inputs[i]));
+        }
+        let (sums, weights, words) = (cast(sums), cast(weights), cast(self.0.load(&inputs[i / 4 * 4..])));
+        // SAFETY: `self` proves that the CPU has the instruction.
+        cast(unsafe {
+            match i % 4 {
+                0 => sdot_word::<0>(sums, weights, words),
+                1 => sdot_word::<1>(sums, weights, words),
+                2 => sdot_word::<2>(sums, weights, words),
+                _ => sdot_word::<3>(sums, weights, words),
+            }
+        })
+    }
+
     intrinsic_ops! {
         dot_signed(sums, weights, inputs) => if SDOT {
             sdot(sums, weights, inputs)
@@ -55,7 +79,7 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
     }
 }
 
-// Stable Rust has no intrinsic for either of these.
+// Stable Rust has no intrinsic for any of these.
 
 #[inline]
 #[target_feature(enable = "dotprod")]
@@ -65,6 +89,20 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.16b",
             inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot_word<const WORD: usize>(mut sums: int32x4_t, a: int8x16_t, words: int8x16_t) -> int32x4_t {
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
+            inout(vreg) sums, in(vreg) a, in(vreg) words, const WORD,
             options(pure, nomem, nostack, preserves_flags),
         );
     }

@@ -73,6 +73,19 @@ pub(crate) trait Dot: Copy {
         self.add(sums, products)
     }
 
+    /// [`dot`](Self::dot), or if `SIGNED` [`dot_signed`](Self::dot_signed), with word `i` of `inputs` in every lane.
+    #[inline(always)]
+    fn dot_word<const SIGNED: bool>(
+        self,
+        sums: Vector<Self>,
+        weights: Vector<Self>,
+        inputs: &[f32],
+        i: usize,
+    ) -> Vector<Self> {
+        let inputs = self.simd().splat(inputs[i]);
+        if SIGNED { self.dot_signed(sums, weights, inputs) } else { self.dot(sums, weights, inputs) }
+    }
+
     /// `a`, computed before the value of any later call. Left alone, the compiler regroups a tile's
     /// integer additions until their terms no longer fit in registers.
     #[inline(always)]
