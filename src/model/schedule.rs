@@ -161,7 +161,7 @@ pub(super) fn run<T: Task>(
     let workers = groups.min(if shared_block.is_some() { 1 } else { exec.threads });
 
     // A narrow model's sequence stays in cache though it is longer than a block, and then needs no stream.
-    let whole = group_tokens.max(exec.block_size * WIDE_ENOUGH_TO_SHARE.div_ceil(stack.width()).min(2));
+    let whole = group_tokens.max(if 2 * stack.width() <= WIDE_ENOUGH_TO_SHARE { exec.block_size * 3 / 2 } else { 0 });
     let at_once = batch.tokens().min(block_tokens(stack, exec));
     memory::check("a block of tokens", at_once as u64 * (stack.scratch_per_token() * size_of::<f32>()) as u64)?;
     stack.prepare(batch, streams.as_deref_mut())?;
