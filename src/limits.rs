@@ -24,6 +24,12 @@ pub const MAX_THREADS: usize = 1024;
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// Bytes in a document or a prompt.
 pub const MAX_TEXT_BYTES: u64 = 1 << 24;
+/// Stop strings of a generation.
+pub const MAX_STOPS: usize = 64;
+/// Bytes in a stop string.
+pub const MAX_STOP_BYTES: usize = 1024;
+/// Alternatives whose log-probabilities are reported for a token.
+pub const MAX_ALTERNATIVES: usize = 100;
 /// Keys in a GGUF file, and tensors in one.
 pub const MAX_GGUF_ENTRIES: u64 = 1 << 18;
 /// Bytes in the header of a safetensors or GGUF file, in an index of shards, and in a `tokenizer.json`.

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _linattn
 from ._engine import backend, backends, get_num_threads, set_backend, set_num_threads, set_tuning
-from ._language import LanguageModel, Score
+from ._generation import Completion
+from ._language import LanguageModel, Score, TokenScores
 from ._load import load
 from ._model import Model, State
 from ._operators import LinearState, gated_attention, layer_norm, linear_attention, rms_norm
@@ -20,11 +21,13 @@ from ._operators import LinearState, gated_attention, layer_norm, linear_attenti
 __version__ = _linattn.VERSION
 
 __all__ = [
+    "Completion",
     "LanguageModel",
     "LinearState",
     "Model",
     "Score",
     "State",
+    "TokenScores",
     "backend",
     "backends",
     "gated_attention",
@@ -39,7 +42,7 @@ __all__ = [
 ]
 
 # Pickles name classes by module, and private modules may move.
-for _class in (LanguageModel, LinearState, Model, Score, State):
+for _class in (Completion, LanguageModel, LinearState, Model, Score, State, TokenScores):
     _class.__module__ = __name__
 
 if _TYPE_CHECKING:

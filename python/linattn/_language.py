@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from ._arrays import Integers, integers, same_kind
 from ._engine import count
+from ._generation import Completion, Messages, Options, Prompt, is_one_prompt, native_options, native_prompt
 from ._model import BaseModel, State, States, natives, one_token_each, ragged, to_advance
 
 if TYPE_CHECKING:
@@ -30,17 +32,22 @@ class Score:
     bits_per_byte: float
 
 
-class _StreamOptions(TypedDict, total=False):
-    state: State | None
-    max_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
+@dataclass(frozen=True)
+class TokenScores(Score):
+    """A `Score`, with the tokens that were scored and each one's log-likelihood."""
+
+    ids: list[int]
+    log_likelihoods: list[float]
+
+
+def _strings(name: str, texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise TypeError(f"{name} must be a list of strings, not one string")
+    return list(texts)
 
 
 class LanguageModel(BaseModel):
-    """A checkpoint of flash-linear-attention, from `load`.
+    """A language model, from `load`.
 
     Results are float32: tensors if the ids are, and otherwise NumPy arrays. The methods that take or give text
     need a tokenizer: the one in a GGUF file, a `tokenizer.json` beside the weights, or the one given to `load`.
@@ -137,11 +144,36 @@ class LanguageModel(BaseModel):
         ]
         return self._weights.text().decode(known)
 
-    def score(self, documents: Iterable[str]) -> list[Score]:
-        """Scores each document from its start. They are batched, whatever their lengths."""
-        if isinstance(documents, str):
-            raise TypeError("documents must be a list of strings, not one string")
-        return [Score(*fields) for fields in self._weights.text().score(list(documents))]
+    def score(
+        self, documents: Iterable[str], *, contexts: Iterable[str] | None = None, per_token: bool = False
+    ) -> list[Score]:
+        """Scores each document. They are batched, whatever their lengths.
+
+        Args:
+            documents: The texts.
+            contexts: For each, a text that comes before it and is not scored. One that several share is read once.
+            per_token: Gives `TokenScores`.
+        """
+        text, documents = self._weights.text(), _strings("documents", documents)
+        if contexts is None and not per_token:
+            return [Score(*fields) for fields in text.score(documents)]
+        contexts = [""] * len(documents) if contexts is None else _strings("contexts", contexts)
+        if len(contexts) != len(documents):
+            raise ValueError(f"there are {len(contexts)} contexts for {len(documents)} documents")
+        scores = text.score_continuations(list(zip(contexts, documents, strict=True)))
+        return [TokenScores(*fields, ids, each) if per_token else Score(*fields) for fields, ids, each in scores]
+
+    def embed(self, texts: Iterable[str], pooling: Literal["mean", "last", "max"] = "mean") -> Any:
+        """Each text's hidden states, pooled over its tokens: [texts, d_model]."""
+        return self._weights.text().embed(_strings("texts", texts), pooling).reshape(-1, self.d_model)
+
+    def apply_chat_template(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> str:
+        """The prompt for a conversation, as transformers renders it. It ends where the assistant begins.
+
+        In this text, a marker that a message spells looks like one that the template wrote. To keep the two apart,
+        give `generate` the messages themselves.
+        """
+        return self._weights.text().apply_chat_template(json.dumps({"messages": messages, "tools": tools, **variables}))
 
     def read(self, text: str, state: State | None = None) -> State:
         """A new stream that has read `text`, after whatever `state` had."""
@@ -149,34 +181,54 @@ class LanguageModel(BaseModel):
         self._weights.text().read(text, changed)
         return new
 
-    def stream(
-        self,
-        prompt: str = "",
-        *,
-        state: State | None = None,
-        max_tokens: int = 256,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-    ) -> Iterator[str]:
-        """Continues `prompt` in pieces of whole characters, until the end token or `max_tokens`.
+    def stream(self, prompt: Prompt = "", *, state: State | None = None, **options: Unpack[Options]) -> Iterator[str]:
+        """Continues `prompt` in pieces of whole characters, until the end token, a stop string or `max_tokens`.
+
+        In a conversation, the settings that you leave out are those that the model recommends.
 
         Args:
-            prompt: Read first, and not repeated in the result.
-            state: What came before the prompt, as from `read`. It is left unchanged.
-            max_tokens: The most tokens to draw.
+            prompt: A text, which is not repeated in the result; a list of messages; or a dict with one in "messages",
+                whose other items, such as "tools", are the chat template's variables.
+            state: What came before a text, as from `read`. It is left unchanged.
+            max_tokens: The most tokens to draw. By default 256.
             temperature: Divides the logits. With 0, the likeliest token is taken.
             top_k: Draws from only this many of the likeliest tokens.
             top_p: Draws from only the likeliest tokens that together have this probability.
+            min_p: Draws from only the tokens that have this share of the likeliest one's probability.
+            presence_penalty: Is taken from the logit of each token that has been generated.
+            repetition_penalty: Above 1, makes the tokens of the prompt and the text less likely.
             seed: By default a fresh one.
+            stop: One or more strings at which the text ends. They are left out of it.
+            special: Reads the spelling of a special token in a text, such as `<|im_end|>`, as that token.
         """
-        top_k = None if top_k is None else count("top_k", top_k)
-        seed = None if seed is None else count("seed", seed, 2**64 - 1)
-        options = (temperature, top_k, top_p, seed, count("max_tokens", max_tokens))
         [start] = natives([self.new_state() if state is None else state])
-        return self._weights.text().generate(prompt, start, options)
+        return self._weights.text().generate(native_prompt(prompt), start, native_options(options))
 
-    def generate(self, prompt: str = "", **options: Unpack[_StreamOptions]) -> str:
-        """The whole text that `stream` gives for the same arguments."""
-        return "".join(self.stream(prompt, **options))
+    @overload
+    def generate(self, prompt: Prompt = "", *, state: State | None = None, **options: Unpack[Options]) -> str: ...
+    @overload
+    def generate(self, prompt: list[str] | list[Messages], **options: Unpack[Options]) -> list[str]: ...
+    def generate(self, prompt: Any = "", *, state: State | None = None, **options: Unpack[Options]) -> str | list[str]:
+        """The whole text that `stream` gives for the same arguments, or a list of them for a list of prompts."""
+        if is_one_prompt(prompt) or state is not None or not isinstance(prompt, Iterable):
+            return "".join(self.stream(prompt, state=state, **options))
+        return [completion.text for completion in self.complete(prompt, **options)]
+
+    def complete(
+        self, prompts: Iterable[Prompt], *, logprobs: int | None = None, streams: int = 16, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """Continues many prompts together. Each text is the one that its prompt would give alone.
+
+        Args:
+            prompts: Each is as for `stream`, and so are the other options.
+            logprobs: Reports each token's log-probability, with this many alternatives.
+            streams: The most texts that are generated at once. Each has a state in memory.
+        """
+        if is_one_prompt(prompts):
+            raise TypeError("prompts must be a list of prompts, not one prompt")
+        given = [native_prompt(prompt) for prompt in prompts]
+        results = self._weights.text().complete(given, native_options(options, logprobs), count("streams", streams))
+        return [
+            Completion(text, ids, reason, prompt_tokens, [own for own, _ in each], [dict(top) for _, top in each])
+            for text, ids, reason, prompt_tokens, each in results
+        ]

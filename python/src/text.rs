@@ -2,12 +2,13 @@
 
 use std::{path::PathBuf, process};
 
-use linattn::text::{self, EncodeOptions, Sampling, Score, TextLoader};
+use linattn::text::{self, Batcher, Conversation, EncodeOptions, Prompt, Sampling, Score, TextLoader};
+use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::{
     engine::{compute, detached},
-    error::{invalid, state_in_use},
+    error::{invalid, raise, state_in_use},
     model::{Model, State},
 };
 
@@ -16,11 +17,55 @@ pub fn locate(py: Python<'_>, model: PathBuf, with_tokenizer: bool) -> PyResult<
     detached(py, || if with_tokenizer { text::locate_with_tokenizer(model) } else { text::locate(model) })
 }
 
-/// Temperature, top-k, top-p, seed, and the most tokens.
-type Options = (f32, Option<usize>, Option<f32>, Option<u64>, usize);
+/// A setting that is absent is the model's own for a conversation, and neutral otherwise.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Options {
+    max_tokens: usize,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    presence_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
+    seed: Option<u64>,
+    stop: Vec<String>,
+    special: bool,
+    logprobs: Option<usize>,
+}
+
+/// A text or, if the flag is set, the JSON of a conversation.
+type Given = (String, bool);
+
+impl Options {
+    fn apply(&self, model: &text::TextModel, (text, is_chat): Given) -> linattn::Result<(Prompt, Sampling)> {
+        let (prompt, sampling) = match is_chat {
+            true => (Conversation::from_json(&text)?.into(), model.chat_sampling()),
+            false => (if self.special { Prompt::with_markers(text) } else { text.into() }, Sampling::new()),
+        };
+        let sampling = self.temperature.into_iter().fold(sampling, Sampling::with_temperature);
+        let sampling = self.top_k.into_iter().fold(sampling, Sampling::with_top_k);
+        let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
+        let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
+        let sampling = self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
+        let sampling = self.repetition_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
+        let sampling = self.seed.into_iter().fold(sampling, Sampling::with_seed);
+        let sampling = self.logprobs.into_iter().fold(sampling, Sampling::with_logprobs);
+        Ok((prompt, self.stop.iter().fold(sampling, Sampling::with_stop).with_max_tokens(self.max_tokens)))
+    }
+}
+
+/// Text, ids, finish reason, the prompt's length, and each token's log-probability with its alternatives.
+type CompletionFields = (String, Vec<u32>, String, usize, Vec<(f32, Vec<(u32, f32)>)>);
+
+fn score_fields(s: Score) -> ScoreFields {
+    (s.log_likelihood(), s.tokens(), s.bytes(), s.perplexity(), s.bits_per_byte())
+}
 
 /// Log-likelihood, tokens, bytes, perplexity and bits per byte.
 type ScoreFields = (f64, u64, u64, f64, f64);
+/// With each token's id and log-likelihood.
+type TokenScoreFields = (ScoreFields, Vec<u32>, Vec<f32>);
 
 #[pyclass(frozen, module = "linattn._linattn")]
 pub struct TextModel(text::TextModel);
@@ -42,6 +87,11 @@ impl TextModel {
         self.0.end_token_ids()
     }
 
+    /// What a stream without a prompt begins with.
+    fn opening_token_id(&self) -> Option<u32> {
+        self.0.encode_prompt(&"".into()).ok()?.first().copied()
+    }
+
     fn encode(&self, py: Python<'_>, text: &str, start: bool, special: bool) -> PyResult<Vec<u32>> {
         detached(py, || self.0.encode_with(text, EncodeOptions::new().with_start(start).with_special(special)))
     }
@@ -51,8 +101,48 @@ impl TextModel {
     }
 
     fn score(&self, py: Python<'_>, documents: Vec<String>) -> PyResult<Vec<ScoreFields>> {
-        let fields = |s: Score| (s.log_likelihood(), s.tokens(), s.bytes(), s.perplexity(), s.bits_per_byte());
-        Ok(compute(py, |engine| self.0.score(engine, &documents))?.into_iter().map(fields).collect())
+        Ok(compute(py, |engine| self.0.score(engine, &documents))?.into_iter().map(score_fields).collect())
+    }
+
+    fn score_continuations(&self, py: Python<'_>, pairs: Vec<(String, String)>) -> PyResult<Vec<TokenScoreFields>> {
+        let scores = compute(py, |engine| self.0.score_continuations(engine, &pairs))?;
+        Ok(scores.into_iter().map(|own| (score_fields(own.score), own.ids, own.log_likelihoods)).collect())
+    }
+
+    fn embed<'py>(&self, py: Python<'py>, texts: Vec<String>, pooling: &str) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        compute(py, |engine| self.0.embed(engine, &texts, pooling.parse()?))
+            .map(|vectors| PyArray1::from_vec(py, vectors))
+    }
+
+    fn apply_chat_template(&self, py: Python<'_>, json: &str) -> PyResult<String> {
+        detached(py, || self.0.apply_chat_template(&Conversation::from_json(json)?))
+    }
+
+    fn complete(
+        &self,
+        py: Python<'_>,
+        prompts: Vec<Given>,
+        options: Options,
+        streams: usize,
+    ) -> PyResult<Vec<CompletionFields>> {
+        let mut batcher = compute(py, |engine| Ok(Batcher::new(&self.0, engine).with_max_streams(streams)))?;
+        let mut completions = vec![None; prompts.len()];
+        for (index, given) in prompts.into_iter().enumerate() {
+            let submit =
+                || options.apply(&self.0, given).and_then(|(prompt, sampling)| batcher.submit(&prompt, &sampling));
+            detached(py, submit).map_err(|error| invalid(format!("prompt {index}: {}", error.value(py))))?;
+        }
+        while !batcher.is_idle() {
+            py.check_signals()?;
+            for update in detached(py, || Ok(batcher.step()))? {
+                completions[update.job as usize] = update.end.transpose().map_err(raise)?;
+            }
+        }
+        let fields = |done: text::Completion| {
+            let logprobs = done.logprobs.into_iter().map(|own| (own.logprob, own.top)).collect();
+            (done.text, done.ids, done.finish_reason.to_string(), done.prompt_tokens, logprobs)
+        };
+        Ok(completions.into_iter().flatten().map(fields).collect())
     }
 
     fn read(&self, text: &str, state: &Bound<'_, State>) -> PyResult<()> {
@@ -60,14 +150,12 @@ impl TextModel {
         compute(py, |engine| self.0.read(engine, text, state))
     }
 
-    fn generate(&self, prompt: &str, state: &Bound<'_, State>, options: Options) -> PyResult<Generation> {
-        let (temperature, top_k, top_p, seed, max_tokens) = options;
-        let sampling = Sampling::new().with_temperature(temperature).with_max_tokens(max_tokens);
-        let sampling = top_k.into_iter().fold(sampling, Sampling::with_top_k);
-        let sampling = top_p.into_iter().fold(sampling, Sampling::with_top_p);
-        let sampling = seed.into_iter().fold(sampling, Sampling::with_seed);
+    fn generate(&self, prompt: Given, state: &Bound<'_, State>, options: Options) -> PyResult<Generation> {
         let (py, State(state)) = (state.py(), State::copy(state)?);
-        let pieces = compute(py, |engine| self.0.generate_after(engine, state, prompt, &sampling))?;
+        let pieces = compute(py, |engine| {
+            let (prompt, sampling) = options.apply(&self.0, prompt)?;
+            self.0.generate_prompt(engine, state, &prompt, &sampling)
+        })?;
         Ok(Generation { pieces, process: process::id() })
     }
 }

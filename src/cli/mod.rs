@@ -9,6 +9,8 @@ mod model_args;
 mod npy;
 mod outputs;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod speed;
 #[cfg(feature = "text")]
 mod text;
@@ -35,9 +37,18 @@ enum Command {
     /// Print the log-likelihood and perplexity of each line of a file.
     #[cfg(feature = "text")]
     Score(text::ScoreArgs),
-    /// Continue a prompt.
+    /// Write a vector for each line of a file.
     #[cfg(feature = "text")]
-    Generate(text::GenerateArgs),
+    Embed(text::EmbedArgs),
+    /// Continue a prompt, or each line of a file.
+    #[cfg(feature = "text")]
+    Generate(Box<text::GenerateArgs>),
+    /// Talk with a model.
+    #[cfg(feature = "text")]
+    Chat(text::ChatArgs),
+    /// Answer OpenAI's HTTP API.
+    #[cfg(feature = "serve")]
+    Serve(serve::ServeArgs),
     /// Measure the FMA peak and the memory's read rate, and place shapes or a model against them.
     Bench(speed::BenchArgs),
     /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
@@ -57,7 +68,13 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
         #[cfg(feature = "text")]
         Command::Score(args) => text::score(&args, built_in).and_then(|report| Ok(writeln!(io::stderr(), "{report}")?)),
         #[cfg(feature = "text")]
-        Command::Generate(args) => text::generate(&args, built_in).and_then(print),
+        Command::Embed(args) => text::embed(&args, built_in).and_then(|report| Ok(writeln!(io::stderr(), "{report}")?)),
+        #[cfg(feature = "text")]
+        Command::Generate(args) => text::generate(&args, built_in),
+        #[cfg(feature = "text")]
+        Command::Chat(args) => text::chat(&args, built_in),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::serve(&args, built_in),
         Command::Bench(args) => speed::bench(&args).and_then(print),
         Command::Tune(args) => speed::tune(&args).and_then(print),
     };

@@ -31,12 +31,24 @@ pub(super) struct ModelArgs {
     /// Round a float model's matrices as it loads: q8_0, q5_1, q5_0, q4_1 or q4_0
     #[arg(long, value_name = "TYPE", requires = "model")]
     quantize: Option<Quantization>,
+    /// Where the model is with its tokenizer, so that the hub is asked once.
+    #[cfg(feature = "hub")]
+    #[arg(skip)]
+    located: std::sync::OnceLock<PathBuf>,
 }
 
 impl ModelArgs {
     #[cfg(feature = "text")]
     pub fn is_given(&self) -> bool {
         self.model.is_some()
+    }
+
+    /// Without the folders that it lies in.
+    #[cfg(feature = "serve")]
+    pub fn name(&self) -> String {
+        let Some(model) = &self.model else { return "kjv-bytes".into() };
+        let local = std::path::absolute(model).ok().filter(|path| path.exists());
+        local.as_deref().and_then(|path| path.file_name()).unwrap_or(model.as_os_str()).to_string_lossy().into()
     }
 
     /// Where the model is, once it has been fetched if it is a name on the hub.
@@ -51,7 +63,8 @@ impl ModelArgs {
         #[cfg(feature = "hub")]
         if let Some(model) = &self.model {
             let needs = crate::hub::Needs { config: self.config.is_none(), tokenizer };
-            return crate::hub::locate_files(model, needs).map(Some);
+            let path = self.located.get().cloned().map_or_else(|| crate::hub::locate_files(model, needs), Ok)?;
+            return Ok(Some(if tokenizer { self.located.get_or_init(|| path).clone() } else { path }));
         }
         Ok(self.model.clone())
     }

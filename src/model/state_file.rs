@@ -94,8 +94,10 @@ impl StateWriter {
         let about = [("format", FORMAT), ("format_version", format_version(stack)), ("model", &model_id(stack))];
         let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
         let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
-        // By way of a sorted value, so that equal states give equal files.
-        let mut header = serde_json::to_value(header).map_err(io::Error::from)?.to_string().into_bytes();
+        // Sorted, so that equal states give equal files.
+        let mut header = serde_json::to_value(header).map_err(io::Error::from)?;
+        header.sort_all_objects();
+        let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
         limits::at_most("the state file's header, in bytes,", header.len() as u64, limits::MAX_HEADER_BYTES)?;
         writer.write_all(&(header.len() as u64).to_le_bytes())?;

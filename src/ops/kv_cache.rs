@@ -84,6 +84,12 @@ impl KvCache {
         self.heads.len()
     }
 
+    /// The pages in use, which forks may share.
+    #[cfg(feature = "text")]
+    pub fn pages(&self) -> impl Iterator<Item = &[f32]> {
+        self.heads.iter().flat_map(|head| &head.used).map(|page| &page[..])
+    }
+
     /// Which of a stream's `tokens` the next one will see.
     pub fn kept(&self, tokens: u64) -> Range<u64> {
         first_visible(self.window, tokens)..tokens

@@ -1,11 +1,9 @@
 //! Generates text, in pieces of whole characters.
 
-use std::{fmt, iter::FusedIterator, slice};
+use std::{fmt, iter::FusedIterator};
 
-use linattn_kernels::Random;
-
-use super::{Sampling, TextModel, tokenizer::Detokenizer};
-use crate::{Batch, Engine, Error, Output, Result, State, error::check_finite};
+use super::{Batcher, Prompt, Sampling, TextModel, batcher::Request, prompt::Content};
+use crate::{Engine, Error, Result, State};
 
 impl TextModel {
     /// Continues `prompt`, which is read at once and is not repeated in the result.
@@ -15,104 +13,84 @@ impl TextModel {
 
     /// Continues a stream that has [`read`](Self::read) its prompt.
     pub fn generate_from(&self, engine: &Engine, state: State, sampling: &Sampling) -> Result<Generation> {
-        self.generation(engine, state, &[], sampling)
+        self.generate_prompt(engine, state, &Vec::new().into(), sampling)
     }
 
     /// [`generate`](Self::generate) for a `prompt` that continues a stream.
     pub fn generate_after(
         &self,
         engine: &Engine,
-        mut state: State,
+        state: State,
         prompt: &str,
         sampling: &Sampling,
     ) -> Result<Generation> {
-        sampling.check()?;
-        let prompt = self.read_prompt(engine, prompt, &mut state)?;
-        self.generation(engine, state, &prompt, sampling)
+        self.generate_prompt(engine, state, &prompt.into(), sampling)
     }
 
-    /// `prompt` is what the stream has read last, as far as that is known.
-    pub(crate) fn generation(
+    /// [`generate_after`](Self::generate_after) for any kind of prompt. A conversation needs a stream that has not begun.
+    pub fn generate_prompt(
         &self,
         engine: &Engine,
         mut state: State,
-        prompt: &[u32],
+        prompt: &Prompt,
         sampling: &Sampling,
     ) -> Result<Generation> {
         sampling.check()?;
-        self.read_ids(engine, &[], &mut state)?;
-        let nothing = || Error::invalid("there is nothing to continue: neither a prompt nor a start token");
-        let follows_text = self.has_text(state.tokens() - prompt.len() as u64);
-        Ok(Generation {
-            model: self.clone(),
-            engine: engine.clone(),
-            sampling: sampling.clone(),
-            random: sampling.random(),
-            tokens_left: sampling.max_tokens,
-            unread: (state.tokens() == 0).then(|| self.tokens.opening.ok_or_else(nothing)).transpose()?,
-            logits: vec![0.0; self.model().vocab_size()],
-            text: Detokenizer::new(&self.tokenizer, prompt, follows_text)?,
-            state,
-        })
+        let ids = self.read_prompt(engine, prompt, &mut state)?;
+        self.generation(engine, state, (prompt, ids), sampling)
+    }
+
+    /// Continues a stream with `prompt`, and returns the ids that it read.
+    pub(crate) fn read_prompt(&self, engine: &Engine, prompt: &Prompt, state: &mut State) -> Result<Vec<u32>> {
+        let ids = match &prompt.0 {
+            Content::Text { text, special } => self.encode_after(state.tokens(), text, *special)?,
+            Content::Chat(_) if state.tokens() > 0 => {
+                return Err(Error::invalid("a conversation is a whole prompt, so it cannot continue a stream"));
+            }
+            Content::Chat(conversation) => self.encode_chat(conversation)?,
+            Content::Ids(ids) => ids.clone(),
+        };
+        self.read_ids(engine, &ids, state).map(|()| ids)
+    }
+
+    /// `state` has just read `prompt` as `ids`.
+    pub(crate) fn generation(
+        &self,
+        engine: &Engine,
+        state: State,
+        (prompt, mut ids): (&Prompt, Vec<u32>),
+        sampling: &Sampling,
+    ) -> Result<Generation> {
+        let (read, mut batcher) = (ids.len(), Batcher::new(self, engine));
+        if state.tokens() == 0 {
+            ids.push(self.opening()?);
+        }
+        let conversation = prompt.conversation().cloned();
+        batcher.resume(Request { ids, sampling: sampling.clone(), conversation, constraint: None }, read, state)?;
+        Ok(Generation { batcher })
     }
 }
 
 /// The pieces of a generated text, each computed when it is asked for. They end at the model's end
-/// token or at the limit of tokens; a character that is incomplete by then is left out.
+/// token, a stop string or the limit of tokens; a character that is incomplete by then is left out.
 #[must_use]
 pub struct Generation {
-    model: TextModel,
-    engine: Engine,
-    sampling: Sampling,
-    random: Random,
-    state: State,
-    tokens_left: usize,
-    /// The last token, which the state has yet to see.
-    unread: Option<u32>,
-    logits: Vec<f32>,
-    text: Detokenizer,
-}
-
-impl Generation {
-    fn draw(&mut self) -> Result<Option<u32>> {
-        let (model, ids) = (self.model.model(), self.unread.as_slice());
-        let states = slice::from_mut(&mut self.state);
-        model.advance_into(
-            &self.engine,
-            Batch::new(ids, 1, ids.len()),
-            Output::LastLogits,
-            states,
-            &mut self.logits,
-        )?;
-        check_finite("the model overflowed: its logits", &self.logits, 0, &[self.logits.len()])?;
-        self.unread = Some(self.sampling.draw(&self.logits, &mut self.random));
-        Ok(self.unread.filter(|id| !self.model.end_token_ids().contains(id)))
-    }
-
-    /// It is empty only at the end.
-    fn piece(&mut self) -> Result<String> {
-        while self.tokens_left > 0
-            && let Some(id) = self.draw()?
-        {
-            self.tokens_left -= 1;
-            if let Some(text) = self.text.push(&self.model.tokenizer, id)? {
-                return Ok(text);
-            }
-        }
-        self.tokens_left = 0;
-        self.text.finish(&self.model.tokenizer)
-    }
-
-    fn stop(&mut self) {
-        (self.tokens_left, self.text) = (0, Detokenizer::default());
-    }
+    batcher: Batcher,
 }
 
 impl Iterator for Generation {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.piece().inspect_err(|_| self.stop()).map(|text| (!text.is_empty()).then_some(text)).transpose()
+        while !self.batcher.is_idle() {
+            let Some(update) = self.batcher.step().pop() else { continue };
+            match update.end {
+                Some(Err(error)) => return Some(Err(error)),
+                _ if !update.text.is_empty() => return Some(Ok(update.text)),
+                _ => {}
+            }
+        }
+        None
     }
 }
 
@@ -120,6 +98,6 @@ impl FusedIterator for Generation {}
 
 impl fmt::Debug for Generation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Generation").field("tokens_left", &self.tokens_left).finish_non_exhaustive()
+        f.debug_struct("Generation").field("has_ended", &self.batcher.is_idle()).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,16 @@
 //! Text in and out of language models (feature `text`), and models by their Hugging Face names (feature `hub`).
 
 #[cfg(feature = "text")]
+mod batcher;
+#[cfg(feature = "text")]
+mod cache;
+#[cfg(feature = "text")]
+mod chat;
+#[cfg(feature = "text")]
+mod continuations;
+#[cfg(feature = "text")]
+mod embed;
+#[cfg(feature = "text")]
 mod generation;
 #[cfg(feature = "text")]
 mod json;
@@ -8,6 +18,10 @@ mod json;
 mod loader;
 #[cfg(feature = "text")]
 mod model;
+#[cfg(feature = "text")]
+mod prompt;
+#[cfg(feature = "text")]
+mod sampler;
 #[cfg(feature = "text")]
 mod sampling;
 #[cfg(feature = "text")]
@@ -20,11 +34,19 @@ mod tokens;
 #[cfg(feature = "hub")]
 pub use crate::hub::{locate, locate_with_tokenizer};
 
+#[cfg(feature = "serve")]
+pub(crate) use self::{batcher::Request, embed::Embedder};
 #[cfg(feature = "text")]
 pub use self::{
+    batcher::{Batcher, Completion, FinishReason, Update},
+    chat::Conversation,
+    continuations::TokenScores,
+    embed::Pooling,
     generation::Generation,
     loader::TextLoader,
     model::{EncodeOptions, TextModel},
+    prompt::Prompt,
+    sampler::Logprobs,
     sampling::Sampling,
     score::Score,
 };

@@ -3,7 +3,7 @@
 use std::{fmt, path::Path, slice, sync::Arc};
 
 use super::{
-    TextLoader,
+    Sampling, TextLoader,
     tokenizer::{Settings, Tokenizer},
     tokens::TextTokens,
 };
@@ -62,8 +62,9 @@ impl EncodeOptions {
 #[derive(Clone)]
 pub struct TextModel {
     model: LanguageModel,
-    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) tokens: Arc<TextTokens>,
+    chat_sampling: Sampling,
 }
 
 impl TextModel {
@@ -80,7 +81,9 @@ impl TextModel {
 
     pub(super) fn from_parts(model: LanguageModel, generation_config: &Settings, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = TextTokens::choose(&model, generation_config, &tokenizer)?.into();
-        Ok(Self { model, tokenizer: tokenizer.into(), tokens })
+        let chat_sampling = tokenizer.declared.sampling.clone();
+        let chat_sampling = chat_sampling.unwrap_or_else(|| Sampling::from_generation_config(generation_config));
+        Ok(Self { model, tokenizer: tokenizer.into(), tokens, chat_sampling })
     }
 
     /// The model, which also makes, saves and loads states.
@@ -104,6 +107,12 @@ impl TextModel {
         self.tokenizer.chat_template.as_deref()
     }
 
+    /// The sampling that the model's makers recommend in `generation_config.json` or the GGUF file, with no limit on
+    /// the tokens.
+    pub fn chat_sampling(&self) -> Sampling {
+        self.chat_sampling.clone()
+    }
+
     /// The ids of a document, after the [start token](Self::start_token_ids) if there is one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with(text, EncodeOptions::new())
@@ -125,20 +134,27 @@ impl TextModel {
     ///
     /// Each text is tokenised by itself, so cut a long one before a space or after a line.
     pub fn read(&self, engine: &Engine, text: &str, state: &mut State) -> Result<()> {
-        self.read_prompt(engine, text, state).map(drop)
+        self.read_ids(engine, &self.encode_after(state.tokens(), text, false)?, state)
     }
 
-    /// [`read`](Self::read), which gives the ids of `text`.
-    pub(crate) fn read_prompt(&self, engine: &Engine, text: &str, state: &mut State) -> Result<Vec<u32>> {
+    /// The ids with which `text` continues a stream of this many `tokens`.
+    pub(super) fn encode_after(&self, tokens: u64, text: &str, special: bool) -> Result<Vec<u32>> {
         check_text(text)?;
-        let start = if state.tokens() == 0 { self.start_token_ids() } else { &[] };
-        let mut ids = match self.has_text(state.tokens()) {
-            true => self.tokenize_continuation(text)?,
-            false => self.tokenize(start.into(), text, false)?,
-        };
-        self.read_ids(engine, &ids, state)?;
-        ids.drain(..start.len());
-        Ok(ids)
+        let start = if tokens == 0 { self.start_token_ids() } else { &[] };
+        match self.has_text(tokens) {
+            true => self.tokenize_continuation(text, special),
+            false => self.tokenize(start.into(), text, special).map(|ids| self.without_second_start(ids)),
+        }
+    }
+
+    /// A text with markers may spell its own start token.
+    fn without_second_start(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        let start = self.start_token_ids();
+        let is_marker = |&id: &u32| self.tokenizer.is_special(id);
+        if ids.strip_prefix(start).is_some_and(|rest| rest.starts_with(start)) && start.iter().all(is_marker) {
+            ids.drain(..start.len());
+        }
+        ids
     }
 
     /// Even without ids, it checks that the state is this model's.
@@ -158,17 +174,17 @@ impl TextModel {
         self.tokenizer.spelling(id)
     }
 
-    fn tokenize_continuation(&self, text: &str) -> Result<Vec<u32>> {
+    fn tokenize_continuation(&self, text: &str, special: bool) -> Result<Vec<u32>> {
         // A tokenizer that cannot spell the anchor, or that joins it to the text, does without.
         let anchor = self.tokenize(Vec::new(), ANCHOR, false).unwrap_or_default();
         if !anchor.is_empty() {
-            let mut ids = self.tokenize(Vec::new(), &[ANCHOR, text].concat(), false)?;
+            let mut ids = self.tokenize(Vec::new(), &[ANCHOR, text].concat(), special)?;
             if ids.starts_with(&anchor) {
                 ids.drain(..anchor.len());
                 return Ok(ids);
             }
         }
-        self.tokenize(Vec::new(), text, false)
+        self.tokenize(Vec::new(), text, special)
     }
 
     /// Adds to `ids`.

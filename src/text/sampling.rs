@@ -1,30 +1,42 @@
-//! Draws a token from logits.
+//! The settings of a generation.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    process,
-};
-
-use linattn_kernels::Random;
-
+use super::tokenizer::Settings;
 use crate::{Error, Result, error::check_eps, limits};
 
-/// How text is generated. The temperature applies first, then top-k, and then top-p.
+/// How text is generated. The penalties apply first, and then the temperature, top-k, top-p and min-p.
 ///
 /// The values are checked when they are used.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {
-    temperature: f32,
-    top_k: usize,
-    top_p: f32,
-    seed: Option<u64>,
+    pub(super) temperature: f32,
+    pub(super) top_k: usize,
+    pub(super) top_p: f32,
+    pub(super) min_p: f32,
+    pub(super) presence_penalty: f32,
+    pub(super) frequency_penalty: f32,
+    pub(super) repetition_penalty: f32,
+    pub(super) seed: Option<u64>,
     pub(super) max_tokens: usize,
+    pub(super) stop: Vec<String>,
+    pub(super) logprobs: Option<usize>,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 1.0, top_k: usize::MAX, top_p: 1.0, seed: None, max_tokens: 256 }
+        Self {
+            temperature: 1.0,
+            top_k: usize::MAX,
+            top_p: 1.0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            seed: None,
+            max_tokens: 256,
+            stop: Vec::new(),
+            logprobs: None,
+        }
     }
 }
 
@@ -49,6 +61,26 @@ impl Sampling {
         Self { top_p, ..self }
     }
 
+    /// Draws from only the tokens that have at least this share of the likeliest one's probability.
+    pub fn with_min_p(self, min_p: f32) -> Self {
+        Self { min_p, ..self }
+    }
+
+    /// Takes this from the logit of each token that has been generated.
+    pub fn with_presence_penalty(self, presence_penalty: f32) -> Self {
+        Self { presence_penalty, ..self }
+    }
+
+    /// Takes this from a token's logit once for each time that it has been generated.
+    pub fn with_frequency_penalty(self, frequency_penalty: f32) -> Self {
+        Self { frequency_penalty, ..self }
+    }
+
+    /// For each token in the prompt or the text, divides a positive logit by this and multiplies a negative one.
+    pub fn with_repetition_penalty(self, repetition_penalty: f32) -> Self {
+        Self { repetition_penalty, ..self }
+    }
+
     /// Makes the text repeatable, for one model and back end.
     pub fn with_seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
@@ -59,71 +91,76 @@ impl Sampling {
         Self { max_tokens, ..self }
     }
 
+    /// Adds a string at which the text ends. It is left out of the text.
+    pub fn with_stop(mut self, stop: impl Into<String>) -> Self {
+        self.stop.push(stop.into());
+        self
+    }
+
+    /// Reports each token's log-probability, with this many of the likeliest tokens in its place.
+    pub fn with_logprobs(self, alternatives: usize) -> Self {
+        Self { logprobs: Some(alternatives), ..self }
+    }
+
+    /// All the values, in a form that stays the same from release to release.
+    #[cfg(feature = "cli")]
+    pub(crate) fn settings(&self) -> String {
+        let Self { temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, .. } = *self;
+        let numbers = [temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty];
+        serde_json::json!([numbers, self.top_k, self.seed, self.max_tokens, self.stop, self.logprobs]).to_string()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         check_eps("the temperature", self.temperature)?;
         limits::positive("top-k", self.top_k, usize::MAX)?;
-        if self.top_p > 0.0 && self.top_p <= 1.0 {
-            return Ok(());
+        let Self { top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, .. } = *self;
+        for (name, value, is_valid, rule) in [
+            ("top-p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1"),
+            ("min-p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1"),
+            ("the presence penalty", presence_penalty, presence_penalty.abs() <= 100.0, "from -100 to 100"),
+            ("the frequency penalty", frequency_penalty, frequency_penalty.abs() <= 100.0, "from -100 to 100"),
+            (
+                "the repetition penalty",
+                repetition_penalty,
+                (0.01..=100.0).contains(&repetition_penalty),
+                "from 0.01 to 100",
+            ),
+        ] {
+            if !is_valid {
+                return Err(Error::invalid(format!("{name} must be {rule}, but is {value}")));
+            }
         }
-        Err(Error::invalid(format!("top-p must be above 0 and at most 1, but is {}", self.top_p)))
+        limits::at_most(
+            "the number of alternatives",
+            self.logprobs.unwrap_or(0) as u64,
+            limits::MAX_ALTERNATIVES as u64,
+        )?;
+        limits::at_most("the number of stop strings", self.stop.len() as u64, limits::MAX_STOPS as u64)?;
+        self.stop
+            .iter()
+            .try_for_each(|stop| limits::positive("a stop string's size in bytes", stop.len(), limits::MAX_STOP_BYTES))
     }
 
-    pub(super) fn random(&self) -> Random {
-        // A forked child has its parent's `RandomState`.
-        Random::new(self.seed.unwrap_or_else(|| RandomState::new().hash_one(process::id())))
+    /// What a model's makers recommend. `number` looks up a setting by the name that transformers gives it. A value
+    /// that makes no sense is passed over, since it must not keep the model from loading.
+    pub(super) fn recommended(number: impl Fn(&str) -> Option<f64>) -> Self {
+        type Set = fn(Sampling, f32) -> Sampling;
+        let settings: [(&str, Set); 6] = [
+            ("temperature", Self::with_temperature),
+            ("top_k", |sampling, count| sampling.with_top_k(count as usize)),
+            ("top_p", Self::with_top_p),
+            ("min_p", Self::with_min_p),
+            ("presence_penalty", Self::with_presence_penalty),
+            ("repetition_penalty", Self::with_repetition_penalty),
+        ];
+        settings.into_iter().fold(Self::new().with_max_tokens(usize::MAX), |sampling, (name, set)| {
+            let changed = number(name).map(|value| set(sampling.clone(), value as f32));
+            changed.filter(|changed| changed.check().is_ok()).unwrap_or(sampling)
+        })
     }
 
-    /// `logits` are finite, and there is at least one. Of equal ones, the lowest id counts as likeliest.
-    pub(super) fn draw(&self, logits: &[f32], random: &mut Random) -> u32 {
-        let likeliest_first = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
-        let best = (0..logits.len()).min_by(likeliest_first).unwrap_or_default();
-        if self.temperature == 0.0 {
-            return best as u32;
-        }
-        let mut ids: Vec<_> = (0..logits.len()).collect();
-        if self.top_k < ids.len() {
-            ids.select_nth_unstable_by(self.top_k, likeliest_first);
-            ids.truncate(self.top_k);
-        }
-        if ids.len() < logits.len() || self.top_p < 1.0 {
-            ids.sort_unstable_by(likeliest_first);
-        }
-        let running_total = |total: &mut f64, &id: &usize| {
-            *total += f64::from(((logits[id] - logits[best]) / self.temperature).exp());
-            Some(*total)
-        };
-        let totals: Vec<_> = ids.iter().scan(0.0, running_total).collect();
-        let last = totals.partition_point(|&total| total < f64::from(self.top_p) * totals[ids.len() - 1]);
-        const STEPS: usize = 1 << 31;
-        let point = random.between(0, STEPS - 1) as f64 / STEPS as f64 * totals[last];
-        ids[totals.partition_point(|&total| total <= point)] as u32
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[track_caller]
-    fn assert_shares(sampling: Sampling, weights: [f32; 4]) {
-        const DRAWS: usize = 20_000;
-        let (logits, mut random, mut counts) = ([0.2f32, 0.4, 0.1, 0.3].map(f32::ln), Random::new(1), [0; 4]);
-        (0..DRAWS).for_each(|_| counts[sampling.draw(&logits, &mut random) as usize] += 1);
-        for (count, weight) in counts.into_iter().zip(weights) {
-            let error = count as f32 / DRAWS as f32 - weight / weights.iter().sum::<f32>();
-            assert!(error.abs() < 0.012 && (count == 0) == (weight == 0.0), "{counts:?}");
-        }
-    }
-
-    #[test]
-    fn draws_follow_the_filtered_distribution() {
-        let new = Sampling::new;
-        assert_shares(new(), [2.0, 4.0, 1.0, 3.0]);
-        assert_shares(new().with_temperature(0.5), [4.0, 16.0, 1.0, 9.0]);
-        assert_shares(new().with_temperature(0.0), [0.0, 1.0, 0.0, 0.0]);
-        assert_shares(new().with_temperature(1e-42), [0.0, 1.0, 0.0, 0.0]);
-        assert_shares(new().with_top_k(3), [2.0, 4.0, 0.0, 3.0]);
-        assert_shares(new().with_top_p(0.75), [2.0, 4.0, 0.0, 3.0]);
-        assert_shares(new().with_top_k(3).with_top_p(0.75), [0.0, 4.0, 0.0, 3.0]);
+    pub(super) fn from_generation_config(config: &Settings) -> Self {
+        let sampling = Self::recommended(|name| config.field(name).as_f64());
+        if config.field("do_sample") == false { sampling.with_temperature(0.0) } else { sampling }
     }
 }

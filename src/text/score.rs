@@ -2,8 +2,8 @@
 
 use std::{f64::consts::LN_2, iter::Sum, slice};
 
-use super::{TextModel, model::check_text};
-use crate::{Batch, Engine, Error, Output, Result, error::check_finite, limits};
+use super::{TextModel, batcher::of_item, model::check_text};
+use crate::{Batch, Engine, Output, Result, error::check_finite, limits};
 
 /// Documents are packed until they have this many tokens, which bounds the memory for their ids.
 const BATCH_TOKENS: usize = 1 << 20;
@@ -21,11 +21,11 @@ pub struct Score {
 }
 
 impl Score {
-    fn of(document: &str) -> Self {
+    pub(super) fn of(document: &str) -> Self {
         Self { bytes: document.len() as u64, ..Self::default() }
     }
 
-    fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
+    pub(super) fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
         let (done, new) = (self.tokens as usize, log_likelihoods.len());
         check_finite("the model overflowed: a document's log-likelihoods", log_likelihoods, done, &[done + new])?;
         self.log_likelihood = log_likelihoods.iter().fold(self.log_likelihood, |sum, &nats| sum + f64::from(nats));
@@ -73,10 +73,7 @@ impl TextModel {
     /// Scores each document from its start. They are packed into batches, which changes no result.
     pub fn score(&self, engine: &Engine, documents: &[impl AsRef<str>]) -> Result<Vec<Score>> {
         for (index, document) in documents.iter().enumerate() {
-            check_text(document.as_ref()).map_err(|error| match error {
-                Error::Invalid { reason } => Error::invalid(format!("document {index}: {reason}")),
-                other => other,
-            })?;
+            check_text(document.as_ref()).map_err(|error| of_item("document", index, error))?;
         }
         let mut scores = Vec::with_capacity(documents.len());
         while let rest @ [first, ..] = &documents[scores.len()..] {
@@ -121,7 +118,7 @@ impl TextModel {
     }
 
     /// The start tokens are given, and nothing predicts a stream's first.
-    fn unscored(&self) -> usize {
+    pub(super) fn unscored(&self) -> usize {
         self.start_token_ids().len().max(1)
     }
 }

@@ -1,6 +1,9 @@
 //! Which tokens start and end a text, when several files have a say.
 
-use super::tokenizer::{Settings, Tokenizer};
+use super::{
+    Sampling,
+    tokenizer::{Settings, Tokenizer},
+};
 use crate::{LanguageModel, Result};
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -38,11 +41,15 @@ pub(super) struct Declared {
     /// The tokens that it calls its first and last, whether or not it adds them.
     pub bos: Option<u32>,
     pub eos: Option<Choice>,
+    /// What a GGUF file recommends.
+    pub sampling: Option<Sampling>,
 }
 
 pub(crate) struct TextTokens {
     pub start: Choice,
     pub end: Choice,
+    /// Those that end a reply in a conversation, which the tokenizer's own last token does too.
+    pub reply_ends: Vec<u32>,
     /// What a generation begins with if it has neither a prompt nor a start token.
     pub(super) opening: Option<u32>,
 }
@@ -74,6 +81,7 @@ impl TextTokens {
             [FLA_BOS] => declared.bos.or(Some(FLA_BOS).filter(|&id| tokenizer.is_special(id))),
             _ => bos.ids.first().copied().or(declared.bos),
         };
-        Ok(Self { start: declared.start.clone().unwrap_or(bos), end: end.distinct(), opening })
+        let reply_ends = end.ids.iter().chain(declared.eos.iter().flat_map(|eos| &eos.ids)).copied().collect();
+        Ok(Self { start: declared.start.clone().unwrap_or(bos), end: end.distinct(), reply_ends, opening })
     }
 }

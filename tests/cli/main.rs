@@ -7,6 +7,8 @@ mod common;
 mod faults;
 #[cfg(all(feature = "hub", feature = "text"))]
 mod hub;
+#[cfg(feature = "text")]
+mod jobs;
 mod language;
 #[cfg(target_os = "linux")]
 mod redirects;

@@ -12,6 +12,10 @@ fn score(folder: &Folder, name: &str, contents: &str, flags: &str) -> String {
     folder.succeeds(&format!("score {name} {flags}"))
 }
 
+fn without_lines(table: &str) -> Vec<&str> {
+    table.lines().map(|row| row.rsplit_once('\t').unwrap().0).collect()
+}
+
 #[test]
 fn scores_are_the_library_s_in_input_order() {
     let (folder, long) = (Folder::new(), "And he said unto them. ".repeat(20));
@@ -45,7 +49,7 @@ fn files_as_people_save_them_score_alike() {
         ("a.txt", "{\"body\": \"One.\"}\n{\"body\": \"Two é.\"}", "--format jsonl --field body"),
         ("a.jsonl", "{\"a\": [NaN, -Infinity, 1e999], \"b\": \"\\ud83d\", \"text\": \"One.\"}\n\"Two é.\"", ""),
     ] {
-        assert_eq!(score(&folder, name, contents, flags), clean, "{contents:?}");
+        assert_eq!(without_lines(&score(&folder, name, contents, flags)), without_lines(&clean), "{contents:?}");
     }
     assert_eq!(score(&folder, "a.txt", "\n", ""), "");
     let in_a_string = score(&folder, "a.jsonl", r#"{"a\\": NaN, "text": "[1] \" NaN"}"#, "");

@@ -1,5 +1,6 @@
 //! Scoring and generating text, with the built-in model's files and with a tokenizer of words.
 
+mod batches;
 #[path = "../language/checkpoint.rs"]
 #[allow(dead_code, reason = "the tests of language models use the rest")]
 mod checkpoint;

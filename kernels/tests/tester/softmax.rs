@@ -7,11 +7,12 @@ use crate::{Matrix, assert_close, on_every_backend, size};
 /// The output for the queries `q`, of which row `i` sees the tokens `visible[i]`.
 fn attend(kernels: Kernels, shape: PageShape, q: MatRef<'_>, pages: &[Vec<f32>], visible: &[Range<usize>]) -> Vec<f32> {
     let (mut totals, mut scratch) = (Vec::new(), vec![f32::NAN; shape.scratch_len(q.rows())]);
-    for page in visible[0].start / PAGE_TOKENS..visible[q.rows() - 1].end.div_ceil(PAGE_TOKENS) {
+    let (first, end) = (visible[0].start / PAGE_TOKENS, visible[q.rows() - 1].end.div_ceil(PAGE_TOKENS));
+    for (page, stored) in pages[..end].iter().enumerate().skip(first) {
         let slot = |token: usize| token.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots = |row: usize| slot(visible[row].start)..slot(visible[row].end);
         let mut partials = vec![f32::NAN; q.rows() * shape.partial_len()];
-        kernels.attend_page(shape, (q, &slots), &pages[page], &mut partials, &mut scratch);
+        kernels.attend_page(shape, (q, &slots), stored, &mut partials, &mut scratch);
         if totals.is_empty() { totals = partials } else { kernels.merge_partials(shape, &partials, &mut totals) }
     }
     let mut out = vec![0.0; q.rows() * shape.head_dim];

@@ -1,14 +1,22 @@
 //! Files with one document a line: plain text, or JSON Lines.
 
 use std::{
-    io::{self, BufRead},
-    path::Path,
+    ffi::OsStr,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
 };
 
 use clap::ValueEnum;
+use flate2::read::MultiGzDecoder;
 
-use super::json_lines;
-use crate::{Error, Result, limits::MAX_TEXT_BYTES, text::check_no_nul};
+use super::json_lines::{self, Json};
+use crate::{
+    Error, Result,
+    error::in_file,
+    limits::MAX_TEXT_BYTES,
+    text::{Conversation, check_no_nul},
+};
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES as usize + BYTE_ORDER_MARK.len();
@@ -19,29 +27,140 @@ pub(super) enum Format {
     Jsonl,
 }
 
-impl Format {
-    pub fn by_extension(path: &Path) -> Option<Self> {
-        let extension = path.extension()?.to_ascii_lowercase();
-        ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known).then_some(Self::Jsonl)
+fn has_extension(path: &Path, known: &[&str]) -> bool {
+    path.extension()
+        .and_then(OsStr::to_str)
+        .is_some_and(|own| known.iter().any(|known| own.eq_ignore_ascii_case(known)))
+}
+
+#[derive(Default)]
+pub(super) struct Row {
+    pub line: u64,
+    pub text: String,
+    /// In place of the text.
+    pub conversation: Option<Conversation>,
+    pub context: String,
+    /// The JSON of each field that is passed through.
+    pub kept: Vec<String>,
+}
+
+pub(super) struct Line<'a> {
+    pub number: u64,
+    /// How many bytes have been read, after any decompression.
+    pub position: u64,
+    pub bytes: &'a [u8],
+    /// A blank line has none.
+    pub row: Option<Result<Row, String>>,
+}
+
+pub(super) struct Reader {
+    pub path: PathBuf,
+    /// Without one, the extension decides, or else the first document.
+    pub format: Option<Format>,
+    /// Whether a first document that is a JSON object is taken for one. Otherwise it is ambiguous.
+    pub expects_json: bool,
+    /// Where an object's text may be, and whether that may be a list of messages.
+    pub fields: Vec<String>,
+    pub takes_messages: bool,
+    pub context: Option<String>,
+    pub keep: Vec<String>,
+}
+
+impl Reader {
+    fn is_stdin(&self) -> bool {
+        self.path == Path::new("-")
+    }
+
+    pub fn is_pipe(&self) -> Result<bool> {
+        Ok(self.is_stdin() || in_file(&self.path, || Ok(!self.path.metadata()?.is_file()))?)
+    }
+
+    pub fn bad_line(&self, number: u64, why: String) -> Error {
+        Error::File { path: self.path.clone(), error: Error::format(format!("line {number}: {why}")).into() }
+    }
+
+    /// The bytes, and the name that the file has without its compression.
+    fn open(&self) -> io::Result<(Box<dyn Read>, PathBuf)> {
+        let (path, inner) = (&self.path, self.path.with_extension(""));
+        Ok(match () {
+            _ if self.is_stdin() => (Box::new(io::stdin().lock()), inner),
+            _ if has_extension(path, &["gz"]) => (Box::new(MultiGzDecoder::new(File::open(path)?)), inner),
+            _ if has_extension(path, &["zst", "zstd"]) => (Box::new(zstd::Decoder::new(File::open(path)?)?), inner),
+            _ => (Box::new(File::open(path)?), path.clone()),
+        })
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(Line<'_>) -> Result<()>) -> Result<()> {
+        let (reader, name) = in_file(&self.path, || Ok(self.open()?))?;
+        let mut format = self.format.or(has_extension(&name, &["jsonl", "ndjson", "json"]).then_some(Format::Jsonl));
+        let (mut lines, mut bytes, mut number) = (Lines::new(BufReader::new(reader)), Vec::new(), 0);
+        while in_file(&self.path, || Ok(lines.read(&mut bytes)?))? {
+            number += 1;
+            let row = self.parse(&bytes, &mut format).transpose().map(|row| row.map(|row| Row { line: number, ..row }));
+            visit(Line { number, position: lines.position, bytes: &bytes, row })?;
+        }
+        Ok(())
+    }
+
+    fn parse(&self, line: &[u8], format: &mut Option<Format>) -> Result<Option<Row>, String> {
+        let unmarked = line.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(line);
+        if unmarked.len() as u64 > MAX_TEXT_BYTES {
+            return Err(match *format == Some(Format::Jsonl) && unmarked.trim_ascii_start().starts_with(b"[") {
+                true => json_lines::ARRAY_ADVICE.into(),
+                false => format!("longer than the limit of {MAX_TEXT_BYTES} bytes"),
+            });
+        }
+        // Files that were joined end to end have a byte-order mark each.
+        let line =
+            str::from_utf8(line).map_err(|_| "not UTF-8; save the file as that")?.trim_start_matches(BYTE_ORDER_MARK);
+        without_nul(line)?;
+        if line.trim().is_empty() {
+            return Ok(None);
+        }
+        if format.is_none() && json_lines::is_object(line) {
+            *format = Some(
+                self.expects_json
+                    .then_some(Format::Jsonl)
+                    .ok_or("this may be text or JSON Lines; say which with --format")?,
+            );
+        }
+        if format.is_none() && json_lines::is_array_of_documents(line) {
+            return Err(format!("{}, or score it as it is with --format text", json_lines::ARRAY_ADVICE));
+        }
+        match format.get_or_insert(Format::Text) {
+            Format::Jsonl => self.parse_json(&Json::parse(line)?).map(Some),
+            Format::Text if self.context.is_some() || !self.keep.is_empty() => {
+                Err("this is plain text, which has no fields".into())
+            }
+            Format::Text => Ok(Some(Row { text: line.into(), ..Row::default() })),
+        }
+    }
+
+    fn parse_json(&self, json: &Json<'_>) -> Result<Row, String> {
+        let string = |field: &str| serde_json::from_str::<String>(field).ok();
+        let mut row = Row {
+            kept: self.keep.iter().map(|name| json.field(name).unwrap_or("null").into()).collect(),
+            ..Row::default()
+        };
+        let field = self.fields.iter().find_map(|name| json.field(name).filter(|&field| field != "null"));
+        if let Some(messages) = field.filter(|field| self.takes_messages && field.starts_with('[')) {
+            let whole = format!(r#"{{"messages": {messages}, "tools": {}}}"#, json.field("tools").unwrap_or("null"));
+            row.conversation = Some(Conversation::from_json(&whole).map_err(|error| error.to_string())?);
+        } else {
+            let names: Vec<_> = self.fields.iter().map(|name| format!("{name:?}")).collect();
+            let missing =
+                || format!("expected a string, or an object with one in {}; --field names another", names.join(" or "));
+            row.text = field.map_or_else(|| json.as_string(), string).ok_or_else(missing)?;
+        }
+        if let Some(name) = &self.context {
+            row.context = json.field(name).and_then(string).ok_or_else(|| format!("expected a string in {name:?}"))?;
+        }
+        without_nul(&row.text).and(without_nul(&row.context)).map(|()| row)
     }
 }
 
-/// Calls `visit` with each document and the number of bytes read so far. Without a `format` the file
-/// is text, unless its first document looks like JSON.
-pub(super) fn for_each(
-    reader: impl BufRead,
-    (mut format, field): (Option<Format>, &str),
-    mut visit: impl FnMut(String, u64) -> Result<()>,
-) -> Result<()> {
-    let (mut lines, mut line, mut number) = (Lines { reader, position: 0, after_cr: false }, Vec::new(), 0u64);
-    while lines.read(&mut line)? {
-        number += 1;
-        let bad_line = |reason| Error::format(format!("line {number}: {reason}"));
-        if let Some(document) = parse(&line, &mut format, field).map_err(bad_line)? {
-            visit(document, lines.position)?;
-        }
-    }
-    Ok(())
+fn without_nul(text: &str) -> Result<(), String> {
+    check_no_nul(text).map_err(|error| error.to_string())
 }
 
 /// Lines that end in LF, CR or both.
@@ -49,9 +168,15 @@ struct Lines<R> {
     reader: R,
     position: u64,
     after_cr: bool,
+    /// Whether the last line was too long, so that its rest has yet to be passed over.
+    is_in_long_line: bool,
 }
 
 impl<R: BufRead> Lines<R> {
+    fn new(reader: R) -> Self {
+        Self { reader, position: 0, after_cr: false, is_in_long_line: false }
+    }
+
     /// Replaces `line` with the next, without its end, or gives false. It stops early in one that is too long.
     fn read(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
         line.clear();
@@ -62,60 +187,31 @@ impl<R: BufRead> Lines<R> {
             }
             let start = usize::from(self.after_cr && bytes[0] == b'\n');
             let end = (start..bytes.len()).find(|&at| matches!(bytes[at], b'\n' | b'\r'));
-            line.extend(&bytes[start..end.unwrap_or(bytes.len())]);
+            if !self.is_in_long_line {
+                line.extend(&bytes[start..end.unwrap_or(bytes.len())]);
+            }
             self.after_cr = end.is_some_and(|end| bytes[end] == b'\r');
             let used = end.map_or(bytes.len(), |end| end + 1);
             self.reader.consume(used);
             self.position += used as u64;
-            if end.is_some() {
-                break;
+            if end.is_some() && !std::mem::take(&mut self.is_in_long_line) {
+                return Ok(true);
             }
         }
+        self.is_in_long_line = true;
         Ok(true)
     }
 }
 
-fn parse(line: &[u8], format: &mut Option<Format>, field: &str) -> Result<Option<String>, String> {
-    let unmarked = line.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(line);
-    if unmarked.len() as u64 > MAX_TEXT_BYTES {
-        return Err(match *format == Some(Format::Jsonl) && unmarked.trim_ascii_start().starts_with(b"[") {
-            true => json_lines::ARRAY_ADVICE.into(),
-            false => format!("longer than the limit of {MAX_TEXT_BYTES} bytes"),
-        });
-    }
-    // Files that were joined end to end have a byte-order mark each.
-    let line =
-        str::from_utf8(line).map_err(|_| "not UTF-8; save the file as that")?.trim_start_matches(BYTE_ORDER_MARK);
-    let without_nul = |text: &str| check_no_nul(text).map_err(|error| error.to_string());
-    without_nul(line)?;
-    if line.trim().is_empty() {
-        return Ok(None);
-    }
-    if format.is_none() && json_lines::is_object(line) {
-        return Err("this may be text or JSON Lines; say which with --format".into());
-    }
-    if format.is_none() && json_lines::is_array_of_documents(line) {
-        return Err(format!("{}, or score it as it is with --format text", json_lines::ARRAY_ADVICE));
-    }
-    if *format.get_or_insert(Format::Text) == Format::Text {
-        return Ok(Some(line.into()));
-    }
-    let document = json_lines::document(line, field)?;
-    without_nul(&document).map(|()| Some(document))
-}
-
 #[cfg(test)]
 mod tests {
-    use std::io::{BufReader, Read};
-
     use super::*;
 
     #[test]
     fn line_ends_are_found_wherever_the_buffer_ends() {
         for capacity in 1..8 {
             let reader = BufReader::with_capacity(capacity, &b"a\r\nb\r\rc\n\r\n\nde"[..]);
-            let (mut lines, mut line, mut all) =
-                (Lines { reader, position: 0, after_cr: false }, Vec::new(), Vec::new());
+            let (mut lines, mut line, mut all) = (Lines::new(reader), Vec::new(), Vec::new());
             while lines.read(&mut line).unwrap() {
                 all.push(String::from_utf8(line.clone()).unwrap());
             }
@@ -125,14 +221,13 @@ mod tests {
 
     #[test]
     fn the_limit_is_on_a_line_and_not_on_a_file_of_cr_lines() {
-        let half = || io::repeat(b'a').take(MAX_TEXT_BYTES / 2 + 9);
-        let mut documents = 0;
-        let reader = BufReader::new(half().chain(&b"\r"[..]).chain(half()));
-        let count = |_, _| {
-            documents += 1;
-            Ok(())
-        };
-        for_each(reader, (None, "text"), count).unwrap();
-        assert_eq!(documents, 2);
+        let run = |len| io::repeat(b'a').take(len).chain(&b"\r"[..]);
+        let half = MAX_TEXT_BYTES / 2 + 9;
+        let mut lines = Lines::new(BufReader::new(run(half).chain(run(half)).chain(run(3 * half)).chain(run(1))));
+        let (mut line, mut lengths) = (Vec::new(), Vec::new());
+        while lines.read(&mut line).unwrap() {
+            lengths.push(line.len().min(MAX_LINE_BYTES) as u64);
+        }
+        assert_eq!(lengths, [half, half, MAX_LINE_BYTES as u64, 1]);
     }
 }

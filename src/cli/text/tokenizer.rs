@@ -9,6 +9,7 @@ use crate::{
     LanguageModel, Result,
     cli::{
         BuiltIn,
+        args::EngineArgs,
         model_args::{ModelArgs, show_warnings},
     },
     text::{TextLoader, TextModel},
@@ -22,16 +23,17 @@ pub(in crate::cli) struct TokenizerArgs {
 }
 
 impl TokenizerArgs {
-    pub(super) fn load(&self, model: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {
+    pub fn load(&self, model: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {
         match self.model_path(model)? {
             Some(path) => self.loader().weights(model.loader()).load(path).inspect(|text| show_warnings(text.model())),
             None => TextModel::new(LanguageModel::from_bytes(config, weights)?, tokenizer),
         }
     }
 
-    /// The files that the tokenizer and the choice of tokens are read from.
-    pub(super) fn files(&self, model: &ModelArgs) -> Result<Vec<PathBuf>> {
-        Ok(self.model_path(model)?.map(|path| self.loader().files(&path)).unwrap_or_default())
+    /// The files that a command reads its model, its tokenizer and its tuning from.
+    pub(super) fn inputs(&self, model: &ModelArgs, engine: &EngineArgs) -> Result<Vec<PathBuf>> {
+        let tokenizer = self.model_path(model)?.map(|path| self.loader().files(&path)).unwrap_or_default();
+        Ok(model.files()?.into_iter().chain(tokenizer).chain(engine.tuning.clone()).collect())
     }
 
     /// A model without a tokenizer still runs on ids, so only one that was asked for must load.

@@ -123,6 +123,11 @@ impl Settings {
         })
     }
 
+    /// Null if it is absent.
+    pub fn field(&self, name: &str) -> &Value {
+        &self.fields[name]
+    }
+
     fn exists(&self) -> bool {
         !self.fields.is_null()
     }

@@ -21,7 +21,10 @@ use super::{
 use crate::{
     Error, Result,
     error::in_file,
-    text::tokens::{Choice, Declared},
+    text::{
+        Sampling,
+        tokens::{Choice, Declared},
+    },
     weights::gguf::{Gguf, Metadata, Strings},
 };
 
@@ -187,11 +190,20 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
     let classic = tokens.id("</s>").filter(|&id| tokens.kinds[id as usize] == Kind::Control);
     let ends = [id("eos", defaults.eos)?, id("eot", None)?, id("eom", None)?, classic];
     let adds_start = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.adds_start);
+    let recommended = |name: &str| {
+        let key = match name {
+            "temperature" => "temp",
+            "repetition_penalty" => "penalty_repeat",
+            same => same,
+        };
+        metadata.get::<f64>(&format!("general.sampling.{key}")).ok().flatten()
+    };
     Ok(Declared {
+        sampling: Some(Sampling::recommended(recommended)),
         start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
         ends: Some(Choice::new(ends.into_iter().flatten().chain(markers), SOURCE)),
         bos,
-        eos: None,
+        eos: ends[0].map(|id| Choice::new([id], SOURCE)),
     })
 }
 

@@ -21,11 +21,11 @@ use crate::{Error, Result, weights::gguf::is_gguf};
 
 type Pipeline = TokenizerImpl<Vocabulary, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
-pub(super) struct Tokenizer {
+pub(crate) struct Tokenizer {
     pipeline: Pipeline,
     /// The pipeline's added tokens, but for the special ones: a document that spells "</s>" has not ended.
     plain_tokens: AddedVocabulary,
-    pub declared: Declared,
+    pub(super) declared: Declared,
     pub chat_template: Option<String>,
 }
 
@@ -48,12 +48,43 @@ impl Tokenizer {
     /// Gives `take` the ids of `text`, some thousands at a time. With `special`, the spelling of a special
     /// token is that token. No start token, padding or truncation is applied.
     pub fn encode_in_parts(&self, text: &str, special: bool, take: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
-        windows::encode(text, |text, offsets| self.encode_whole(text, special, offsets).map_err(failed), take)
+        windows::encode(text, |text, offsets| self.encode_whole(text, special, None, offsets).map_err(failed), take)
     }
 
-    fn encode_whole(&self, text: &str, special: bool, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+    /// The ids of a text with markers, as if it had no `guard` in it, except that no marker spans one.
+    pub fn encode_guarded(&self, text: &str, guard: char) -> Result<Vec<u32>> {
+        let (mut ids, guard) = (Vec::new(), text.contains(guard).then_some(guard));
+        let encode = |text: &str, offsets| self.encode_whole(text, true, guard, offsets).map_err(failed);
+        windows::encode(text, encode, |part| {
+            ids.extend(part);
+            Ok(())
+        })?;
+        Ok(ids)
+    }
+
+    /// The spellings of the special tokens, sorted.
+    pub fn markers(&self) -> Vec<String> {
+        let added = self.plain_tokens.get_added_tokens_decoder().values();
+        let mut markers: Vec<_> = added.filter(|token| token.special).map(|token| token.content.clone()).collect();
+        markers.sort_unstable();
+        markers
+    }
+
+    fn encode_whole(
+        &self,
+        text: &str,
+        special: bool,
+        guard: Option<char>,
+        offsets: OffsetType,
+    ) -> tokenizers::Result<Encoding> {
         let added = if special { self.pipeline.get_added_vocabulary() } else { &self.plain_tokens };
         let mut words = added.extract_and_normalize(self.pipeline.get_normalizer(), text);
+        if let Some(guard) = guard {
+            words.normalize(|part| {
+                part.filter(|c| c != guard);
+                Ok(())
+            })?;
+        }
         if let Some(pre_tokenizer) = self.pipeline.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words)?;
         }
@@ -72,6 +103,32 @@ impl Tokenizer {
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.spelling(id).is_some_and(|token| self.plain_tokens.is_special_token(&token))
+        self.plain_tokens.get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
+
+    /// What a token adds to a text, which need not be whole characters. A special token gives its spelling.
+    #[cfg(feature = "serve")]
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let spelling = self.spelling(id).unwrap_or_default();
+        if self.plain_tokens.get_added_tokens_decoder().contains_key(&id) {
+            return spelling.into();
+        }
+        match self.pipeline.get_decoder() {
+            Some(DecoderWrapper::ByteLevel(_)) => spelling.chars().map(byte_of).collect(),
+            _ => {
+                match spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok())
+                {
+                    Some(byte) => vec![byte],
+                    None => spelling.replace('▁', " ").into(),
+                }
+            }
+        }
+    }
+}
+
+/// Byte-level tokenizers write a visible Latin-1 byte as itself, and the others in order from U+0100.
+#[cfg(feature = "serve")]
+fn byte_of(c: char) -> u8 {
+    let mut hidden = (0..=32).chain(127..=160).chain([173]);
+    (c as usize).checked_sub(256).and_then(|index| hidden.nth(index)).unwrap_or(c as u8)
 }

@@ -1,0 +1,149 @@
+//! `linattn chat`.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use clap::Args;
+use rustyline::{DefaultEditor, error::ReadlineError};
+
+use super::{TokenizerArgs, generate::without_commands, sampling::SamplingArgs};
+use crate::{
+    Result,
+    cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
+    text::{Batcher, Conversation, Sampling, TextModel},
+};
+
+const CACHE_BYTES: u64 = 1 << 30;
+const THINKING: [&str; 2] = ["<think>", "</think>"];
+const DIM: &str = "\x1b[2m";
+const PLAIN: &str = "\x1b[0m";
+const HELP: &str = "End a line with \\ to go on. /undo takes back your last message, /reset starts again, and /exit \
+                    or Ctrl-D leaves. Ctrl-C stops a reply.";
+
+#[derive(Args)]
+pub(in crate::cli) struct ChatArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    tokenizer: TokenizerArgs,
+    /// Instructions that go before the conversation
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Ask a model that thinks before it answers not to
+    #[arg(long)]
+    no_thinking: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+struct Chat {
+    model: TextModel,
+    batcher: Batcher,
+    sampling: Sampling,
+    is_interrupted: Arc<AtomicBool>,
+    is_terminal: bool,
+}
+
+impl Chat {
+    fn style(&self, code: &'static str) -> &'static str {
+        if self.is_terminal && std::env::var_os("NO_COLOR").is_none() { code } else { "" }
+    }
+
+    /// Prints the reply as it comes, with any thinking dimmed, and returns it.
+    fn reply(&mut self, conversation: &Conversation) -> Result<String> {
+        let opens_thinking = self.model.apply_chat_template(conversation)?.trim_end().ends_with(THINKING[0]);
+        let job = self.batcher.submit(&conversation.clone().into(), &self.sampling)?;
+        let (mut stdout, mut reply, mut first_token, mut tokens) = (io::stdout(), String::new(), None, 0);
+        self.is_interrupted.store(false, Relaxed);
+        while !self.batcher.is_idle() && !self.is_interrupted.load(Relaxed) {
+            let Some(update) = self.batcher.step().pop() else { continue };
+            update.end.transpose()?;
+            let has_thought = reply.contains(THINKING[1]);
+            reply += &update.text;
+            let is_thinking = (opens_thinking || reply.trim_start().starts_with(THINKING[0])) && !has_thought;
+            let text = without_commands(&update.text, self.is_terminal);
+            write!(stdout, "{}{text}{}", self.style(if is_thinking { DIM } else { "" }), self.style(PLAIN))?;
+            stdout.flush()?;
+            (first_token, tokens) = (first_token.or(Some(Instant::now())), tokens + 1);
+        }
+        self.batcher.cancel(job);
+        writeln!(stdout)?;
+        if let Some(started) = first_token.filter(|_| self.is_terminal && tokens > 1) {
+            let rate = f64::from(tokens - 1) / started.elapsed().as_secs_f64();
+            writeln!(stdout, "{}{tokens} tokens, {rate:.0} a second{}\n", self.style(DIM), self.style(PLAIN))?;
+        }
+        Ok(reply)
+    }
+}
+
+/// None at the end of the input.
+fn read_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
+    let mut message = String::new();
+    loop {
+        let prompt = if !io::stdin().is_terminal() {
+            ""
+        } else if message.is_empty() {
+            "> "
+        } else {
+            "  "
+        };
+        match editor.readline(prompt) {
+            Ok(line) if line.ends_with('\\') => message += &format!("{}\n", &line[..line.len() - 1]),
+            Ok(line) => return Ok(Some(message + line.trim_start_matches('\u{feff}'))),
+            Err(ReadlineError::Interrupted) => message.clear(),
+            Err(ReadlineError::Eof) => return Ok(None),
+            Err(error) => return Err(io::Error::other(error).into()),
+        }
+    }
+}
+
+pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
+    let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
+    let empty =
+        Conversation::from_json(if args.no_thinking { r#"{"messages": [], "enable_thinking": false}"# } else { "[]" })?;
+    // The conversation as it was after each turn.
+    let mut history = vec![args.system.iter().fold(empty, |empty, text| empty.with_message("system", text))];
+    // A model that cannot chat should say so before the user has typed anything.
+    model.apply_chat_template(&history[0].clone().with_message("user", "Hello"))?;
+
+    let mut editor = DefaultEditor::new().map_err(io::Error::other)?;
+    let mut chat = Chat {
+        batcher: Batcher::new(&model, &engine).with_cache(CACHE_BYTES),
+        sampling: args.sampling.over(model.chat_sampling()),
+        is_interrupted: Arc::default(),
+        is_terminal: io::stdout().is_terminal(),
+        model,
+    };
+    let is_interactive = io::stdin().is_terminal();
+    if is_interactive {
+        signal_hook::flag::register(signal_hook::consts::SIGINT, chat.is_interrupted.clone())?;
+        writeln!(io::stderr(), "{HELP}\n")?;
+    }
+    while let Some(message) = read_message(&mut editor)? {
+        editor.add_history_entry(&message).map_err(io::Error::other)?;
+        match message.trim() {
+            "" => {}
+            "/exit" | "/quit" => break,
+            "/help" => writeln!(io::stderr(), "{HELP}")?,
+            "/reset" => history.truncate(1),
+            "/undo" => history.truncate((history.len() - 1).max(1)),
+            _ => {
+                let conversation = history[history.len() - 1].clone().with_message("user", &message);
+                match chat.reply(&conversation) {
+                    Ok(reply) => history.push(conversation.with_message("assistant", &reply)),
+                    Err(error) if is_interactive => writeln!(io::stderr(), "error: {error}")?,
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,303 @@
+//! Runs many generations together, so that each step reads the weights once for them all.
+//!
+//! A prompt is only ever cut at multiples of the chunk size, and a cache has only such prefixes. That is why a text
+//! depends neither on what shares its batch nor on what was cached.
+
+mod job;
+mod transcript;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+    sync::Mutex,
+};
+
+use job::Job;
+pub(crate) use job::Request;
+pub use job::{Completion, FinishReason, Update};
+
+use super::{Prompt, Sampling, TextModel, cache::PrefixCache};
+use crate::{Batch, Engine, Error, Output, Result, State, error::try_zeros, exec::FLOPS_PER_VALUE};
+
+const DEFAULT_STREAMS: usize = 16;
+
+/// The tokens of a step: while only prompts are read, and while generations wait for each step.
+const READING_TOKENS: usize = 512;
+const MIXED_TOKENS: usize = 256;
+
+/// The most likely next prompts that wait for an idle moment.
+const MAX_BACKGROUND_JOBS: usize = 32;
+
+/// Generations that join and leave between steps. A text does not depend on what shares its batch.
+///
+/// ```no_run
+/// use linattn::{Engine, text::{Batcher, Sampling, TextModel}};
+///
+/// let mut batcher = Batcher::new(&TextModel::load("SmolLM2-135M-Instruct")?, &Engine::new()?);
+/// for prompt in ["Once upon a time", "The recipe needs"] {
+///     batcher.submit(&prompt.into(), &Sampling::new())?;
+/// }
+/// while !batcher.is_idle() {
+///     batcher.step().iter().for_each(|update| println!("{}: {}", update.job, update.text));
+/// }
+/// # Ok::<(), linattn::Error>(())
+/// ```
+pub struct Batcher {
+    model: TextModel,
+    engine: Engine,
+    max_streams: usize,
+    submitted: u64,
+    waiting: VecDeque<Job>,
+    running: Vec<(Job, State)>,
+    pub(crate) cache: Option<PrefixCache>,
+    /// The ids of likely next prompts, to be read for the cache.
+    background: VecDeque<Vec<u32>>,
+    logits: Vec<f32>,
+}
+
+impl Batcher {
+    /// It runs up to 16 generations at once.
+    pub fn new(model: &TextModel, engine: &Engine) -> Self {
+        Self {
+            model: model.clone(),
+            engine: engine.tuned_for(model.model().stack.tuning_key).into_owned(),
+            max_streams: DEFAULT_STREAMS,
+            submitted: 0,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            cache: None,
+            background: VecDeque::new(),
+            logits: Vec::new(),
+        }
+    }
+
+    /// Sets how many generations run at once, which is at least 1. Each has a state in memory. The rest wait in order.
+    #[must_use]
+    pub fn with_max_streams(self, streams: usize) -> Self {
+        Self { max_streams: streams.max(1), ..self }
+    }
+
+    /// Keeps the states of prompts' beginnings in up to `bytes` of memory, so that a later prompt which begins the
+    /// same way is read only from there on.
+    #[must_use]
+    pub fn with_cache(self, bytes: u64) -> Self {
+        Self { cache: Some(PrefixCache::new(self.model.model(), &self.engine, bytes)), ..self }
+    }
+
+    /// Adds a generation, and returns its number. They count from 0.
+    pub fn submit(&mut self, prompt: &Prompt, sampling: &Sampling) -> Result<u64> {
+        let conversation = prompt.conversation().cloned();
+        let (ids, sampling) = (self.model.encode_prompt(prompt)?, sampling.clone());
+        self.submit_request(Request { ids, sampling, conversation, constraint: None })
+    }
+
+    pub(crate) fn submit_request(&mut self, request: Request) -> Result<u64> {
+        self.waiting.push_back(Job::new(&self.model, self.submitted, request, false)?);
+        self.submitted += 1;
+        Ok(self.submitted - 1)
+    }
+
+    /// Adds a generation from a stream that has read the first `read` of its ids, after whatever else it had.
+    pub(super) fn resume(&mut self, request: Request, read: usize, state: State) -> Result<()> {
+        let follows_text = self.model.has_text(state.tokens() - read as u64);
+        let mut job = Job::new(&self.model, self.submitted, request, follows_text)?;
+        (job.read, self.submitted) = (read, self.submitted + 1);
+        self.running.push((job, state));
+        Ok(())
+    }
+
+    /// Drops a generation, which gives no more updates.
+    pub fn cancel(&mut self, job: u64) {
+        self.waiting.retain(|own| own.number != job);
+        self.running.retain(|(own, _)| own.is_background || own.number != job);
+    }
+
+    /// Whether every generation has ended.
+    pub fn is_idle(&self) -> bool {
+        self.counts() == [0; 2]
+    }
+
+    /// How many generations run, and how many wait.
+    pub(crate) fn counts(&self) -> [usize; 2] {
+        [self.running.iter().filter(|(job, _)| !job.is_background).count(), self.waiting.len()]
+    }
+
+    /// Whether a step would do anything. An idle batcher with a cache reads the prompts that are likely to come next.
+    pub fn has_work(&self) -> bool {
+        !(self.waiting.is_empty() && self.running.is_empty() && self.background.is_empty())
+    }
+
+    /// Reads a piece of each new prompt, and draws a token for each generation that has read its own.
+    pub fn step(&mut self) -> Vec<Update> {
+        let mut updates = self.admit();
+        let pieces = self.plan();
+        match self.read(&pieces) {
+            Ok(()) => updates.extend(self.draw(&pieces)),
+            // Memory is short. The newest generation gives way.
+            Err(error) => {
+                let job = self.running.pop().map(|(job, _)| job).filter(|job| !job.is_background);
+                updates.extend(job.map(|job| Update::failure(job.number, error)));
+            }
+        }
+        for update in &updates {
+            let is_own =
+                |(job, _): &mut (Job, _)| update.end.is_some() && !job.is_background && job.number == update.job;
+            let job = self.running.extract_if(.., is_own).next();
+            if let (Some((job, _)), Some(Ok(completion)), Some(_)) = (job, &update.end, &self.cache) {
+                self.expect_sequel(job, completion);
+            }
+        }
+        self.running.retain(|(job, _)| !job.is_background || job.unread() > 0);
+        updates
+    }
+
+    /// Runs every generation to its end, and returns them in the order of their numbers.
+    pub(crate) fn finish(mut self) -> Result<Vec<Completion>> {
+        let mut completions = BTreeMap::new();
+        while !self.is_idle() {
+            for update in self.step() {
+                completions.extend(update.end.transpose()?.map(|completion| (update.job, completion)));
+            }
+        }
+        Ok(completions.into_values().collect())
+    }
+
+    /// Starts as many jobs as there is room for, and returns the failures.
+    fn admit(&mut self) -> Vec<Update> {
+        let mut failures = Vec::new();
+        if !self.waiting.is_empty() {
+            self.running.retain(|(job, _)| !job.is_background);
+        }
+        while self.running.len() < self.max_streams
+            && let Some(job) = self.waiting.pop_front()
+        {
+            let number = job.number;
+            failures.extend(self.start(job).err().map(|error| Update::failure(number, error)));
+        }
+        if self.running.is_empty()
+            && let Some(ids) = self.background.pop_back()
+        {
+            let request = Request { ids, sampling: Sampling::new(), conversation: None, constraint: None };
+            // Nobody waits for it, so a failure only means a miss.
+            let job = Job::new(&self.model, 0, request, false);
+            job.and_then(|mut job| {
+                job.is_background = true;
+                self.start(job)
+            })
+            .ok();
+        }
+        failures
+    }
+
+    fn start(&mut self, mut job: Job) -> Result<()> {
+        let cached = self.cache.as_mut().and_then(|cache| cache.longest_prefix(&job.ids));
+        let state = cached.map_or_else(|| self.model.model().new_state(), Ok)?;
+        (job.read, job.cached_tokens) = (state.tokens() as usize, state.tokens() as usize);
+        if let Some(cache) = &self.cache {
+            job.snapshots = cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id));
+        }
+        self.running.push((job, state));
+        Ok(())
+    }
+
+    /// How many tokens each running job reads in this step. Short prompts go first, and every one gets a chunk.
+    fn plan(&self) -> Vec<usize> {
+        let jobs: Vec<_> = self.running.iter().map(|(job, _)| job).collect();
+        let (chunk, decoding) = (self.engine.chunk_size(), jobs.iter().filter(|job| !job.is_reading_prompt()).count());
+        let mut budget = if decoding == 0 { READING_TOKENS } else { MIXED_TOKENS.saturating_sub(decoding) };
+        let (mut order, mut pieces) = (Vec::from_iter(0..jobs.len()), vec![0; jobs.len()]);
+        order.sort_by_key(|&index| jobs[index].unread());
+        for index in order {
+            let job = jobs[index];
+            let until_snapshot = job.snapshots.last().map_or(job.unread(), |place| place - job.read);
+            pieces[index] = until_snapshot.min((budget / chunk).max(1) * chunk);
+            budget = budget.saturating_sub(if job.is_reading_prompt() { pieces[index] } else { 0 });
+        }
+        pieces
+    }
+
+    fn read(&mut self, pieces: &[usize]) -> Result<()> {
+        let (model, mut ids, mut offsets) = (self.model.model(), Vec::new(), vec![0]);
+        for ((job, _), piece) in self.running.iter().zip(pieces) {
+            ids.extend(&job.ids[job.read..][..*piece]);
+            offsets.push(ids.len());
+        }
+        let len = pieces.len() * model.vocab_size();
+        if self.logits.len() < len {
+            self.logits = try_zeros(len)?;
+        }
+        let mut states: Vec<_> = self.running.iter_mut().map(|(_, state)| state).collect();
+        if states.is_empty() {
+            return Ok(());
+        }
+        model.advance_into(
+            &self.engine,
+            Batch::packed(&ids, &offsets),
+            Output::LastLogits,
+            &mut states,
+            &mut self.logits[..len],
+        )
+    }
+
+    /// Moves each job on by its piece, and draws for those that have read all that they have.
+    fn draw(&mut self, pieces: &[usize]) -> Vec<Update> {
+        for ((job, state), piece) in self.running.iter_mut().zip(pieces) {
+            job.read += piece;
+            if job.snapshots.pop_if(|place| *place == job.read).is_some() {
+                self.cache.iter_mut().for_each(|cache| cache.insert(&job.ids[..job.read], state));
+            }
+        }
+        let (model, vocab_size, updates) = (&self.model, self.model.model().vocab_size(), Mutex::new(Vec::new()));
+        let rows = self.running.iter_mut().zip(self.logits.chunks_mut(vocab_size));
+        let ready: Vec<_> = rows.filter(|((job, _), _)| job.unread() == 0 && !job.is_background).collect();
+        self.engine.run(ready.len() * vocab_size * FLOPS_PER_VALUE, |exec| {
+            exec.share(exec.threads.min(ready.len()), ready.into_iter(), |exec, ((job, state), logits)| {
+                let update = job.advance(model, exec.kernels, state, logits);
+                updates.lock().expect("pushing never panics").push(update);
+            });
+        });
+        let mut updates = updates.into_inner().expect("pushing never panics");
+        updates.sort_by_key(|update| update.job);
+        updates
+    }
+
+    /// The next prompt is likely to have this reply in it, as the template writes it then.
+    fn expect_sequel(&mut self, job: Job, completion: &Completion) {
+        let ids = match job.conversation {
+            Some(conversation) => self.model.start_of_next_turn(conversation, &completion.text).unwrap_or_default(),
+            None => job.ids,
+        };
+        let ids = &ids[..ids.len() - ids.len() % self.engine.chunk_size()];
+        if !ids.is_empty() && self.model.check_ids(ids).is_ok() {
+            self.background.drain(..self.background.len().saturating_sub(MAX_BACKGROUND_JOBS - 1));
+            self.background.push_back(ids.into());
+        }
+    }
+}
+
+impl fmt::Debug for Batcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [running, waiting] = self.counts();
+        f.debug_struct("Batcher").field("running", &running).field("waiting", &waiting).finish_non_exhaustive()
+    }
+}
+
+impl TextModel {
+    /// Continues each prompt, many at a time. Each text is the one that its prompt would give alone.
+    pub fn generate_many(&self, engine: &Engine, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Completion>> {
+        let mut batcher = Batcher::new(self, engine);
+        for (index, prompt) in prompts.iter().enumerate() {
+            batcher.submit(prompt, sampling).map_err(|error| of_item("prompt", index, error))?;
+        }
+        batcher.finish()
+    }
+}
+
+/// Says which of many inputs an error is about.
+pub(super) fn of_item(what: &str, index: usize, error: Error) -> Error {
+    match error {
+        Error::Invalid { reason } => Error::invalid(format!("{what} {index}: {reason}")),
+        Error::ContextLength { tokens, limit, .. } => Error::ContextLength { sequence: index, tokens, limit },
+        other => other,
+    }
+}

@@ -1,0 +1,111 @@
+//! Snapshots in files, which a thread of their own writes. `docs/server.md` has the format.
+//!
+//! A file that cannot be read or written is only a miss.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    panic::AssertUnwindSafe,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Weak,
+        mpsc::{Sender, channel},
+    },
+    thread::{self, JoinHandle},
+    time::SystemTime,
+};
+
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use super::Snapshot;
+use crate::{LanguageModel, Result, error::in_file, files::AtomicFile};
+
+const MAGIC: &[u8] = b"linattn-snapshot 1\n";
+const EXTENSION: &str = "linattn-snapshot";
+
+#[derive(Clone)]
+struct Folder {
+    model: LanguageModel,
+    path: PathBuf,
+    budget: u64,
+}
+
+pub(super) struct Disk {
+    folder: Folder,
+    /// Snapshots that leave memory before their turn are not written.
+    queue: Option<Sender<(u128, Weak<Snapshot>)>>,
+    writer: Option<AssertUnwindSafe<JoinHandle<()>>>,
+}
+
+impl Disk {
+    pub fn open(model: &LanguageModel, path: &Path, budget: u64) -> Result<Self> {
+        in_file(path, || Ok(fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path))?))?;
+        let (folder, (sender, queue)) = (Folder { model: model.clone(), path: path.into(), budget }, channel());
+        let own = folder.clone();
+        let write = move |(key, snapshot): (u128, Weak<Snapshot>)| {
+            if let Some(snapshot) = snapshot.upgrade() {
+                own.write(key, &snapshot).and_then(|()| own.trim()).ok();
+            }
+        };
+        let writer = thread::Builder::new().spawn(move || queue.into_iter().for_each(write))?;
+        Ok(Self { folder, queue: Some(sender), writer: Some(AssertUnwindSafe(writer)) })
+    }
+
+    pub fn store(&self, key: u128, snapshot: &Arc<Snapshot>) {
+        self.queue.iter().for_each(|sender| drop(sender.send((key, Arc::downgrade(snapshot)))));
+    }
+
+    pub fn load(&self, key: u128) -> Option<Snapshot> {
+        let path = self.folder.file(key);
+        let bytes = path.metadata().is_ok_and(|file| file.is_file() && file.len() <= self.folder.budget);
+        let bytes = bytes.then(|| fs::read(&path).ok()).flatten()?;
+        let (checksum, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+        let (count, rest) = rest.split_first_chunk().filter(|_| xxh3_128(rest) == u128::from_le_bytes(*checksum))?;
+        let (ids, state) = rest.split_at_checked(usize::try_from(u64::from_le_bytes(*count)).ok()?.checked_mul(4)?)?;
+        let ids: Vec<_> = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+        let state = self.folder.model.states_from_bytes(state).ok()?.pop()?;
+        // Files are dropped in the order of their times.
+        File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
+        (state.tokens() == ids.len() as u64).then_some(Snapshot { ids, state })
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.queue = None;
+        self.writer.take().into_iter().for_each(|writer| drop(writer.0.join()));
+    }
+}
+
+impl Folder {
+    fn file(&self, key: u128) -> PathBuf {
+        self.path.join(format!("{key:032x}.{EXTENSION}"))
+    }
+
+    fn write(&self, key: u128, Snapshot { ids, state }: &Snapshot) -> Result<()> {
+        let count = (ids.len() as u64).to_le_bytes();
+        let ids: Vec<_> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let (state, mut checksum) = (self.model.states_to_bytes(&[state])?, Xxh3::new());
+        [&count[..], &ids, &state].iter().for_each(|part| checksum.update(part));
+        let parts = [MAGIC, &checksum.digest128().to_le_bytes(), &count, &ids, &state];
+        let mut file = AtomicFile::create(&self.file(key))?;
+        file.write(|writer| Ok(parts.iter().try_for_each(|part| writer.write_all(part))?))?;
+        file.commit()
+    }
+
+    /// Removes the least recently used snapshots until the rest fit.
+    fn trim(&self) -> Result<()> {
+        let paths = self.path.read_dir()?.flatten().map(|entry| entry.path());
+        let ours = paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+        let about = |path: PathBuf| path.metadata().and_then(|file| Ok((file.modified()?, file.len(), path))).ok();
+        let (mut files, mut total) = (ours.filter_map(about).collect::<Vec<_>>(), 0);
+        files.sort();
+        for (_, len, path) in files.into_iter().rev() {
+            total += len;
+            if total > self.budget {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+}

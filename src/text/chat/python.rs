@@ -1,0 +1,110 @@
+//! Values as Python prints them, since templates were written for that.
+
+use std::fmt::Write;
+
+use minijinja::{
+    Error, ErrorKind, Value,
+    value::{Kwargs, ValueKind},
+};
+
+/// The arguments of `json.dumps`. With `is_json` off, it is `repr`.
+struct Style {
+    is_json: bool,
+    indent: Option<usize>,
+    separators: [String; 2],
+    sort_keys: bool,
+    ensure_ascii: bool,
+}
+
+/// Python's `str`.
+pub(super) fn to_string(value: &Value) -> String {
+    if value.is_undefined() || value.as_str().is_some() {
+        return value.to_string();
+    }
+    let separators = [", ", ": "].map(String::from);
+    let mut text = String::new();
+    Style { is_json: false, indent: None, separators, sort_keys: false, ensure_ascii: false }
+        .write(value, 0, &mut text);
+    text
+}
+
+/// The `tojson` of transformers, which unlike Jinja's does not escape HTML.
+pub(super) fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent: Option<usize> = options.get("indent")?;
+    let usual = vec![if indent.is_some() { "," } else { ", " }.into(), ": ".into()];
+    let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or(usual).try_into();
+    let separators = separators.map_err(|_| Error::new(ErrorKind::InvalidOperation, "tojson takes two separators"))?;
+    let flag = |name| options.get::<Option<bool>>(name).map(Option::unwrap_or_default);
+    let (sort_keys, ensure_ascii, mut text) = (flag("sort_keys")?, flag("ensure_ascii")?, String::new());
+    let indent = indent.map(|indent| indent.min(64));
+    Style { is_json: true, indent, separators, sort_keys, ensure_ascii }.write(value, 0, &mut text);
+    options.assert_all_used().map(|()| text)
+}
+
+impl Style {
+    fn write(&self, value: &Value, depth: usize, out: &mut String) {
+        let word = |json, python| if self.is_json { json } else { python };
+        match value.kind() {
+            ValueKind::Undefined | ValueKind::None => *out += word("null", "None"),
+            ValueKind::Bool if value.is_true() => *out += word("true", "True"),
+            ValueKind::Bool => *out += word("false", "False"),
+            ValueKind::Number if !value.is_integer() => {
+                *out += &float(f64::try_from(value.clone()).unwrap_or_default())
+            }
+            ValueKind::String => self.write_string(value.as_str().unwrap_or_default(), out),
+            ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => self.write_items(value, depth, out),
+            _ => *out += &value.to_string(),
+        }
+    }
+
+    fn write_items(&self, value: &Value, depth: usize, out: &mut String) {
+        let (is_map, mut items) =
+            (value.kind() == ValueKind::Map, Vec::from_iter(value.try_iter().into_iter().flatten()));
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        let new_line = |depth: usize, out: &mut String| {
+            out.extend(
+                self.indent.filter(|_| !items.is_empty()).map(|indent| format!("\n{}", " ".repeat(indent * depth))),
+            );
+        };
+        out.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            *out += if index > 0 { &self.separators[0] } else { "" };
+            new_line(depth + 1, out);
+            self.write(item, depth + 1, out);
+            if is_map {
+                *out += &self.separators[1];
+                self.write(&value.get_item(item).unwrap_or_default(), depth + 1, out);
+            }
+        }
+        new_line(depth, out);
+        out.push(if is_map { '}' } else { ']' });
+    }
+
+    fn write_string(&self, text: &str, out: &mut String) {
+        let quote = if self.is_json || (text.contains('\'') && !text.contains('"')) { '"' } else { '\'' };
+        out.push(quote);
+        for c in text.chars() {
+            match c {
+                '\\' | '\n' | '\r' | '\t' => out.extend(c.escape_default()),
+                '\u{8}' if self.is_json => *out += "\\b",
+                '\u{c}' if self.is_json => *out += "\\f",
+                _ if c == quote => out.extend(['\\', c]),
+                _ if !self.is_json && c.is_control() => _ = write!(out, "\\x{:02x}", c as u32),
+                _ if c < ' ' || (self.ensure_ascii && c > '~' && !super::GUARDS.contains(&c)) => {
+                    c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+                }
+                _ => out.push(c),
+            }
+        }
+        out.push(quote);
+    }
+}
+
+/// Rust and Python change to exponents at the same sizes, but Python's have a sign and two digits.
+fn float(value: f64) -> String {
+    let text = format!("{value:?}");
+    let exponent = text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    exponent.map_or(text.clone(), |(digits, exponent)| format!("{digits}e{exponent:+03}"))
+}

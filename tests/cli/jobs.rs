@@ -1,0 +1,131 @@
+//! `score`, `embed` and `generate` over files.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+};
+
+use flate2::write::GzEncoder;
+use linattn::text::{Pooling, Sampling, TextModel};
+use serde_json::{Value, json};
+
+use crate::{
+    BUILT_IN, Folder,
+    common::{assert_same_bits, engine},
+};
+
+const ROWS: &str = r#"{"id": NaN, "doc": {"text": "Amen.", "before": "And he said, "}, "note": "=1+1\tx"}
+
+{"id": -7, "doc": {"text": "Selah.", "before": ""}}
+"#;
+
+fn with_rows(rows: &str) -> Folder {
+    let folder = Folder::new();
+    fs::write(folder.path("a.jsonl"), rows).unwrap();
+    folder
+}
+
+fn objects(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn rows_join_back_to_their_input_and_text_stays_text() {
+    let folder = with_rows(ROWS);
+    let table = folder.succeeds("score a.jsonl --field doc.text --keep id,note");
+    let ends: Vec<_> = table.lines().map(|row| row.splitn(6, '\t').last().unwrap()).collect();
+    assert_eq!(ends, ["line\tid\tnote", "1\tNaN\t'=1+1\\tx", "3\t-7\t"]);
+    folder.fails("score a.jsonl --keep tokens", 1, &["--keep tokens"]);
+
+    let mut piped = folder.command(&[], "score - --field doc.text --keep id,note");
+    assert_eq!(piped.stdin(File::open(folder.path("a.jsonl")).unwrap()).output().unwrap().stdout, table.as_bytes());
+    let gzip = |part: &str| {
+        let mut encoder = GzEncoder::new(Vec::new(), Default::default());
+        encoder.write_all(part.as_bytes()).and_then(|()| encoder.finish()).unwrap()
+    };
+    let zstd = |part: &str| zstd::encode_all(part.as_bytes(), 1).unwrap();
+    let parts = [&ROWS[..20], &ROWS[20..]];
+    for (name, bytes) in [("a.jsonl.gz", parts.map(gzip).concat()), ("a.jsonl.zst", parts.map(zstd).concat())] {
+        fs::write(folder.path(name), &bytes).unwrap();
+        assert_eq!(folder.succeeds(&format!("score {name} --field doc.text --keep id,note")), table);
+        fs::write(folder.path(name), &bytes[..bytes.len() - 9]).unwrap();
+        folder.fails(&format!("score {name} --field doc.text"), 1, &[name]);
+    }
+}
+
+#[test]
+fn a_continuation_is_scored_token_by_token() {
+    let rows = objects(
+        &with_rows(ROWS).succeeds("score a.jsonl --field doc.text --context-field doc.before --per-token --json"),
+    );
+    let expected =
+        TextModel::load(BUILT_IN).unwrap().score_continuations(&engine(), &[("And he said, ", "Amen.")]).unwrap();
+    assert_eq!((&rows[0]["token_ids"], &rows[1]["line"]), (&json!(expected[0].ids), &json!(3)));
+    assert!((rows[0]["log_likelihood"].as_f64().unwrap() - expected[0].score.log_likelihood()).abs() < 1e-9);
+}
+
+#[test]
+fn a_bad_row_stops_the_job_or_is_skipped_on_request() {
+    let folder = with_rows("\"And\"\n{\"prompt\": 5}\n{\"messages\": [{\"role\": \"user\"}]}\n{\"prompt\": \"Then\"}");
+    let command = "generate --input a.jsonl --greedy --max-tokens 6 --json --logprobs 1";
+    folder.fails(command, 1, &["a.jsonl", "line 2", "\"prompt\""]);
+    let output = folder.command(&[], &format!("{command} --skip-bad")).output().unwrap();
+    let report = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        ["line 2", "line 3: the model has no chat template", "prompts 2, skipped 2"]
+            .iter()
+            .all(|part| report.contains(part)),
+        "{report}"
+    );
+
+    let (rows, sampling) =
+        (objects(str::from_utf8(&output.stdout).unwrap()), Sampling::new().with_temperature(0.0).with_max_tokens(6));
+    let expected =
+        TextModel::load(BUILT_IN).unwrap().generate_many(&engine(), &["And".into(), "Then".into()], &sampling).unwrap();
+    assert_eq!(
+        json!([rows[0]["text"], rows[1]["text"], rows[1]["line"]]),
+        json!([expected[0].text, expected[1].text, 4])
+    );
+    assert_eq!(rows[0]["logprobs"][5]["top"][0][0], expected[0].ids[5]);
+    folder.fails("generate --skip-bad", 2, &["--input"]);
+    folder.fails("generate --prompt a --skip-bad", 2, &["--prompt", "--skip-bad"]);
+    folder.fails("generate --prompt a --json", 2, &["--prompt", "--json"]);
+}
+
+#[test]
+fn embeddings_come_with_their_lines() {
+    let folder = with_rows(ROWS);
+    folder.succeeds("embed a.jsonl --field doc.text --keep id --pooling last --output e.npy");
+    let expected = TextModel::load(BUILT_IN).unwrap().embed(&engine(), &["Amen.", "Selah."], Pooling::Last).unwrap();
+    assert_same_bits(&folder.load("e.npy", &[2, 96]), &expected);
+    assert_eq!(fs::read_to_string(folder.path("e.npy.tsv")).unwrap(), "line\tid\n1\tNaN\n3\t-7\n");
+    folder.fails("embed a.jsonl --field doc.text --output a.jsonl", 1, &["input of another kind"]);
+}
+
+#[test]
+fn a_stopped_job_goes_on_where_it_stopped() {
+    // With one stream, a batch has eight rows. The bad one stops the second batch.
+    let good: Vec<_> = (0..12).map(|row| format!("\"{row}. And\"\n")).collect();
+    let folder = with_rows(&format!("{}{{\"messages\": [{{\"role\": \"user\"}}]}}\n", good[..11].concat()));
+    let command = "generate --input a.jsonl --greedy --max-tokens 2 --streams 1";
+    let [to_file, resumed] = ["--output out", "--output out --resume"].map(|flags| format!("{command} {flags}"));
+    folder.fails(&to_file, 1, &["line 12"]);
+    assert!(!folder.path("out").exists());
+    // As if it had been killed while it wrote.
+    File::options().append(true).open(folder.path("out.partial")).unwrap().write_all(b"half a r").unwrap();
+
+    fs::write(folder.path("a.jsonl"), good[1..].concat()).unwrap();
+    folder.fails(&resumed, 1, &["not the input"]);
+    fs::write(folder.path("a.jsonl"), good.concat()).unwrap();
+    folder.fails(&to_file, 1, &["--resume"]);
+    folder.fails(&format!("{resumed} --stop x"), 1, &["same model and options"]);
+
+    // The frozen file of version 1 says the same as the new one.
+    let progress = fs::read(folder.path("out.progress")).unwrap();
+    let [frozen, new] = [include_bytes!("../fixtures/progress-v1.json"), &progress[..]]
+        .map(|bytes| serde_json::from_slice::<Value>(bytes).unwrap());
+    assert_eq!(frozen, new);
+    folder.succeeds(&resumed);
+    assert_eq!(fs::read_to_string(folder.path("out")).unwrap(), folder.succeeds(command));
+    assert!(!folder.path("out.progress").exists() && !folder.path("out.partial").exists());
+}
