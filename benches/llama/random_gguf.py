@@ -1,12 +1,14 @@
 """GGUF files with the shapes and storage types of published hybrids, and random weights.
 
 Speed does not depend on what a model has learnt, and a file takes seconds to write: its blocks are
-drawn from a small pool that ggml's own quantiser made. The files have no tokenizer.
+drawn from a small pool that ggml's own quantiser made.
 """
 
 import ctypes
 import functools
+import itertools
 import os
+import string
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +20,10 @@ from numpy.typing import NDArray
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "linattn-scoreboard")
 TAPS = 4
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -138,16 +144,39 @@ def write_qwen(f: File, m: Qwen) -> None:
         f.mlp(at, "_shexp" if m.experts else "", m.width, m.ffn)
 
 
-def random_gguf(shape: str, storage: str) -> Path:
-    """The path of the file, which is written on first use. `storage` is q4_k_m or a type's name, such as q8_0."""
-    path, m = HOME / f"{shape}-{storage}.gguf", SHAPES[shape]
+def write_tokenizer(out: gguf.GGUFWriter, vocab: int) -> None:
+    """A byte of text is one token. The rest of the vocabulary is words of four letters that only the model writes."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    plain = [*map(chr, visible), *map(chr, range(256, 512 - len(visible))), "qq"]
+    markers = ["<|im_start|>", "<|im_end|>"]
+    words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
+    plain += itertools.islice(words, vocab - len(plain) - len(markers))
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("qwen35")
+    out.add_token_list(plain + markers)
+    out.add_token_types([gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(markers))
+    out.add_token_merges(["q q"])
+    out.add_eos_token_id(vocab - 1)
+    out.add_add_bos_token(False)
+    out.add_chat_template(TEMPLATE)
+
+
+def random_gguf(shape: str, storage: str, *, chat: bool = False) -> Path:
+    """The path of the file, which is written on first use. `storage` is q4_k_m or a type's name, such as q8_0.
+
+    It has a tokenizer and a template only with `chat`.
+    """
+    path, m = HOME / f"{shape}-{storage}{'-chat' * chat}.gguf", SHAPES[shape]
     if path.exists():
         return path
     HOME.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".part")
     architecture = "qwen35moe" if m.experts else "qwen35"
     f = File(unfinished, architecture, storage)
-    f.out.add_tokenizer_model("none")
+    if chat:
+        write_tokenizer(f.out, m.vocab)
+    else:
+        f.out.add_tokenizer_model("none")
     f.out.add_vocab_size(m.vocab)
     f.out.add_context_length(262144)
     f.out.add_block_count(m.layers)
