@@ -35,6 +35,7 @@ mod exec;
 mod files;
 #[cfg(feature = "hub")]
 mod hub;
+mod json;
 pub mod limits;
 mod model;
 mod nn;

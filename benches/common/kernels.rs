@@ -3,13 +3,13 @@
 use linattn::bf16;
 use linattn_kernels::{
     Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, HeadsMut, Kernels,
-    Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, PageShape, Rounding, Rule, StateMut, StateRef, StateShape,
-    Storage, gated_scratch_len, scratch_len,
+    Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, PageShape, RankOne, Rounding, Rule, StateMut, StateRef,
+    StateShape, Storage, dplr_scratch_len, gated_scratch_len, scratch_len,
 };
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 66] = [
+pub const NAMES: [&str; 68] = [
     "gemm",
     "gemv",
     "bf16_gemm",
@@ -62,6 +62,8 @@ pub const NAMES: [&str; 66] = [
     "delta_recurrent",
     "delta_head_recurrent",
     "delta_channel_recurrent",
+    "dplr_channel_chunked",
+    "dplr_channel_recurrent",
     "softmax_tile",
     "softmax_step",
     "f16_softmax_tile",
@@ -200,19 +202,25 @@ fn attention(kernels: Kernels, part: Part, chunk: usize, seen: u64) -> Workload 
     })
 }
 
-/// 128 tokens of a 64 × 64 head. `rule` says whether it is `delta`, and decays per `head` or `channel`.
+/// 128 tokens of a 64 × 64 head. `rule` says whether it is `delta` or `dplr`, and decays per `head` or `channel`.
 pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Workload {
-    let (tokens, dim, is_delta) = (128, 64, rule.contains("delta"));
+    let (tokens, dim, is_delta, is_dplr) = (128, 64, rule.contains("delta"), rule.contains("dplr"));
     let decay_width = [("head", 1), ("channel", dim)].into_iter().find(|(kind, _)| rule.contains(kind));
     let rule = GatedRule { scale: 0.125, l2_norm: is_delta, chunk, crossover: 2 };
     let [x, mut out, mut state] = [tokens * dim, tokens * dim, dim * dim].map(aligned);
-    let mut scratch = aligned(gated_scratch_len(StateShape { key_dim: dim, value_dim: dim }, chunk));
+    let scratch_len = if is_dplr { dplr_scratch_len } else { gated_scratch_len };
+    let mut scratch = aligned(scratch_len(StateShape { key_dim: dim, value_dim: dim }, chunk));
+    let small = vec![-1e-3; tokens * dim];
     let (decay, beta) = (vec![log_decay; tokens * dim], vec![0.5; tokens]);
-    Workload::new(tokens * dim * dim * if is_delta { 6 } else { 4 }, move || {
+    Workload::new(tokens * dim * dim * (4 + 2 * usize::from(is_delta) + 4 * usize::from(is_dplr)), move || {
         let (x, out) = (MatRef::new(&x, dim), HeadsMut::new(MatMut::new(&mut out, dim), 1));
         let decay = decay_width.map(|(_, width)| MatRef::new(&decay[..tokens * width], width));
         let inputs = GatedInputs { q: x, k: x, v: x, decay, beta: is_delta.then(|| MatRef::new(&beta, 1)) };
-        kernels.gated_scan(rule, inputs, (None, MatMut::new(&mut state, dim)), out, &mut scratch);
+        let (state, rank_one) = ((None, MatMut::new(&mut state, dim)), RankOne { a: x, b: MatRef::new(&small, dim) });
+        match is_dplr {
+            true => kernels.dplr_scan(rule, (inputs, rank_one), state, out, &mut scratch),
+            false => kernels.gated_scan(rule, (inputs, None), state, out, &mut scratch),
+        }
     })
 }
 

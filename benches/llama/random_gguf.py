@@ -39,12 +39,27 @@ class Qwen:
     vocab: int = 248320
 
 
-SHAPES: dict[str, Qwen] = {
+@dataclass(frozen=True)
+class Granite:
+    layers: int = 32
+    width: int = 768
+    ffn: int = 2048
+    heads: int = 12
+    kv_heads: int = 4
+    softmax_layers: tuple[int, ...] = (10, 13, 17, 27)
+    mamba_heads: int = 48
+    mamba_head_dim: int = 32
+    state: int = 128
+    vocab: int = 100352
+
+
+SHAPES: dict[str, Qwen | Granite] = {
     "qwen-0.8b": Qwen(24, 1024, 3584, 8, 2, 16),
     "qwen-2b": Qwen(24, 2048, 6144, 8, 2, 16),
     "qwen-4b": Qwen(32, 2560, 9216, 16, 4, 32),
     # Four of 35B-A3B's 40 layers and a tenth of its vocabulary, so that the head keeps its share.
     "qwen-a3b-tenth": Qwen(4, 2048, 512, 16, 2, 32, experts=256, tied=False, vocab=24832),
+    "granite-350m": Granite(),
 }
 
 
@@ -144,6 +159,41 @@ def write_qwen(f: File, m: Qwen) -> None:
         f.mlp(at, "_shexp" if m.experts else "", m.width, m.ffn)
 
 
+def write_granite(f: File, m: Granite) -> None:
+    inner, head = m.mamba_heads * m.mamba_head_dim, m.width // m.heads
+    channels = inner + 2 * m.state
+    f.out.add_head_count_kv([m.kv_heads * (layer in m.softmax_layers) for layer in range(m.layers)])
+    f.out.add_rope_dimension_count(head)
+    f.out.add_rope_scaling_finetuned(False)
+    f.out.add_attention_scale(1 / head)
+    f.out.add_embedding_scale(12.0)
+    f.out.add_residual_scale(0.25)
+    f.out.add_logit_scale(3.0)
+    f.out.add_ssm_state_size(m.state)
+    f.out.add_ssm_group_count(1)
+    f.out.add_ssm_time_step_rank(m.mamba_heads)
+    f.out.add_ssm_inner_size(inner)
+    for layer in range(m.layers):
+        at = f"blk.{layer}."
+        f.norm(at + "attn_norm", m.width)
+        f.norm(at + "ffn_norm", m.width)
+        if layer in m.softmax_layers:
+            f.matrix(at + "attn_q", m.width, m.width)
+            f.matrix(at + "attn_k", m.kv_heads * head, m.width)
+            f.matrix(at + "attn_v", m.kv_heads * head, m.width)
+            f.matrix(at + "attn_output", m.width, m.width)
+        else:
+            f.matrix(at + "ssm_in", inner + channels + m.mamba_heads, m.width)
+            f.matrix(at + "ssm_out", m.width, inner)
+            f.floats(at + "ssm_conv1d.weight", -0.8, 0.8, channels, TAPS)
+            f.floats(at + "ssm_conv1d.bias", -0.1, 0.1, channels)
+            f.floats(at + "ssm_dt.bias", -4, -1, m.mamba_heads)
+            f.floats(at + "ssm_a", -2, -0.05, m.mamba_heads, 1)
+            f.floats(at + "ssm_d", 0.5, 1.5, m.mamba_heads, 1)
+            f.norm(at + "ssm_norm", 1, inner)
+        f.mlp(at, "", m.width, m.ffn)
+
+
 def write_tokenizer(out: gguf.GGUFWriter, vocab: int) -> None:
     """A byte of text is one token. The rest of the vocabulary is words of four letters that only the model writes."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -171,7 +221,7 @@ def random_gguf(shape: str, storage: str, *, chat: bool = False) -> Path:
         return path
     HOME.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".part")
-    architecture = "qwen35moe" if m.experts else "qwen35"
+    architecture = "granitehybrid" if isinstance(m, Granite) else "qwen35moe" if m.experts else "qwen35"
     f = File(unfinished, architecture, storage)
     if chat:
         write_tokenizer(f.out, m.vocab)
@@ -187,7 +237,10 @@ def random_gguf(shape: str, storage: str, *, chat: bool = False) -> Path:
     f.out.add_ssm_conv_kernel(TAPS)
     f.matrix("token_embd", m.vocab, m.width)
     f.norm("output_norm", m.width)
-    write_qwen(f, m)
+    if isinstance(m, Granite):
+        write_granite(f, m)
+    else:
+        write_qwen(f, m)
     f.out.write_header_to_file()
     f.out.write_kv_data_to_file()
     f.out.write_tensors_to_file()

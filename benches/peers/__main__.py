@@ -8,6 +8,7 @@ The share of peak needs `cargo build --release`. ggml joins if GGML_LIB_DIR name
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ CONTENDERS = {"ONNX Runtime": with_onnx, "PyTorch": with_torch, "ggml": with_ggm
 def measure(workload: Workload, threads: int, rounds: int) -> dict[str, float]:
     inputs = make_inputs(workload)
     runs = {name: run for name, module in CONTENDERS.items() if (run := module.prepare(workload, inputs, threads))}
-    expected = runs["ONNX Runtime"]().ravel()
+    expected = np.ravel(next(iter(runs.values()))()).copy()
     for name, run in runs.items():
         error = np.abs(np.ravel(run()) - expected).max() / np.abs(expected).max()
         if not error < 1e-4:
@@ -63,6 +64,9 @@ def main() -> None:
     print("| workload |", " | ".join(CONTENDERS), "| over the fastest peer | of peak |")
     print("|---|" + "--:|" * (len(CONTENDERS) + 2))
     for name, workload in chosen.items():
+        if workload.kind == "rwkv7" and not os.environ.get("GGML_LIB_DIR"):
+            print(f"| {name} | skipped: only ggml has this operator |")
+            continue
         results[name] = times = measure(workload, args.threads, args.rounds)
         cells = " | ".join(milliseconds(times[who]) if who in times else "not run" for who in CONTENDERS)
         ratio = min(taken for who, taken in times.items() if who != "linattn") / times["linattn"]

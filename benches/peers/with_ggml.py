@@ -37,6 +37,9 @@ def prepare(w: Workload, t: Inputs, threads: int) -> Run | None:
         )
         state = tensor(t["state"].reshape(w.batch, -1))
         node = call("gated_linear_attn", context, k, v, q, gate, state, ctypes.c_float(w.head_dim**-0.5))
+    elif w.kind == "rwkv7":
+        rows = (a.reshape(-1, w.heads, w.head_dim) for a in (t["q"], np.exp(t["decay"]), *(t[n] for n in "kvab")))
+        node = call("rwkv_wkv7", context, *map(tensor, rows), tensor(t["state"].swapaxes(2, 3).reshape(w.batch, -1)))
     else:
         arrays = (t["q"], t["k"], t["v"], t["decay"][..., None], t["beta"][..., None], t["state"].swapaxes(2, 3))
         node = call("gated_delta_net", context, *map(tensor, arrays), ctypes.c_int64(1))

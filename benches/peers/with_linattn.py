@@ -24,4 +24,6 @@ def prepare(w: Workload, t: Inputs, threads: int, quantize: str | None = None) -
     if "decay" not in t:
         mode: Any = w.kind
         return lambda: linattn.linear_attention(q, k, v, mode=mode)[0]
+    if w.kind == "rwkv7":
+        return lambda: linattn.dplr_attention(q, k, v, t["a"], t["b"], decay=t["decay"], scale=1, state=t["state"])[0]
     return lambda: linattn.gated_attention(q, k, v, decay=t["decay"], beta=t.get("beta"), state=t["state"])[0]

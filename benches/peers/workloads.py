@@ -48,7 +48,7 @@ class Workload:
     @property
     def flops(self) -> float:
         """The fewest FLOPs that the recurrence needs; chunking earns no credit for extra work."""
-        passes = 3 if self.kind == "gated_delta" else 2
+        passes = {"gated_delta": 3, "rwkv7": 4}.get(self.kind, 2)
         per_token = 2 * passes * self.heads * self.head_dim**2
         if self.kind == "layer":
             per_token += 8 * self.width**2
@@ -64,6 +64,7 @@ WORKLOADS = {
     "gated": Workload("gated", 1, 2048, 8, 128),
     "gated-delta": Workload("gated_delta", 1, 2048, 16, 128),
     "gated-delta-step": Workload("gated_delta", 8, 1, 16, 128),
+    "rwkv7": Workload("rwkv7", 1, 2048, 16, 64),
 }
 
 
@@ -85,6 +86,10 @@ def make_inputs(w: Workload) -> Inputs:
             t[n] /= np.linalg.norm(t[n], axis=-1, keepdims=True)
         t["decay"] = -np.logaddexp(0, normal(*shape[:3])) / 4
         t["beta"] = 1 / (1 + np.exp(-normal(*shape[:3])))
+    if w.kind == "rwkv7":
+        t["decay"] = -np.exp(np.float32(-0.5)) / (1 + np.exp(-normal(*shape)))
+        t["a"] = -t["k"] / np.linalg.norm(t["k"], axis=-1, keepdims=True)
+        t["b"] = -t["a"] / (1 + np.exp(-normal(*shape)))
     if "decay" in t:
         t["state"] = normal(w.batch, w.heads, w.head_dim, w.head_dim) / 8
     return t

@@ -20,6 +20,8 @@ pub enum Curve {
     SquaredRelu,
     /// The tanh approximation of GELU.
     TanhGelu,
+    /// The hyperbolic tangent.
+    Tanh,
 }
 
 impl Curve {
@@ -35,6 +37,7 @@ impl Curve {
             Self::LogSigmoid => s.sub(s.select_lt(x, zero, x, zero), softplus_of_minus_abs(s, x)),
             Self::Softplus => s.add(positive, softplus_of_minus_abs(s, x)),
             Self::SquaredRelu => s.mul(positive, positive),
+            Self::Tanh => tanh(s, x),
             Self::TanhGelu => s.mul(x, sigmoid(s, s.mul(x, polynomial(s, s.mul(x, x), [0.044_715 * SLOPE, SLOPE])))),
         }
     }
@@ -44,6 +47,16 @@ impl Curve {
 fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
     let (e, one) = (exp_nonpositive(s, s.sub(s.zero(), s.abs(x))), s.splat(1.0));
     s.div(s.select_lt(x, s.zero(), e, one), s.add(one, e))
+}
+
+#[inline(always)]
+fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    // The series of tanh(x) / x in x². Near zero, the other form would cancel its digits.
+    const SERIES: [f32; 6] = [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+
+    let near_zero = s.mul(x, polynomial(s, s.mul(x, x), SERIES));
+    let far = s.mul_add(sigmoid(s, s.add(x, x)), s.splat(2.0), s.splat(-1.0));
+    s.select_lt(s.abs(x), s.splat(0.35), near_zero, far)
 }
 
 /// `ln(1 + e)` with `e = exp(−|x|)`. As `2·atanh(e / (2 + e))`, it keeps the digits of a tiny `e`.
@@ -67,6 +80,7 @@ impl Kernels {
             Curve::LogSigmoid => gate_rows(s, Curve::LogSigmoid, factors, floor, x),
             Curve::Softplus => gate_rows(s, Curve::Softplus, factors, floor, x),
             Curve::SquaredRelu => gate_rows(s, Curve::SquaredRelu, factors, floor, x),
+            Curve::Tanh => gate_rows(s, Curve::Tanh, factors, floor, x),
             Curve::TanhGelu => gate_rows(s, Curve::TanhGelu, factors, floor, x),
         });
     }

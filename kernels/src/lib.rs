@@ -32,8 +32,8 @@ mod view;
 
 pub use activation::{Activation, EXP_MAX_ULP};
 pub use attention::{
-    GatedInputs, GatedRule, Keys, PAGE_TOKENS, PageShape, Rule, StateMut, StateRef, StateShape, gated_scratch_len,
-    scratch_len,
+    GatedInputs, GatedRule, Keys, PAGE_TOKENS, PageShape, RankOne, Rule, SharedScores, StateMut, StateRef, StateShape,
+    dplr_scratch_len, gated_scratch_len, scratch_len,
 };
 pub use backend::{Backend, DotProduct, Kernels};
 pub use buffer::{Arena, Buffer};

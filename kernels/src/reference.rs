@@ -68,6 +68,7 @@ pub fn curve(curve: Curve, x: f64) -> f64 {
         Curve::LogSigmoid => -softplus(-x),
         Curve::Softplus => softplus(x),
         Curve::SquaredRelu => relu(x).powi(2),
+        Curve::Tanh => x.tanh(),
         Curve::TanhGelu => x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
     }
 }
@@ -83,6 +84,7 @@ pub fn divide(x: &[f64], divisor: Divisor) -> Vec<f64> {
     let divisor = match divisor {
         Divisor::Sum(eps) => x.iter().sum::<f64>() + f64::from(eps),
         Divisor::AbsoluteSum(eps) => x.iter().map(|x| x.abs()).sum::<f64>().max(eps.into()),
+        Divisor::Length(eps) => (x.iter().map(|x| x * x).sum::<f64>() + f64::from(eps)).sqrt().max(1e-12),
     };
     x.iter().map(|x| x / divisor).collect()
 }
@@ -163,6 +165,13 @@ pub fn gated_update(state: &mut [f64], k: &[f64], v: &[f64], decay: &[f64], beta
     for (row, k) in state.chunks_mut(v.len()).zip(k) {
         row.iter_mut().zip(&written).for_each(|(value, written)| *value += k * written);
     }
+}
+
+/// [`gated_update`] without beta, whose transition also has the rank-1 term `b ⊗ a`.
+pub fn dplr_update(state: &mut [f64], [k, v]: [&[f64]; 2], decay: &[f64], [a, b]: [&[f64]; 2]) {
+    let read = gated_query(state, a, 1.0);
+    gated_update(state, k, v, decay, None);
+    gated_update(state, b, &read, &[], None);
 }
 
 /// `scale · Sᵀq` for a `[K, V]` state.

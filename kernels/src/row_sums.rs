@@ -14,6 +14,8 @@ pub enum Divisor {
     Sum(f32),
     /// `max(Σ|x|, eps)`.
     AbsoluteSum(f32),
+    /// `max(√(Σx² + eps), 1e-12)`.
+    Length(f32),
 }
 
 impl Kernels {
@@ -39,6 +41,7 @@ fn divide_row<S: Simd>(s: S, divisor: Divisor, x: &mut [f32]) {
     let divisor = s.splat(match divisor {
         Divisor::Sum(eps) => sum_of(s, x, Term::Value) + eps,
         Divisor::AbsoluteSum(eps) => sum_of(s, x, Term::Magnitude).clamp(eps, f32::INFINITY),
+        Divisor::Length(eps) => (sum_of(s, x, Term::Square) + eps).sqrt().clamp(1e-12, f32::INFINITY),
     });
     for_each_vector!(S, x.len(), |at, load, store| {
         let quotient = s.div(load(s, &x[at..]), divisor);
@@ -50,6 +53,7 @@ fn divide_row<S: Simd>(s: S, divisor: Divisor, x: &mut [f32]) {
 enum Term {
     Value,
     Magnitude,
+    Square,
     ExpBelow(f32),
 }
 
@@ -59,6 +63,7 @@ impl Term {
         match self {
             Self::Value => x,
             Self::Magnitude => s.abs(x),
+            Self::Square => s.mul(x, x),
             Self::ExpBelow(largest) => exp_nonpositive(s, s.sub(x, s.splat(largest))),
         }
     }

@@ -16,7 +16,7 @@ from ._generation import Completion
 from ._language import LanguageModel, Score, TokenScores
 from ._load import load
 from ._model import Model, State
-from ._operators import LinearState, gated_attention, layer_norm, linear_attention, rms_norm
+from ._operators import LinearState, dplr_attention, gated_attention, layer_norm, linear_attention, rms_norm
 
 __version__ = _linattn.VERSION
 
@@ -30,6 +30,7 @@ __all__ = [
     "TokenScores",
     "backend",
     "backends",
+    "dplr_attention",
     "gated_attention",
     "get_num_threads",
     "layer_norm",

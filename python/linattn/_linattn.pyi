@@ -55,8 +55,8 @@ def linear_attention(
 def gated_attention(
     inputs: _Inputs,
     options: tuple[float | None, bool],
-    decay: _Floats | None,
-    beta: _Floats | None,
+    gates: tuple[_Floats | None, _Floats | None],
+    rank_one: tuple[_Floats, _Floats] | None,
     state: _F32 | None,
     inplace: bool,
 ) -> tuple[_F32, _F32]: ...

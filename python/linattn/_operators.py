@@ -133,11 +133,45 @@ def gated_attention(
     Returns:
         The output as [batch, tokens, the most heads, V], of q's kind and type, and the new state as float32.
     """
+    return _gated((q, k, v), (scale, qk_l2norm), (decay, beta), None, state, cu_seqlens, inplace)
+
+
+def dplr_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    *,
+    decay: Array | None = None,
+    scale: float | None = None,
+    state: Array | None = None,
+    cu_seqlens: Integers | None = None,
+    inplace: bool = False,
+) -> tuple[Array, Array]:
+    """For each token: S ← exp(decay)·S + b ⊗ Sᵀa + k ⊗ v, and the output is scale·Sᵀq.
+
+    The transition is a diagonal plus a low-rank matrix (DPLR), as in RWKV-7. `a` and `b` are
+    [batch, tokens, value heads, K], and q may not have more heads than v. The rest is as in `gated_attention`.
+    """
+    return _gated((q, k, v), (scale, False), (decay, None), (a, b), state, cu_seqlens, inplace)
+
+
+def _gated(
+    qkv: tuple[Array, Array, Array],
+    options: tuple[float | None, bool],
+    gates: tuple[Array | None, Array | None],
+    rank_one: tuple[Array, Array] | None,
+    state: Array | None,
+    cu_seqlens: Integers | None,
+    inplace: bool,
+) -> tuple[Array, Array]:
+    (q, k, v), (decay, beta) = qkv, gates
     out, new_state = _linattn.gated_attention(
         (floats("q", q), floats("k", k), floats("v", v), counts("cu_seqlens", cu_seqlens)),
-        (scale, qk_l2norm),
-        None if decay is None else floats("decay", decay),
-        None if beta is None else floats("beta", beta),
+        options,
+        (None if decay is None else floats("decay", decay), None if beta is None else floats("beta", beta)),
+        None if rank_one is None else (floats("a", rank_one[0]), floats("b", rank_one[1])),
         None if state is None else in_place("state", state) if inplace else float32("state", state),
         inplace,
     )

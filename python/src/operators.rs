@@ -129,17 +129,22 @@ pub fn gated_attention<'py>(
     py: Python<'py>,
     inputs: Inputs<'py>,
     options: (Option<f32>, bool),
-    decay: Option<Floats<'py>>,
-    beta: Option<Floats<'py>>,
+    gates: (Option<Floats<'py>>, Option<Floats<'py>>),
+    rank_one: Option<[Floats<'py>; 2]>,
     state: Option<Array<'py, f32>>,
     inplace: bool,
 ) -> PyResult<(Array<'py, f32>, Array<'py, f32>)> {
-    let (scale, qk_l2norm) = options;
+    let ((scale, qk_l2norm), (decay, beta)) = (options, gates);
     let operator = scale.into_iter().fold(GatedAttention::new().with_qk_l2norm(qk_l2norm), GatedAttention::with_scale);
     let qkv = inputs.qkv()?;
     let decay = decay.map(|decay| Tensor::new("decay", &decay, &[3, 4])).transpose()?;
     let beta = beta.map(|beta| Tensor::new("beta", &beta, &[3])).transpose()?;
+    let factors = rank_one.iter().flatten().zip(["a", "b"]).map(|(factor, name)| Tensor::new(name, factor, &[4]));
+    let factors = factors.collect::<PyResult<Vec<_>>>()?;
     let mut gates = Gates::new();
+    if let [a, b] = &factors[..] {
+        gates = gates.with_rank_one(a.heads()?, b.heads()?);
+    }
     if let Some(decay) = &decay {
         gates = gates.with_decay(decay.heads()?);
     }
@@ -156,7 +161,7 @@ pub fn gated_attention<'py>(
         Some(state) if inplace => {
             let mut values = writable("the state", &state)?;
             let values = values.as_slice_mut()?;
-            let mut tensors = inputs.tensors.iter().chain(&decay).chain(&beta);
+            let mut tensors = inputs.tensors.iter().chain(&decay).chain(&beta).chain(&factors);
             tensors.try_for_each(|tensor| tensor.check_apart(&addresses(values)))?;
             compute(py, |engine| operator.advance_into(engine, &qkv, &gates, values, out_values))?;
             Ok((out, state))

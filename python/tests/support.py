@@ -53,7 +53,7 @@ def linear_oracle(q, k, v, mode="causal", feature_map="elu", normalize=True, eps
     return np.einsum("bhts,bshv->bthv", scores, v)
 
 
-def gated_oracle(q, k, v, decay=None, beta=None, scale=None, qk_l2norm=False, state=None):
+def gated_oracle(q, k, v, decay=None, beta=None, scale=None, qk_l2norm=False, state=None, a=None, b=None):
     q, k, v = map(as_float64, (q, k, v))
     if qk_l2norm:
         q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
@@ -62,8 +62,10 @@ def gated_oracle(q, k, v, decay=None, beta=None, scale=None, qk_l2norm=False, st
     state = np.zeros((batch, heads, key_dim, v.shape[-1])) if state is None else as_float64(state)
     out = np.empty_like(v)
     for t in range(tokens):
+        moved = 0 if a is None else np.einsum("bhj,bhk,bhkv->bhjv", as_float64(b[:, t]), as_float64(a[:, t]), state)
         if decay is not None:
             state = state * np.exp(as_float64(decay[:, t])).reshape(batch, heads, -1, 1)
+        state = state + moved
         update = v[:, t]
         if beta is not None:
             update = as_float64(beta[:, t])[..., None] * (update - np.einsum("bhkv,bhk->bhv", state, k[:, t]))

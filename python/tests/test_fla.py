@@ -19,6 +19,7 @@ RETAINED = torch.tensor([31 / 32, 63 / 64, 127 / 128]).log().expand(2, 37, 3)
 BIAS = torch.from_numpy(normal(3, 24))
 RAW_KDA = RAW | {"g": GK, "dt_bias": BIAS.flatten()}
 RATE = GAMMA.exp()[:, None]
+RANK_ONE = {"a": -K.flip(1) / 2, "b": K.flip(1) * BETA[..., None]}
 
 
 def both(name):
@@ -47,6 +48,7 @@ def both(name):
             {"g": GK, "beta": BETA, "use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True},
             {"decay": -GK.exp().log1p(), "beta": BETA, "qk_l2norm": True},
         ),
+        (both("dplr_delta_rule"), RANK_ONE | {"gk": GK}, RANK_ONE | {"decay": GK}),
         (both("kda"), RAW_KDA, COOKED | {"decay": -RATE * (GK + BIAS).exp().log1p()}),
         (both("kda"), RAW_KDA | {"lower_bound": -2}, COOKED | {"decay": -2 / (1 + (-RATE * (GK + BIAS)).exp())}),
     ],
@@ -76,6 +78,16 @@ def test_states_with_values_first(functions, gates):
         out, state = function(Q, K, V, *gates, initial_state=START, output_final_state=True)
         turned = function(Q, K, V, *gates, initial_state=START.mT, output_final_state=True, state_v_first=True)
         assert torch.equal(turned[0], out) and torch.equal(turned[1], state.mT) and turned[1].is_contiguous()
+
+
+def test_rwkv7_has_the_defaults_of_each_form():
+    expected, last = gated_oracle(Q, K, V, GK, scale=1, **RANK_ONE)
+    out, state = fla.chunk_rwkv7(Q, GK, K, V, **RANK_ONE, safe_gate=True, lower_bound=-5, chunk_size=64)
+    assert_close(out, expected)
+    assert state is None
+    out, state = fla.fused_recurrent_rwkv7(Q, GK, K, V, **RANK_ONE)
+    assert_close(out, expected / 24**0.5)
+    assert_close(state, last)
 
 
 def test_the_old_name_of_state_v_first():
@@ -154,6 +166,7 @@ def test_no_argument_is_ignored(function, gates, argument, value):
 
 
 GATES = {"gla": (GK,), "simple_gla": (G,), "delta_rule": (BETA,), "gated_delta_rule": (G,), "kda": (GK, BETA)}
+GATES |= {"dplr_delta_rule": (*RANK_ONE.values(), GK)}
 HINTS = {"chunk_size": 32, "chunk_indices": torch.tensor([[0, 0], [1, 0]]), "disable_recompute": True}
 HINTS |= {"use_graph": True, "max_num_seqs": 3, "safe_gate": True, "cu_seqlens_cpu": torch.tensor([0, 30, 37, 37])}
 HINTS |= {"head_first": False, "cp_context": None, "return_intermediate_states": False}
@@ -165,7 +178,8 @@ def packed_call(name):
     options = {"cu_seqlens": torch.tensor([0, 30, 37, 37]), "output_final_state": True}
     if "gated_delta_rule" in name:
         options["beta"] = BETA[:1]
-    return [x[:1] for x in (Q.abs(), K.abs(), V, *gates)], options
+    inputs = (Q, GK, K, V, *RANK_ONE.values()) if "rwkv7" in name else (Q.abs(), K.abs(), V, *gates)
+    return [x[:1] for x in inputs], options
 
 
 @pytest.mark.parametrize("name", fla.__all__)

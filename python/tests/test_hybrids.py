@@ -1,6 +1,7 @@
 """Tiny random models, saved by transformers, give its logits."""
 
 import copy
+import json
 import pickle
 
 import numpy as np
@@ -21,6 +22,14 @@ EXPERTS |= {"shared_expert_intermediate_size": 20}
 STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 50}
 LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = STRETCH | {"rope_type": "yarn"}
+MAMBA = {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 20, "conv_kernel": 3, "chunk_size": 32}
+GRANITE = DENSE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 24, "num_local_experts": 0}
+GRANITE |= {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 20, "mamba_chunk_size": 32, "logits_scaling": 2}
+GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.4, "rms_norm_eps": 0.01}
+NEMOTRON = DENSE | {"mamba_num_heads": 6, "mamba_head_dim": 8, "n_groups": 3, "ssm_state_size": 20, "chunk_size": 32}
+NEMOTRON |= {"n_routed_experts": 8, "moe_intermediate_size": 12, "moe_shared_expert_intermediate_size": 20}
+ROUTING = {"n_group": 4, "topk_group": 2, "moe_latent_size": 10, "routed_scaling_factor": 2.5, "mlp_bias": True}
+OLMO = DENSE | QWEN | {"pad_token_id": 0, "eos_token_id": 1}
 
 MODELS = [
     ("qwen3_5_text", DENSE | QWEN | {"tie_word_embeddings": True}),
@@ -33,6 +42,14 @@ MODELS = [
     ("llama", DENSE | {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.5}}),
     ("llama", DENSE | {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "attention_factor": 0.9}}),
     ("llama", DENSE | {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    ("mamba2", MAMBA | {"tie_word_embeddings": True}),
+    ("mamba2", MAMBA | {"use_bias": True, "use_conv_bias": False, "time_step_limit": (0.01, 0.05)}),
+    ("granitemoehybrid", GRANITE | {"position_embedding_type": "rope", "mamba_proj_bias": True}),
+    ("granitemoehybrid", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "MM-E*E", "norm_topk_prob": False}),
+    ("nemotron_h", NEMOTRON | ROUTING | {"layers_block_type": ["full_attention", "moe", "linear_attention", "mlp"]}),
+    ("olmo_hybrid", OLMO),
+    ("olmo_hybrid", OLMO | {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False}),
 ]
 IDS = np.random.default_rng(0).integers(50, size=(2, 150))
 
@@ -41,7 +58,8 @@ def save(folder, model_type, fields):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | fields))
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
+    routing_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for parameter in [*model.parameters(), *routing_biases]:
         # Norms and biases start as constants, which would hide a mistake in them.
         if parameter.ndim == 1:
             parameter += torch.randn_like(parameter) / 4
@@ -59,6 +77,13 @@ def test_logits_match_whole_and_from_a_pickled_state(tmp_path, model_type, field
     logits, _ = lm.step(IDS[0, -1], pickle.loads(pickle.dumps(state)))
     assert_close(logits, expected[0, -1], 5e-5)
     assert state.tokens == 149
+
+
+def test_a_bare_infinity_is_no_limit(tmp_path):
+    expected = save(tmp_path, *MODELS[10])(torch.from_numpy(IDS), use_cache=False).logits
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"time_step_limit": [0.0, float("inf")]}))
+    assert_close(linattn.load(tmp_path).forward(IDS), expected, 5e-5)
 
 
 def test_precision_and_quantize_outlive_a_pickle(tmp_path):

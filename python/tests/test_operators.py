@@ -158,3 +158,26 @@ def test_a_bad_setting_changes_nothing(setting, value):
     with pytest.raises(ValueError, match="thread count|back end"):
         getattr(linattn, f"set_{setting}")(value)
     assert (linattn.backend(), linattn.get_num_threads()) == before
+
+
+@pytest.mark.parametrize("width", [24, 100])
+def test_dplr_attention_in_pieces_and_with_shared_keys(width):
+    # The wider state runs in chunks.
+    q, k, v = qkv(key_dim=width, value_dim=width)
+    factors = {"a": k[:, ::-1] / 4, "b": q / 4, "decay": log_decay(*k.shape)}
+    q, k = q[:, :, :1], k[:, :, :1]
+    expected, last = gated_oracle(q, k, v, **factors)
+    state = None
+    for piece in (slice(0, 1), slice(1, 36), slice(36, 37)):
+        own = {name: x[:, piece] for name, x in factors.items()}
+        out, state = linattn.dplr_attention(q[:, piece], k[:, piece], v[:, piece], state=state, **own)
+        assert_close(out, expected[:, piece])
+    assert_close(state, last)
+
+
+def test_dplr_attention_names_what_is_wrong():
+    q, k, v = qkv()
+    with pytest.raises(ValueError, match=r"b: expected shape \[2, 37, 3, 24\]"):
+        linattn.dplr_attention(q, k, v, k, v)
+    with pytest.raises(ValueError, match="more query heads"):
+        linattn.dplr_attention(q, k[:, :, :1], v[:, :, :1], k[:, :, :1], k[:, :, :1])

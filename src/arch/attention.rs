@@ -1,8 +1,9 @@
-//! What the softmax layers of all architectures share.
+//! What the recurrent and the softmax layers of all architectures share.
 
 use super::Fields;
 use crate::{
     AttentionState, Error, Result, limits,
+    nn::{Rope, mixer::Attention},
     ops::{HeadLayout, SoftmaxAttention},
     weights::{Matrix, Weights},
 };
@@ -20,6 +21,12 @@ pub(super) fn check_layout(layout: HeadLayout) -> Result<HeadLayout> {
     AttentionState::check_size(layout.value_heads, layout.shape.key_dim, layout.shape.value_dim)?;
     let widest = layout.query_width().max(layout.output_width());
     limits::at_most("the width of all heads together", widest as u64, limits::MAX_WIDTH as u64).map(|()| layout)
+}
+
+/// `−exp(A_log)` of the module `at`, for each head. A GGUF file has the result.
+pub(super) fn decay_rates(weights: &mut Weights<'_>, at: &str, heads: usize) -> Result<Vec<f32>> {
+    let stored = weights.tensor(&format!("{at}.A_log"), &[heads])?;
+    Ok(if weights.is_gguf() { stored } else { stored.iter().map(|rate| -rate.exp().min(f32::MAX)).collect() })
 }
 
 /// The operator with the usual scale. The numbers of heads come with the names of their fields.
@@ -54,4 +61,31 @@ pub(super) fn qkv(weights: &mut Weights<'_>, at: &str, heights: [usize; 3], d_mo
     }
     let mut matrix = |letter, height| weights.matrix(&format!("{at}.{letter}_proj"), [height, d_model]);
     Ok([matrix("q", heights[0])?, matrix("k", heights[1])?, matrix("v", heights[2])?])
+}
+
+/// Llama's layer, in the module `at`.
+pub(super) fn plain(
+    weights: &mut Weights<'_>,
+    at: &str,
+    d_model: usize,
+    (operator, rope): (SoftmaxAttention, Option<&Rope>),
+) -> Result<Attention> {
+    let (wide, narrow) = (operator.query_width(), operator.kv_width());
+    let [mut q, mut k, v] = qkv(weights, at, [wide, narrow, narrow], d_model)?;
+    // A GGUF file puts the two rows of each rotary pair side by side. We have them half a head apart.
+    if weights.is_gguf() && rope.is_some() {
+        let (width, pairs) = (operator.head_dim, operator.head_dim / 2);
+        let unpair = |rows| (0..rows).map(move |row| row / width * width + row % pairs * 2 + row % width / pairs);
+        (q, k) = (q.pick(unpair(wide)), k.pick(unpair(narrow)));
+    }
+    Ok(Attention {
+        operator,
+        q_proj: weights.pack(q)?,
+        k_proj: weights.pack(k)?,
+        v_proj: weights.pack(v)?,
+        gate_proj: None,
+        qk_norms: None,
+        rope: rope.cloned(),
+        o_proj: weights.linear(&format!("{at}.o_proj"), [d_model, wide])?,
+    })
 }

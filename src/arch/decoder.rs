@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{ARCHITECTURES, Fields, Kind, Layers, gguf, parse, wrong_model_type};
 use crate::{
-    Linear, Norm, Result, Tensors, limits,
+    Error, Linear, Norm, Result, Tensors, limits,
     nn::Block,
     weights::gguf::Metadata,
     weights::{Fingerprint, LoadOptions, Weights},
@@ -37,11 +38,38 @@ pub(super) trait Blocks {
         Ok(())
     }
 
-    /// The block `index`, whose tensors' names start with `layer` and a dot.
+    /// Whether the stored layer `index` starts a block. If not, it is part of the block before it.
+    fn starts_block(&self, _index: usize) -> bool {
+        true
+    }
+
+    /// The block of the layer `index`, whose tensors' names start with `layer` and a dot.
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block>;
 
     /// A norm as wide as the model.
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm>;
+
+    /// The name of the last norm's module.
+    fn final_norm(&self) -> &'static str {
+        "norm"
+    }
+
+    /// `root` is what the names of the backbone's tensors start with.
+    fn ends(&self, _weights: &mut Weights<'_>, _root: &str) -> Result<Ends> {
+        Ok(Ends::PLAIN)
+    }
+}
+
+/// What some architectures do before the blocks and after the head.
+#[derive(Clone)]
+pub(crate) struct Ends {
+    pub embedding_scale: f32,
+    pub embedding_norm: Option<Norm>,
+    pub logit_scale: f32,
+}
+
+impl Ends {
+    pub(super) const PLAIN: Self = Self { embedding_scale: 1.0, embedding_norm: None, logit_scale: 1.0 };
 }
 
 /// The checked config of a language model.
@@ -59,6 +87,7 @@ pub(crate) struct LanguageParts {
     /// `[vocab_size, d_model]`, like the head, which may be the same matrix.
     pub embeddings: Arc<Linear>,
     pub head: Arc<Linear>,
+    pub ends: Ends,
     pub layers: Layers,
     pub context_length: Option<u64>,
     pub bos_token_id: Option<u32>,
@@ -106,17 +135,31 @@ impl LanguageConfig {
             weights.check_room()?;
 
             // A backbone may have been saved by itself, or beside a vision model.
-            let roots = ["model.", "", "model.language_model.", "language_model."];
+            let roots = ["model.", "", "backbone.", "model.language_model.", "language_model."];
             let root = roots.into_iter().find(|root| weights.has(&format!("{root}{}", decoder.embeddings)));
             let root = root.unwrap_or(roots[0]);
             let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
+            let ends = decoder.blocks.ends(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
-            let blocks = (0..decoder.n_layers).map(block).collect::<Result<_>>()?;
-            let final_norm = Some(decoder.blocks.norm(&mut weights, &format!("{root}norm"))?);
+            let blocks = (0..decoder.n_layers)
+                .filter(|&index| decoder.blocks.starts_block(index))
+                .map(block)
+                .collect::<Result<_>>()?;
+            let final_norm =
+                Some(decoder.blocks.norm(&mut weights, &format!("{root}{}", decoder.blocks.final_norm()))?);
 
             let (layers, context_length) =
                 (Layers { blocks, final_norm, summary: weights.finish()? }, decoder.context_length);
-            Ok(LanguageParts { model_type, embeddings, head, layers, context_length, bos_token_id, eos_token_ids })
+            Ok(LanguageParts {
+                model_type,
+                embeddings,
+                head,
+                ends,
+                layers,
+                context_length,
+                bos_token_id,
+                eos_token_ids,
+            })
         })
     }
 }
@@ -125,6 +168,30 @@ impl LanguageConfig {
 pub(super) fn layer_count(fields: &mut Fields, default: usize) -> Result<usize> {
     let layers = fields.size("num_hidden_layers", default)?;
     limits::positive("num_hidden_layers", layers, limits::MAX_LAYERS).map(|()| layers)
+}
+
+/// What a layer of a hybrid mixes tokens with.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum LayerType {
+    #[serde(alias = "mamba")]
+    LinearAttention,
+    #[serde(alias = "attention")]
+    FullAttention,
+}
+
+/// The field `layer_types`. Without it, `is_full` picks the layers of full attention.
+pub(super) fn layer_types(
+    fields: &mut Fields,
+    n_layers: usize,
+    is_full: impl Fn(usize) -> bool,
+) -> Result<Vec<LayerType>> {
+    let default = |layer| if is_full(layer) { LayerType::FullAttention } else { LayerType::LinearAttention };
+    let types: Vec<_> = fields.take("layer_types")?.flatten().unwrap_or_else(|| (0..n_layers).map(default).collect());
+    if types.len() != n_layers {
+        return Err(Error::invalid(format!("layer_types has {} entries for {n_layers} layers", types.len())));
+    }
+    Ok(types)
 }
 
 impl Decoder {

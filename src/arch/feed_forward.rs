@@ -5,12 +5,12 @@ use crate::{
     Error, Result,
     nn::{
         Ffn,
-        ffn::{Experts, Mlp},
+        ffn::{Experts, Mlp, Router, Scoring},
     },
     weights::{Matrix, Weights},
 };
 
-fn pack_swiglu(weights: &mut Weights<'_>, [gate, up, down]: [Matrix; 3]) -> Result<Mlp> {
+pub(super) fn pack_swiglu(weights: &mut Weights<'_>, [gate, up, down]: [Matrix; 3]) -> Result<Mlp> {
     Ok(Mlp::SwiGlu { gate: weights.pack(gate)?, up: weights.pack(up)?, down: weights.pack(down)? })
 }
 
@@ -26,68 +26,120 @@ pub(super) fn swiglu(weights: &mut Weights<'_>, at: &str, d_model: usize, d_ff: 
     pack_swiglu(weights, [gate, up, down])
 }
 
-/// The sizes of a mixture of experts.
+/// The layer with a squared ReLU in the module `at`.
+pub(super) fn squared_relu(weights: &mut Weights<'_>, at: &str, d_model: usize, d_ff: usize) -> Result<Mlp> {
+    let up = weights.linear(&format!("{at}.up_proj"), [d_ff, d_model])?;
+    Ok(Mlp::SquaredRelu { up, down: weights.linear(&format!("{at}.down_proj"), [d_model, d_ff])? })
+}
+
+/// The sizes of the experts that a router picks from. Files have a module for each, or stack them all.
 #[derive(Clone, Copy)]
-pub(super) struct ExpertsConfig {
+pub(super) struct RoutedExperts {
     pub count: usize,
     pub top_k: usize,
     pub d_ff: usize,
-    pub shared_d_ff: usize,
-    pub renormalize: bool,
+}
+
+impl RoutedExperts {
+    /// `count` comes with the name of its field, and `top_k` is the default of `num_experts_per_tok`.
+    pub fn read(fields: &mut Fields, (name, count): (&str, usize), top_k: usize, d_ff: usize) -> Result<Self> {
+        let top_k = fields.size("num_experts_per_tok", top_k)?;
+        if top_k > count {
+            return Err(Error::invalid(format!("num_experts_per_tok {top_k} is more than {name} {count}")));
+        }
+        Ok(Self { count, top_k, d_ff })
+    }
+
+    /// Those in the module `at`. Stacked ones may have the gates and `up` apart or together.
+    pub fn swiglu(self, weights: &mut Weights<'_>, at: &str, width: usize) -> Result<Vec<Mlp>> {
+        let [gate, up, gate_up, down] = ["gate", "up", "gate_up", "down"].map(|name| format!("{at}.{name}_proj"));
+        if weights.shape(&down).is_none() && !weights.is_gguf() {
+            return self.each(weights, |weights, expert| swiglu(weights, &format!("{at}.{expert}"), width, self.d_ff));
+        }
+        if weights.shape(&gate).is_none() {
+            return self.merged_swiglu(weights, [&gate_up, &down], width);
+        }
+        let [gate, up] = [gate, up].map(|name| weights.stacked_matrices(&name, [self.count, self.d_ff, width]));
+        let down = weights.stacked_matrices(&down, [self.count, width, self.d_ff])?;
+        self.unstack_swiglu(weights, [gate?, up?, down])
+    }
+
+    /// From two stacked tensors, by their whole names.
+    pub fn merged_swiglu(
+        self,
+        weights: &mut Weights<'_>,
+        [gate_up, down]: [&str; 2],
+        width: usize,
+    ) -> Result<Vec<Mlp>> {
+        let down = weights.stacked_matrices(down, [self.count, width, self.d_ff])?;
+        let [gate, up] = weights.stacked_matrices(gate_up, [self.count, 2 * self.d_ff, width])?.split([self.d_ff; 2]);
+        self.unstack_swiglu(weights, [gate, up, down])
+    }
+
+    fn unstack_swiglu(self, weights: &mut Weights<'_>, stacks: [Matrix; 3]) -> Result<Vec<Mlp>> {
+        self.each(weights, |weights, expert| {
+            pack_swiglu(weights, stacks.each_ref().map(|all| all.part(expert, self.count)))
+        })
+    }
+
+    /// Those in the module `at`.
+    pub fn squared_relu(self, weights: &mut Weights<'_>, at: &str, width: usize) -> Result<Vec<Mlp>> {
+        let Self { count, d_ff, .. } = self;
+        let [up, down] = ["up", "down"].map(|name| format!("{at}.{name}_proj"));
+        if weights.shape(&down).is_none() && !weights.is_gguf() {
+            return self.each(weights, |weights, expert| squared_relu(weights, &format!("{at}.{expert}"), width, d_ff));
+        }
+        let up = weights.stacked_matrices(&up, [count, d_ff, width])?;
+        let down = weights.stacked_matrices(&down, [count, width, d_ff])?;
+        self.each(weights, |weights, expert| {
+            Ok(Mlp::SquaredRelu {
+                up: weights.pack(up.part(expert, count))?,
+                down: weights.pack(down.part(expert, count))?,
+            })
+        })
+    }
+
+    /// Builds every expert. A token reads only some of their bytes.
+    fn each(
+        self,
+        weights: &mut Weights<'_>,
+        build: impl Fn(&mut Weights<'_>, usize) -> Result<Mlp>,
+    ) -> Result<Vec<Mlp>> {
+        let before = weights.summary.bytes_per_token;
+        let experts = (0..self.count).map(|expert| build(weights, expert)).collect::<Result<_>>()?;
+        weights.summary.bytes_per_token = before + (weights.summary.bytes_per_token - before) / self.count * self.top_k;
+        Ok(experts)
+    }
+}
+
+/// Qwen's mixture of experts.
+#[derive(Clone, Copy)]
+pub(super) struct ExpertsConfig {
+    routed: RoutedExperts,
+    shared_d_ff: usize,
+    renormalize: bool,
 }
 
 impl ExpertsConfig {
-    /// `self` has the defaults.
-    pub fn read(self, fields: &mut Fields) -> Result<Self> {
-        let (count, top_k) = (fields.size("num_experts", self.count)?, fields.size("num_experts_per_tok", self.top_k)?);
-        if top_k > count {
-            return Err(Error::invalid(format!("num_experts_per_tok {top_k} is more than num_experts {count}")));
-        }
+    /// With the defaults of `num_experts` and `num_experts_per_tok`.
+    pub fn read(fields: &mut Fields, [count, top_k]: [usize; 2], renormalize: bool) -> Result<Self> {
         fields.ignore(&["output_router_logits"]);
-        let d_ff = fields.size("moe_intermediate_size", self.d_ff)?;
-        Ok(Self {
-            count,
-            top_k,
-            d_ff,
-            shared_d_ff: fields.size("shared_expert_intermediate_size", self.shared_d_ff)?,
-            ..self
-        })
+        let (count, d_ff) = (fields.size("num_experts", count)?, fields.size("moe_intermediate_size", 512)?);
+        let routed = RoutedExperts::read(fields, ("num_experts", count), top_k, d_ff)?;
+        Ok(Self { routed, shared_d_ff: fields.size("shared_expert_intermediate_size", 512)?, renormalize })
     }
 
     /// The mixture in the module `at`.
     pub fn build(self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Ffn> {
-        let Self { count, top_k, shared_d_ff, renormalize, .. } = self;
-        let before = weights.summary.bytes_per_token;
-        let experts = self.experts(weights, &format!("{at}.experts"), d_model)?;
-        weights.summary.bytes_per_token = before + (weights.summary.bytes_per_token - before) / count * top_k;
+        let Self { routed, shared_d_ff, renormalize } = self;
+        let experts = routed.swiglu(weights, &format!("{at}.experts"), d_model)?;
+        let gate = weights.unquantized_linear(&format!("{at}.gate"), [routed.count, d_model])?;
         Ok(Ffn::Experts(Box::new(Experts {
-            router: weights.unquantized_linear(&format!("{at}.gate"), [count, d_model])?,
+            router: Router { gate, top_k: routed.top_k, scoring: Scoring::Softmax, renormalize },
             experts,
-            top_k,
-            renormalize,
+            latent: None,
             shared: swiglu(weights, &format!("{at}.shared_expert"), d_model, shared_d_ff)?,
-            shared_gate: weights.unquantized_linear(&format!("{at}.shared_expert_gate"), [1, d_model])?,
+            shared_gate: Some(weights.unquantized_linear(&format!("{at}.shared_expert_gate"), [1, d_model])?),
         })))
-    }
-
-    /// Files have a module for each expert, or stack them all, with the gates and `up` apart or together.
-    fn experts(self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Vec<Mlp>> {
-        let Self { count, d_ff, .. } = self;
-        let [gate, up, gate_up, down] = ["gate", "up", "gate_up", "down"].map(|name| format!("{at}.{name}_proj"));
-        if weights.shape(&down).is_none() && !weights.is_gguf() {
-            return (0..count).map(|expert| swiglu(weights, &format!("{at}.{expert}"), d_model, d_ff)).collect();
-        }
-        let mut stacked =
-            |name: &str, [outputs, inputs]: [usize; 2]| weights.stacked_matrices(name, [count, outputs, inputs]);
-        let down = stacked(&down, [d_model, d_ff])?;
-        let [gate, up] = match stacked(&gate, [d_ff, d_model]) {
-            Ok(gate) => [gate, stacked(&up, [d_ff, d_model])?],
-            Err(Error::MissingTensor { .. }) => stacked(&gate_up, [2 * d_ff, d_model])?.split([d_ff; 2]),
-            Err(other) => return Err(other),
-        };
-        let of = |all: &Matrix, expert: usize, rows: usize| all.pick(expert * rows..(expert + 1) * rows);
-        (0..count)
-            .map(|e| pack_swiglu(weights, [of(&gate, e, d_ff), of(&up, e, d_ff), of(&down, e, d_model)]))
-            .collect()
     }
 }

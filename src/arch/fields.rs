@@ -54,6 +54,11 @@ impl Fields {
         value.map_err(|error| config_error(name, error))
     }
 
+    /// A field that has not been read, as it is.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.unread.get(name)
+    }
+
     /// Reads the field `old` as `new`, unless that is there too.
     pub fn rename(&mut self, old: &str, new: &str) {
         if let Some(value) = self.unread.remove(old) {
@@ -132,6 +137,22 @@ impl Fields {
         let value = self.take::<Option<usize>>(name)?.flatten().unwrap_or(default);
         limits::positive(name, value, limits::MAX_WIDTH)?;
         Ok(self.record(name, value, default, &(value as u64).to_le_bytes()))
+    }
+
+    /// A [`size`](Self::size) for which null and 0 mean that there is none.
+    pub fn optional_size(&mut self, name: &'static str, default: Option<usize>) -> Result<Option<usize>> {
+        let value = self.take::<Option<usize>>(name)?.unwrap_or(default).unwrap_or(0);
+        limits::at_most(name, value as u64, limits::MAX_WIDTH as u64)?;
+        self.record(name, value, default.unwrap_or(0), &(value as u64).to_le_bytes());
+        Ok(Some(value).filter(|&value| value > 0))
+    }
+
+    /// A positive number of moderate size, which is 1 by default.
+    pub fn factor(&mut self, name: &'static str) -> Result<f64> {
+        match self.number(name, 1.0)? {
+            factor @ 1e-6..=1e6 => Ok(factor),
+            other => Err(Error::invalid(format!("{name} must lie between 1e-6 and 1e6, but is {other}"))),
+        }
     }
 
     pub fn number(&mut self, name: &'static str, default: f64) -> Result<f64> {

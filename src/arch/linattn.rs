@@ -6,7 +6,7 @@ use super::{BlockConfig, Config, Layers, MlpKind, NormKind};
 use crate::{
     FeatureMap, Linear, Mode, Norm, Placement, Result, Tensors,
     exec::memory,
-    nn::{Block, Ffn, Mixer, Residual, ffn::Mlp, mixer::LinearMixer},
+    nn::{Block, Ffn, Mixer, ffn::Mlp, mixer::LinearMixer},
     ops::HeadLayout,
     weights::{Fingerprint, LoadOptions, Weights},
 };
@@ -129,7 +129,6 @@ impl Assembler<'_> {
     fn block(&mut self, layer: &str, block: &BlockConfig) -> Result<Block> {
         let mixer = self.mixer(&format!("{layer}.attn."))?;
         let mixer_norm = self.norm(&format!("{layer}.attn_norm"), block)?;
-        let residual = Residual { placement: block.placement, mixer_norm, ffn: self.mlp(layer, block)? };
-        Ok(Block { mixer, residual: Some(residual) })
+        Ok(Block::new(block.placement.into(), mixer_norm, mixer, Vec::from_iter(self.mlp(layer, block)?)))
     }
 }

@@ -3,9 +3,9 @@
 use super::{Blocks, Decoder, Fields, attention, decoder::layer_count, feed_forward::swiglu, rope};
 use crate::{
     Error, Norm, Result,
-    nn::{Block, Mixer, Rope, mixer::Attention},
+    nn::{Block, Rope},
     ops::SoftmaxAttention,
-    weights::{Matrix, Weights},
+    weights::Weights,
 };
 
 struct Llama {
@@ -55,7 +55,8 @@ impl Blocks for Llama {
         let ffn_norm = if weights.is_gguf() { "ffn_norm" } else { "post_attention_layernorm" };
         Ok(Block::pre_norm(
             self.norm(weights, &format!("{layer}.input_layernorm"))?,
-            self.attention(weights, &format!("{layer}.self_attn"))?,
+            attention::plain(weights, &format!("{layer}.self_attn"), self.d_model, (self.operator, Some(&self.rope)))?
+                .into(),
             self.norm(weights, &format!("{layer}.{ffn_norm}"))?,
             swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),
         ))
@@ -63,31 +64,5 @@ impl Blocks for Llama {
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {
         Norm::rms(&weights.gain(module, self.d_model)?, self.eps)
-    }
-}
-
-impl Llama {
-    fn attention(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
-        let (wide, narrow) = (self.operator.query_width(), self.operator.kv_width());
-        let [mut q, mut k, v] = attention::qkv(weights, at, [wide, narrow, narrow], self.d_model)?;
-        if weights.is_gguf() {
-            (q, k) = (self.unpair(&q, wide), self.unpair(&k, narrow));
-        }
-        Ok(Mixer::Softmax(Box::new(Attention {
-            operator: self.operator,
-            q_proj: weights.pack(q)?,
-            k_proj: weights.pack(k)?,
-            v_proj: weights.pack(v)?,
-            gate_proj: None,
-            qk_norms: None,
-            rope: self.rope.clone(),
-            o_proj: weights.linear(&format!("{at}.o_proj"), [self.d_model, wide])?,
-        })))
-    }
-
-    /// A GGUF file puts the two rows of each rotary pair side by side. We have them half a head apart.
-    fn unpair(&self, matrix: &Matrix, rows: usize) -> Matrix {
-        let (width, pairs) = (self.operator.head_dim, self.operator.head_dim / 2);
-        matrix.pick((0..rows).map(|row| row / width * width + row % pairs * 2 + row % width / pairs))
     }
 }

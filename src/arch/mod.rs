@@ -9,18 +9,22 @@ mod feed_forward;
 mod fields;
 mod fla;
 mod gguf;
+mod granite;
 mod linattn;
 mod llama;
+mod mamba2;
+mod nemotron_h;
+mod olmo_hybrid;
 mod qwen3_5;
 mod rope;
 
 pub use config::{BlockConfig, Config, MlpKind, NormKind};
 use decoder::{Blocks, Decoder};
-pub(crate) use decoder::{LanguageConfig, LanguageParts};
+pub(crate) use decoder::{Ends, LanguageConfig, LanguageParts};
 use fields::Fields;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{Error, Norm, Result, nn::Block, weights::Summary};
+use crate::{Error, Norm, Result, json::without_non_finite, nn::Block, weights::Summary};
 
 type Read = fn(&mut Fields) -> Result<Decoder>;
 
@@ -30,11 +34,18 @@ const ARCHITECTURES: &[(&str, Read)] = &[
     ("gla", fla::gla::read),
     ("delta_net", fla::delta_net::read),
     ("gated_deltanet", fla::gated_deltanet::read),
+    ("kda", fla::kda::read),
+    ("retnet", fla::retnet::read),
+    ("rwkv7", fla::rwkv7::read),
     ("qwen3_5", qwen3_5::read_dense),
     ("qwen3_5_text", qwen3_5::read_dense),
     ("qwen3_5_moe", qwen3_5::read_moe),
     ("qwen3_5_moe_text", qwen3_5::read_moe),
     ("qwen3_next", qwen3_5::read_next),
+    ("mamba2", mamba2::read),
+    ("granitemoehybrid", granite::read),
+    ("nemotron_h", nemotron_h::read),
+    ("olmo_hybrid", olmo_hybrid::read),
     ("llama", llama::read),
 ];
 
@@ -55,7 +66,8 @@ struct Kind {
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    let text = without_non_finite(text.trim_start_matches('\u{feff}'));
+    let mut json = serde_json::Deserializer::from_str(&text);
     let parsed = serde_path_to_error::deserialize(&mut json).map_err(|error| config_error("", error))?;
     json.end().map_err(|error| Error::format(format!("not a valid config: {error}")))?;
     Ok(parsed)

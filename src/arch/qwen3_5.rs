@@ -3,11 +3,10 @@
 //! The forward passes are `GatedDeltaNet`, `Attention` and `Experts` in `nn`.
 
 use linattn_kernels::StateShape;
-use serde::Deserialize;
 
 use super::{
     Blocks, Decoder, Fields, attention,
-    decoder::layer_count,
+    decoder::{LayerType, layer_count, layer_types},
     feed_forward::{ExpertsConfig, swiglu},
     rope,
 };
@@ -26,13 +25,6 @@ enum Family {
     Dense,
     Moe,
     Next,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum LayerType {
-    LinearAttention,
-    FullAttention,
 }
 
 struct Qwen {
@@ -81,11 +73,12 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
     let heads = fields.size("num_attention_heads", 16)?;
     let softmax = attention::read_operator(fields, heads, kv_heads, 256)?;
     let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, Some(0.25), 32768)?;
+    let interval = fields.take::<Option<usize>>("full_attention_interval")?.flatten().unwrap_or(4);
     let qwen = Qwen {
         family,
         d_model,
         eps: fields.eps("rms_norm_eps", 1e-6)?,
-        layer_types: layer_types(fields, n_layers)?,
+        layer_types: layer_types(fields, n_layers, |layer| (layer + 1).is_multiple_of(interval))?,
         linear_heads: linear_heads(fields)?,
         conv_taps: fields.size("linear_conv_kernel_dim", 4)?,
         softmax,
@@ -106,20 +99,6 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
     })
 }
 
-fn layer_types(fields: &mut Fields, n_layers: usize) -> Result<Vec<LayerType>> {
-    let interval = fields.take::<Option<usize>>("full_attention_interval")?.flatten().unwrap_or(4);
-    let by_interval = |layer: usize| match (layer + 1).is_multiple_of(interval) {
-        true => LayerType::FullAttention,
-        false => LayerType::LinearAttention,
-    };
-    let types: Vec<_> =
-        fields.take("layer_types")?.flatten().unwrap_or_else(|| (0..n_layers).map(by_interval).collect());
-    if types.len() != n_layers {
-        return Err(Error::invalid(format!("layer_types has {} entries for {n_layers} layers", types.len())));
-    }
-    Ok(types)
-}
-
 fn linear_heads(fields: &mut Fields) -> Result<HeadLayout> {
     let (keys, values) = (fields.size("linear_num_key_heads", 16)?, fields.size("linear_num_value_heads", 32)?);
     attention::check_groups(("linear_num_value_heads", values), ("linear_num_key_heads", keys))?;
@@ -129,13 +108,12 @@ fn linear_heads(fields: &mut Fields) -> Result<HeadLayout> {
 
 fn experts(fields: &mut Fields, family: Family, n_layers: usize) -> Result<Vec<Option<ExpertsConfig>>> {
     let dense_layers: Vec<usize> = fields.take("mlp_only_layers")?.flatten().unwrap_or_default();
-    let defaults = ExpertsConfig { count: 256, top_k: 8, d_ff: 512, shared_d_ff: 512, renormalize: true };
     Ok(match family {
         Family::Dense => vec![None; n_layers],
-        Family::Moe => vec![Some(defaults.read(fields)?); n_layers],
+        Family::Moe => vec![Some(ExpertsConfig::read(fields, [256, 8], true)?); n_layers],
         Family::Next => {
             let (renormalize, step) = (fields.flag("norm_topk_prob", true)?, fields.size("decoder_sparse_step", 1)?);
-            let experts = ExpertsConfig { count: 512, top_k: 10, renormalize, ..defaults }.read(fields)?;
+            let experts = ExpertsConfig::read(fields, [512, 10], renormalize)?;
             let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !dense_layers.contains(&layer);
             (0..n_layers).map(|layer| is_sparse(layer).then_some(experts)).collect()
         }
@@ -190,7 +168,7 @@ impl Qwen {
             k_proj: weights.pack(k)?,
             v_proj: weights.pack(v)?,
             gate_proj: Some(weights.pack(gate)?),
-            rope: self.rope.clone(),
+            rope: Some(self.rope.clone()),
             o_proj: weights.linear(&format!("{at}.o_proj"), [self.d_model, wide])?,
         })))
     }
@@ -200,11 +178,7 @@ impl Qwen {
         let (heads, keys, values) = (layout.value_heads, layout.key_width(), layout.value_width());
         let ([q, k, v, z], [b, mut a]) = (self.qkvz(weights, at)?, self.b_and_a(weights, at)?);
         a.add_bias(weights.read(&format!("{at}.dt_bias"), &[heads])?);
-        let mut decay_rates = weights.tensor(&format!("{at}.A_log"), &[heads])?;
-        // A GGUF file has the result.
-        if !weights.is_gguf() {
-            decay_rates.iter_mut().for_each(|rate| *rate = -rate.exp().min(f32::MAX));
-        }
+        let decay_rates = attention::decay_rates(weights, at, heads)?;
         let filters = weights.convolutions(&format!("{at}.conv1d"), [keys, keys, values], self.conv_taps)?;
         Ok(Mixer::GatedDeltaNet(Box::new(GatedDeltaNet {
             layout,

@@ -44,3 +44,7 @@ pub(crate) fn write_floats(writer: &mut impl Write, values: &[f32]) -> io::Resul
         writer.write_all(values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().as_flattened())
     })
 }
+
+/// What RWKV's "World" models have in place of a `tokenizer.json`.
+#[cfg(any(feature = "text", feature = "hub"))]
+pub(crate) const WORLD_VOCABULARY: &str = "rwkv_vocab_v20230424.txt";

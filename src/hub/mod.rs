@@ -115,7 +115,7 @@ fn fetch_required(repository: &mut Repository<'_>, needs: Needs) -> Result<()> {
     if needs.config {
         check_type(&repository.require(CONFIG)?)?;
     }
-    if needs.tokenizer {
+    if needs.tokenizer && (repository.has(TOKENIZER)? || repository.get(crate::files::WORLD_VOCABULARY)?.is_none()) {
         repository.require(TOKENIZER)?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::{borrow::BorrowMut, fmt, sync::Arc};
 use super::{Batch, Stack, State, predict::Prediction, schedule};
 use crate::{
     Engine, Error, Linear, Precision, Result,
-    arch::LanguageParts,
+    arch::{Ends, LanguageParts},
     error::{check_len, try_zeros, volume},
     exec::{Exec, Scratch},
     nn::{Stream, Target, work},
@@ -49,15 +49,17 @@ pub struct LanguageModel {
     /// `[vocab_size, d_model]`, like the head, which may be the same matrix.
     pub(super) embeddings: Arc<Linear>,
     pub(super) head: Arc<Linear>,
+    pub(super) ends: Ends,
     pub(super) bos_token_id: Option<u32>,
     pub(super) eos_token_ids: Vec<u32>,
 }
 
 impl LanguageModel {
     pub(super) fn new(parts: LanguageParts) -> Self {
-        let LanguageParts { model_type, embeddings, head, layers, context_length, bos_token_id, eos_token_ids } = parts;
+        let LanguageParts { model_type, embeddings, head, ends, layers, context_length, bos_token_id, eos_token_ids } =
+            parts;
         let stack = Arc::new(Stack { keeps_last_hidden: true, context_length, ..Stack::new(layers) });
-        Self { model_type, stack, embeddings, head, bos_token_id, eos_token_ids }
+        Self { model_type, stack, embeddings, head, ends, bos_token_id, eos_token_ids }
     }
 
     /// The config's `model_type`.

@@ -44,12 +44,16 @@ impl Task for Prediction<'_> {
         exec.map_rows(&mut hidden, width, |tokens, rows| {
             let table = &model.embeddings.weights;
             rows.chunks_mut(width).zip(&ids[tokens]).for_each(|(row, &id)| table.unpack_row(id as usize, row));
+            scale(rows, model.ends.embedding_scale);
+            model.ends.embedding_norm.iter().for_each(|norm| norm.write(exec, None, rows));
         });
         model.stack.forward(exec, None, &mut hidden, sequences);
-        match self.output {
-            Output::Logits => model.head.write(exec, &hidden, Target::Overwrite(y)),
-            Output::Hidden => y.copy_from_slice(&hidden),
-            Output::LastLogits | Output::LogLikelihoods => {}
+        if self.output == Output::Hidden {
+            y.copy_from_slice(&hidden);
+        }
+        scale(&mut hidden, model.ends.logit_scale);
+        if self.output == Output::Logits {
+            model.head.write(exec, &hidden, Target::Overwrite(y));
         }
 
         for sequence in 0..sequences.count {
@@ -81,6 +85,12 @@ impl Task for Prediction<'_> {
                 }
             }
         }
+    }
+}
+
+fn scale(values: &mut [f32], factor: f32) {
+    if factor != 1.0 {
+        values.iter_mut().for_each(|value| *value *= factor);
     }
 }
 

@@ -72,8 +72,8 @@ impl Stack {
         // With this many rows, a product hides the fetching of its weights.
         const ROWS: usize = 32;
         const MOST_TOKENS: usize = 4096;
-        let sparsity = |ffn: &Ffn| if let Ffn::Experts(ffn) = ffn { ffn.experts.len() / ffn.top_k } else { 1 };
-        let sparsity = self.blocks.iter().filter_map(Block::ffn).map(sparsity).max().unwrap_or(1);
+        let sparsity = |ffn: &Ffn| if let Ffn::Experts(ffn) = ffn { ffn.experts.len() / ffn.router.top_k } else { 1 };
+        let sparsity = self.blocks.iter().flat_map(Block::ffns).map(sparsity).max().unwrap_or(1);
         let tokens = (ROWS * sparsity.max(exec.threads).max(8)).min(MOST_TOKENS);
         (self.is_large() || sparsity > 1).then_some(tokens)
     }
@@ -85,9 +85,8 @@ impl Stack {
     /// About the most floats of scratch memory that a token needs at once.
     pub(super) fn scratch_per_token(&self) -> usize {
         let of = |block: &Block| {
-            let layout = block.mixer.layout();
-            let mixer = 2 * (layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width());
-            mixer.max(block.ffn().map_or(0, Ffn::scratch_per_token))
+            let mixer = block.mixer.scratch_per_token();
+            block.ffns().map(Ffn::scratch_per_token).fold(mixer, usize::max)
         };
         3 * self.width() + self.blocks.iter().map(of).max().unwrap_or(0)
     }
@@ -162,8 +161,11 @@ impl Stack {
     pub(super) fn new_stream(&self) -> Result<Stream> {
         self.check_room_for_states(1)?;
         let mut arena = Arena::new(self.state_len());
-        let layers =
-            self.mixers().map(|mixer| mixer.new_state(self.weights.precision, &mut arena)).collect::<Result<_>>()?;
+        let layers = self
+            .blocks
+            .iter()
+            .map(|block| block.new_state(self.weights.precision, &mut arena))
+            .collect::<Result<_>>()?;
         Ok(Stream { tokens: 0, layers, last_hidden: memory::buffer("a state", self.last_hidden_len())? })
     }
 
@@ -174,7 +176,7 @@ impl Stack {
 
     /// The number of floats in the plain form of a state's fixed-size part.
     pub fn state_len(&self) -> usize {
-        self.mixers().map(Mixer::state_len).sum::<usize>() + self.last_hidden_len()
+        self.blocks.iter().map(Block::state_len).sum::<usize>() + self.last_hidden_len()
     }
 
     /// How many states fit in this many floats. One that grows may be of any size.

@@ -20,6 +20,16 @@ impl Convolution {
         Self { taps: transposed.collect(), bias: bias.unwrap_or_else(|| vec![0.0; weight.len() / taps]) }
     }
 
+    /// `N` convolutions with this many channels each, from the weight and the bias of them all.
+    pub fn split<const N: usize>(weight: &[f32], bias: Option<&[f32]>, channels: [usize; N], taps: usize) -> [Self; N] {
+        let mut start = 0;
+        channels.map(|channels| {
+            let own = start..start + channels;
+            start = own.end;
+            Self::new(&weight[own.start * taps..own.end * taps], taps, bias.map(|bias| bias[own].into()))
+        })
+    }
+
     pub fn channels(&self) -> usize {
         self.bias.len()
     }
@@ -30,7 +40,7 @@ impl Convolution {
     }
 
     /// `activation(self(x))`. Its history starts `offset` values into the layer's.
-    fn forward(
+    pub(super) fn forward(
         &self,
         exec: Exec,
         x: &[f32],
@@ -66,8 +76,8 @@ pub(crate) struct QkvConvolution {
 }
 
 impl QkvConvolution {
-    pub fn history_len(&self) -> usize {
-        self.filters.iter().flatten().map(Convolution::history_len).sum()
+    pub fn as_slice(&self) -> &[Convolution] {
+        self.filters.as_ref().map_or(&[], |filters| filters)
     }
 
     pub fn flops_per_token(&self) -> usize {

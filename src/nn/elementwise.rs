@@ -16,6 +16,8 @@ impl Pointwise {
     pub const IDENTITY: Self = Self::Activation(Activation::Identity);
     pub const SILU: Self = Self::Activation(Activation::Silu);
     pub const SIGMOID: Self = Self::Curve(Curve::Sigmoid, 1.0);
+    pub const SQUARED_RELU: Self = Self::Curve(Curve::SquaredRelu, 1.0);
+    pub const TANH: Self = Self::Curve(Curve::Tanh, 1.0);
 
     /// `x = self(x)`.
     pub fn apply(self, exec: Exec, x: &mut [f32]) {
@@ -54,4 +56,9 @@ impl Pointwise {
 /// `x = max(curve(x) · factors, floor)`, with one factor per column: the form of every learned decay.
 pub(super) fn log_decay(exec: Exec, curve: Curve, factors: &[f32], floor: f32, x: &mut [f32]) {
     exec.map_rows(x, factors.len(), |_, x| exec.kernels.gate(curve, factors, floor, MatMut::new(x, factors.len())));
+}
+
+/// `y += factor · x`, over the shorter of the two.
+pub(super) fn add_scaled(y: &mut [f32], factor: f32, x: &[f32]) {
+    y.iter_mut().zip(x).for_each(|(y, x)| *y += factor * x);
 }

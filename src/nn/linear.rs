@@ -3,7 +3,10 @@ use std::{fmt, ops::Range};
 use half::{bf16, slice::HalfFloatSliceExt};
 use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, Packed, Rounding};
 
-use super::project::{Job, project, work};
+use super::{
+    Pointwise,
+    project::{Job, project, work},
+};
 use crate::{
     Engine, Precision, Result,
     error::{check_finite, check_len, try_zeros, whole_rows},
@@ -120,6 +123,26 @@ impl fmt::Debug for Linear {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shape = [self.outputs(), self.inputs()];
         f.debug_struct("Linear").field("shape", &shape).field("bias", &self.bias.is_some()).finish()
+    }
+}
+
+/// A projection through a narrow layer: `up(activation(down(x)))`.
+#[derive(Clone, Debug)]
+pub(crate) struct LowRank {
+    pub down: Linear,
+    pub activation: Pointwise,
+    pub up: Linear,
+}
+
+impl LowRank {
+    pub fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
+        let mut narrow = self.down.apply(exec, x);
+        self.activation.apply(exec, &mut narrow);
+        self.up.apply(exec, &narrow)
+    }
+
+    pub fn flops_per_row(&self) -> usize {
+        self.down.flops_per_row() + self.up.flops_per_row()
     }
 }
 

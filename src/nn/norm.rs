@@ -15,6 +15,8 @@ pub struct Norm {
     pub(crate) gain: Vec<f32>,
     pub(crate) bias: Option<Vec<f32>>,
     pub(crate) eps: f32,
+    /// The columns that share a mean and a variance. They divide the width.
+    pub(crate) group: usize,
 }
 
 impl Norm {
@@ -32,7 +34,12 @@ impl Norm {
             check_len("the bias", bias.len(), &[gain.len()])?;
             check_finite("the bias", bias, 0, &[gain.len()])?;
         }
-        Ok(Self { center: true, gain: gain.to_vec(), bias: bias.map(<[f32]>::to_vec), eps })
+        Ok(Self { center: true, gain: gain.to_vec(), bias: bias.map(<[f32]>::to_vec), eps, group: gain.len() })
+    }
+
+    /// Normalises each of `groups` equal parts of a row by itself.
+    pub(crate) fn in_groups(self, groups: usize) -> Self {
+        Self { group: self.width() / groups, ..self }
     }
 
     /// The width of a row.
@@ -62,8 +69,14 @@ impl Norm {
 
     /// `y = self(x)`, or in place without `x`, on the calling thread.
     pub(crate) fn write(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32]) {
-        let params = NormParams { center: self.center, gain: &self.gain, bias: self.bias.as_deref(), eps: self.eps };
-        exec.kernels.norm(params, x.map(|x| MatRef::new(x, self.width())), MatMut::new(y, self.width()));
+        let (x, mut y) = (x.map(|x| MatRef::new(x, self.width())), MatMut::new(y, self.width()));
+        for columns in (0..self.width()).step_by(self.group).map(|start| start..start + self.group) {
+            let (gain, bias) = (&self.gain[columns.clone()], self.bias.as_ref().map(|bias| &bias[columns.clone()]));
+            let (params, own) =
+                (NormParams { center: self.center, gain, bias, eps: self.eps }, y.split_cols(self.group));
+            y = own.1;
+            exec.kernels.norm(params, x.map(|x| x.slice_cols(columns)), own.0);
+        }
     }
 
     /// `self(x)`.

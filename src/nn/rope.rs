@@ -41,6 +41,12 @@ impl Rope {
         })
     }
 
+    /// Turns every head of q and of k.
+    pub(super) fn apply(&self, exec: Exec, sequences: &mut Sequences, head_dim: usize, q_and_k: [&mut [f32]; 2]) {
+        let angles = self.table(exec, sequences);
+        q_and_k.into_iter().for_each(|x| self.rotate(exec, &angles, head_dim, x));
+    }
+
     /// Turns every head of `x`, which has a row for each row of `table`.
     pub(super) fn rotate(&self, exec: Exec, table: &[f32], head_dim: usize, x: &mut [f32]) {
         let table = MatRef::new(table, 2 * self.frequencies.len());

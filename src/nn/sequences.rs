@@ -26,6 +26,8 @@ pub(crate) struct Sequences<'a, 's> {
     /// The layer that is running.
     pub layer: usize,
     pub role: Role,
+    /// The first layer's values, which RWKV-7's later layers blend into theirs.
+    pub first_values: Option<Scratch>,
 }
 
 /// One of the [`Sequences`].
@@ -45,7 +47,7 @@ impl Sequence<'_> {
 
 impl<'a, 's> Sequences<'a, 's> {
     pub fn new(count: usize, offsets: Offsets<'a>, streams: Option<&'a mut [&'s mut Stream]>) -> Self {
-        Self { count, offsets, streams, layer: 0, role: Role::Both }
+        Self { count, offsets, streams, layer: 0, role: Role::Both, first_values: None }
     }
 
     pub fn rows_of(&self, sequence: usize) -> Range<usize> {
@@ -130,11 +132,37 @@ impl<'a, 's> Sequences<'a, 's> {
         decay: Option<&[f32]>,
         beta: Option<&[f32]>,
     ) -> Scratch {
-        let (operands, layer, rows, heads) = (self.operands(layout, qkv), self.layer, self.rows(), layout.value_heads);
-        let [decay, beta] =
-            [decay, beta].map(|gate| gate.map(|gate| Rows::dense(gate, heads, gate.len() / rows / heads)));
+        let [decay, beta] = [decay, beta].map(|gate| gate.map(|gate| self.gate(layout, gate)));
+        self.run_gated(exec, (operator, layout), qkv, GateRows { decay, beta, rank_one: None })
+    }
+
+    /// Gated attention with the transition `exp(decay) + b ⊗ a`.
+    pub(super) fn dplr_attention(
+        &mut self,
+        exec: Exec,
+        (operator, layout): (GatedAttention, HeadLayout),
+        qkv: [&[f32]; 3],
+        decay: &[f32],
+        a_and_b: [&[f32]; 2],
+    ) -> Scratch {
+        let rank_one = Some(a_and_b.map(|factor| self.gate(layout, factor)));
+        let gates = GateRows { decay: Some(self.gate(layout, decay)), beta: None, rank_one };
+        self.run_gated(exec, (operator, layout), qkv, gates)
+    }
+
+    fn gate<'v>(&self, layout: HeadLayout, values: &'v [f32]) -> Rows<'v> {
+        Rows::dense(values, layout.value_heads, values.len() / self.rows() / layout.value_heads)
+    }
+
+    fn run_gated(
+        &mut self,
+        exec: Exec,
+        (operator, layout): (GatedAttention, HeadLayout),
+        qkv: [&[f32]; 3],
+        gates: GateRows<'_>,
+    ) -> Scratch {
+        let (operands, layer, rows) = (self.operands(layout, qkv), self.layer, self.rows());
         let (streams, mut out) = (self.streams.as_deref_mut(), Scratch::new(rows * layout.output_width()));
-        let gates = GateRows { decay, beta };
         operator.run(exec, operands, gates, streams, &|stream| stream.layers[layer].matrices(), &mut out);
         out
     }

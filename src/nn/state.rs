@@ -9,7 +9,7 @@ pub(crate) struct Stream {
     /// How many tokens it has had, and so the position of the next.
     pub tokens: u64,
     pub layers: Vec<LayerState>,
-    /// A language model's hidden row for the last token, or zeros before the first. Otherwise empty.
+    /// What a language model's head reads for the last token, or zeros before the first. Otherwise empty.
     pub last_hidden: Buffer,
 }
 
@@ -20,7 +20,7 @@ pub(crate) enum LayerState {
     Gated {
         /// `[value heads, K, V]`.
         matrices: Buffer,
-        /// The last inputs of the convolutions of q, k and v, each `[taps − 1, channels]`.
+        /// The last inputs of the block's convolutions, each `[taps − 1, channels]`.
         history: Buffer,
     },
     Softmax(KvCache),

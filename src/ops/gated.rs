@@ -1,9 +1,12 @@
 //! Gated and delta-rule attention.
 
-use linattn_kernels::{GatedInputs, GatedRule, HeadsMut, MatMut, MatRef, PANEL, StateShape, gated_scratch_len};
+use linattn_kernels::{
+    GatedInputs, GatedRule, HeadsMut, MatMut, MatRef, PANEL, RankOne, SharedScores, StateShape, dplr_scratch_len,
+    gated_scratch_len,
+};
 
 use super::{
-    Heads, Operands, Qkv, Rows,
+    GateRows, Gates, Operands, Qkv, Rows,
     schedule::{Divide, Plan, Task},
     tensor::Window,
 };
@@ -16,57 +19,11 @@ use crate::{
 /// Tokens that a head takes at a time. Each turn copies its state into the kernels' layout and back.
 const WINDOW_TOKENS: usize = 256;
 
-/// The decay and the write strength of [`GatedAttention`]. Which of them are given picks the rule.
-///
-/// They are checked against the other inputs when they are used. H counts value heads.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Gates<'a> {
-    decay: Option<Heads<'a>>,
-    beta: Option<Heads<'a>>,
-}
+/// The values in a state that stays in the first-level cache. With a rank-1 transition, it runs fastest token by token.
+const SMALL_DPLR_STATE: usize = 64 * 96;
 
-impl<'a> Gates<'a> {
-    /// No decay, and plain additive writes.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Sets the decay, in log space: `[B, T, H, 1]`, or `[B, T, H, K]` for each key channel.
-    ///
-    /// −∞ resets the state. A positive decay is legal, but slow.
-    pub fn with_decay(self, decay: Heads<'a>) -> Self {
-        Self { decay: Some(decay), ..self }
-    }
-
-    /// Writes by the delta rule, with this strength: `[B, T, H, 1]`, or `[B, T, 1, 1]` for all heads.
-    pub fn with_beta(self, beta: Heads<'a>) -> Self {
-        Self { beta: Some(beta), ..self }
-    }
-
-    fn checked(self, qkv: &Qkv<'_>) -> Result<GateRows<'a>> {
-        let ([batch, tokens, ..], [_, heads, key_dim, _]) = (qkv.output_shape(), qkv.state_shape());
-        let check = |name, gate: Option<Heads<'a>>, other: [usize; 2]| match gate {
-            Some(Heads { shape, .. })
-                if shape[..2] != [batch, tokens] || ![[heads, 1], other].contains(&[shape[2], shape[3]]) =>
-            {
-                let [heads, width] = if other[0] == 1 || shape[3] == 1 { [heads, 1] } else { other };
-                Err(Error::shape(name, &[batch, tokens, heads, width], &shape))
-            }
-            _ => Ok(gate.map(Heads::rows)),
-        };
-        Ok(GateRows { decay: check("decay", self.decay, [heads, key_dim])?, beta: check("beta", self.beta, [1, 1])? })
-    }
-}
-
-/// Gates whose shapes agree with the other inputs.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct GateRows<'a> {
-    pub decay: Option<Rows<'a>>,
-    pub beta: Option<Rows<'a>>,
-}
-
-/// Gated linear attention, as in GLA, RetNet, DeltaNet, Gated DeltaNet and ONNX's `LinearAttention`.
+/// Gated linear attention, as in GLA, RetNet, DeltaNet, Gated DeltaNet, Mamba-2 and ONNX's `LinearAttention`.
+/// [`Gates::with_rank_one`] makes it the operator of RWKV-7.
 ///
 /// Each value head has a `[K, V]` state S. For each token:
 ///
@@ -170,7 +127,7 @@ impl GatedAttention {
             return Err(Error::invalid("gated attention takes no key mask; pack the sequences with cu_seqlens"));
         }
         qkv.check_self_attention()?;
-        let gates = gates.checked(qkv)?;
+        let gates = gates.checked(qkv, self.qk_l2norm)?;
         state.iter().try_for_each(|(_, state)| check_len("the state", state.len(), &shape))?;
         check_len("the output", out.len(), &qkv.output_shape())?;
 
@@ -236,7 +193,11 @@ impl GatedAttention {
         let exec = task.exec;
         let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
         // The products of so small a state save less than staging a chunk costs.
-        let crossover = if key_dim.max(value_dim) <= PANEL { usize::MAX } else { exec.crossover };
+        let is_small = match gates.rank_one {
+            Some(_) => key_dim * value_dim <= SMALL_DPLR_STATE && std::env::var_os("DPLR_CHUNK").is_none(),
+            None => key_dim.max(value_dim) <= PANEL,
+        };
+        let crossover = if is_small { usize::MAX } else { exec.crossover };
         let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
         if let Some(inputs) = lone_token(task, gates) {
             let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
@@ -250,24 +211,40 @@ impl GatedAttention {
         let whole = (MatMut::new(values, value_dim), out);
         exec.split((0..value_dim, PANEL), exec.threads, whole, &cut, &|_, columns, (mut state, mut out)| {
             let shape = StateShape { key_dim, value_dim: columns.len() };
-            let mut scratch = Scratch::new(gated_scratch_len(shape, rule.chunk.min(task.keys.len())));
-            for turn in task.turns(&task.keys, WINDOW_TOKENS.next_multiple_of(rule.chunk)) {
-                let (q, [k, v]) = (task.q(&turn), task.k_and_v(&turn));
-                let window =
-                    |gate: Option<_>| gate.map(|gate| Rows::window(gate, turn.rows.clone(), turn.heads.clone()));
-                let (decay, beta) = (window(gates.decay), window(gates.beta));
-                let inputs = GatedInputs {
-                    q: q.view(),
-                    k: k.view(),
-                    v: v.view().slice_cols(columns.clone()),
-                    decay: decay.as_ref().map(Window::view),
-                    beta: beta.as_ref().map(Window::view),
-                };
-                let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
-                let initial = initial.filter(|_| turn.tokens.start == 0);
-                let initial = initial.map(|initial| initial.slice_rows(rows.clone()).slice_cols(columns.clone()));
-                let state = state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1;
-                exec.kernels.gated_scan(rule, inputs, (initial, state), task.out(&turn, &mut out), &mut scratch);
+            let scratch_len = if gates.rank_one.is_some() { dplr_scratch_len } else { gated_scratch_len };
+            let mut scratch = Scratch::new(scratch_len(shape, rule.chunk.min(task.keys.len())));
+            let window_tokens = WINDOW_TOKENS.next_multiple_of(rule.chunk);
+            let mut scores = task
+                .shares_keys()
+                .then(|| Scratch::new(SharedScores::len(window_tokens.min(task.keys.len()), rule.chunk)));
+            let mut turns = task.turns(&task.keys, window_tokens).peekable();
+            // Each round has the turns that read the same queries and keys.
+            while let Some(first) = turns.peek() {
+                let (key_head, tokens) = (task.key_head(first), first.tokens.clone());
+                let mut shared = scores.as_mut().map(|scores| SharedScores::new(scores, tokens.len(), rule.chunk));
+                while let Some(turn) = turns.next_if(|turn| task.key_head(turn) == key_head && turn.tokens == tokens) {
+                    let (q, [k, v]) = (task.q(&turn), task.k_and_v(&turn));
+                    let window = |gate| Rows::window(gate, turn.rows.clone(), turn.heads.clone());
+                    let (decay, beta) = (gates.decay.map(window), gates.beta.map(window));
+                    let inputs = GatedInputs {
+                        q: q.view(),
+                        k: k.view(),
+                        v: v.view().slice_cols(columns.clone()),
+                        decay: decay.as_ref().map(Window::view),
+                        beta: beta.as_ref().map(Window::view),
+                    };
+                    let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
+                    let initial = initial.filter(|_| turn.tokens.start == 0);
+                    let initial = initial.map(|initial| initial.slice_rows(rows.clone()).slice_cols(columns.clone()));
+                    let state = (initial, state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1);
+                    let out = task.out(&turn, &mut out);
+                    if let Some([a, b]) = gates.rank_one.map(|factors| factors.map(window)) {
+                        let rank_one = RankOne { a: a.view(), b: b.view() };
+                        exec.kernels.dplr_scan(rule, (inputs, rank_one), state, out, &mut scratch);
+                    } else {
+                        exec.kernels.gated_scan(rule, (inputs, shared.as_mut()), state, out, &mut scratch);
+                    }
+                }
             }
         });
     }
@@ -277,7 +254,7 @@ impl GatedAttention {
 fn lone_token<'a>(task: &Task<'a>, gates: GateRows<'a>) -> Option<GatedInputs<'a>> {
     let Operands { q, k, v, layout, .. } = *task.operands;
     let shares_no_head = layout.query_heads == layout.key_heads && layout.key_heads == layout.value_heads;
-    if task.keys.len() != 1 || task.exec.threads > 1 || !shares_no_head {
+    if task.keys.len() != 1 || task.exec.threads > 1 || !shares_no_head || gates.rank_one.is_some() {
         return None;
     }
     let heads = |rows: Rows<'a>| rows.heads_of(task.keys.start, task.heads.clone());

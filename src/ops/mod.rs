@@ -1,6 +1,7 @@
 //! The operators on q, k and v: plain and gated linear attention, and softmax attention for hybrids.
 
 mod gated;
+mod gates;
 mod head;
 mod inputs;
 mod kv_cache;
@@ -11,8 +12,9 @@ mod state;
 mod tensor;
 mod values;
 
-pub(crate) use gated::GateRows;
-pub use gated::{GatedAttention, Gates};
+pub use gated::GatedAttention;
+pub(crate) use gates::GateRows;
+pub use gates::Gates;
 pub use inputs::Qkv;
 pub(crate) use inputs::{HeadLayout, Offsets, Operands};
 pub(crate) use kv_cache::KvCache;

@@ -148,7 +148,13 @@ impl Task<'_> {
         })
     }
 
-    fn key_head(&self, turn: &Turn) -> usize {
+    /// Whether neighbouring turns may have the same queries and keys, with more than one token.
+    pub fn shares_keys(&self) -> bool {
+        let layout = self.operands.layout;
+        layout.value_heads > layout.key_heads && !layout.tiled && self.heads.len() > 1 && self.keys.len() > 1
+    }
+
+    pub fn key_head(&self, turn: &Turn) -> usize {
         self.operands.layout.key_head(turn.heads.start)
     }
 

@@ -39,7 +39,7 @@ impl TextLoader {
         Self { weights, ..self }
     }
 
-    /// Takes the tokenizer from this `tokenizer.json`, folder or GGUF file, in place of the model's own.
+    /// Takes the tokenizer from this `tokenizer.json`, RWKV vocabulary, folder or GGUF file, in place of the model's own.
     pub fn tokenizer(self, path: impl Into<PathBuf>) -> Self {
         Self { tokenizer: Some(path.into()), ..self }
     }
@@ -78,7 +78,7 @@ impl TextLoader {
     }
 
     fn tokenizer_path(&self, model: &Path) -> PathBuf {
-        let own = || if is_gguf(model) { model.into() } else { beside(model, "tokenizer.json") };
+        let own = || if is_gguf(model) { model.into() } else { Tokenizer::file_in(&beside(model, "")) };
         self.tokenizer.clone().unwrap_or_else(own)
     }
 }

@@ -13,7 +13,6 @@ mod embed;
 #[cfg(feature = "text")]
 mod generation;
 #[cfg(feature = "text")]
-mod json;
 #[cfg(feature = "text")]
 mod loader;
 #[cfg(feature = "text")]
@@ -34,6 +33,8 @@ mod tokens;
 #[cfg(feature = "hub")]
 pub use crate::hub::{locate, locate_with_tokenizer};
 
+#[cfg(all(feature = "text", feature = "cli"))]
+pub(crate) use self::model::check_no_nul;
 #[cfg(feature = "serve")]
 pub(crate) use self::{batcher::Request, embed::Embedder};
 #[cfg(feature = "text")]
@@ -50,5 +51,3 @@ pub use self::{
     sampling::Sampling,
     score::Score,
 };
-#[cfg(all(feature = "text", feature = "cli"))]
-pub(crate) use self::{json::without_non_finite, model::check_no_nul};

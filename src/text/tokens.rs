@@ -36,7 +36,7 @@ impl Choice {
 pub(super) struct Declared {
     /// What goes before every text.
     pub start: Option<Choice>,
-    /// All that end a generation, which only a GGUF file knows.
+    /// All that end a generation, which only a GGUF file and an RWKV vocabulary know.
     pub ends: Option<Choice>,
     /// The tokens that it calls its first and last, whether or not it adds them.
     pub bos: Option<u32>,

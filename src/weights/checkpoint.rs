@@ -232,16 +232,7 @@ impl<'a> Weights<'a> {
     ) -> Result<[Convolution; N]> {
         let all = channels.iter().sum();
         let (weight, bias) = (self.tensor(&format!("{module}.weight"), &[all, 1, taps])?, self.bias(module, all)?);
-        let mut start = 0;
-        Ok(channels.map(|channels| {
-            let own = start..start + channels;
-            start = own.end;
-            Convolution::new(
-                &weight[own.start * taps..own.end * taps],
-                taps,
-                bias.as_ref().map(|bias| bias[own].into()),
-            )
-        }))
+        Ok(Convolution::split(&weight, bias.as_deref(), channels, taps))
     }
 
     /// A module's weight, `[outputs, inputs]`, with its bias if it has one.

@@ -38,6 +38,12 @@ impl Matrix {
         Self { tensor: self.tensor.clone(), rows: rows.map(|row| self.rows[row]).collect(), bias }
     }
 
+    /// One of `count` equal matrices that are stacked in this one.
+    pub fn part(&self, index: usize, count: usize) -> Self {
+        let rows = self.rows.len() / count;
+        self.pick(index * rows..(index + 1) * rows)
+    }
+
     /// The parts of a matrix whose rows are runs of these lengths, one after another and perhaps over and over.
     pub fn split<const N: usize>(&self, runs: [usize; N]) -> [Self; N] {
         let period: usize = runs.iter().sum();

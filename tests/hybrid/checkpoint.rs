@@ -42,12 +42,18 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn new(model_type: &str) -> Self {
+        let mut new = Self::empty(model_type);
+        new.add("model.norm.weight", &[WIDTH]);
+        if model_type == "gla" { new.fla() } else { new.transformers(model_type) }
+    }
+
+    /// It has only a head.
+    pub fn empty(model_type: &str) -> Self {
         let config = json!({"model_type": model_type, "vocab_size": VOCAB, "hidden_size": WIDTH,
             "intermediate_size": D_FF, "num_hidden_layers": 2, "max_position_embeddings": 400});
         let mut new = Self { config, tensors: Vec::new() };
         new.add("lm_head.weight", &[VOCAB, WIDTH]);
-        new.add("model.norm.weight", &[WIDTH]);
-        if model_type == "gla" { new.fla() } else { new.transformers(model_type) }
+        new
     }
 
     pub fn with(mut self, fields: Value) -> Self {
@@ -59,15 +65,15 @@ impl Checkpoint {
         self.tensors.push(named(name, shape));
     }
 
-    fn matrices(&mut self, at: &str, shapes: &[(&str, usize, usize)]) {
+    pub fn matrices(&mut self, at: &str, shapes: &[(&str, usize, usize)]) {
         shapes.iter().for_each(|&(name, outputs, inputs)| self.add(&format!("{at}.{name}.weight"), &[outputs, inputs]));
     }
 
-    fn mlp(&mut self, at: &str) {
+    pub fn mlp(&mut self, at: &str) {
         self.matrices(at, &[("gate_proj", D_FF, WIDTH), ("up_proj", D_FF, WIDTH), ("down_proj", WIDTH, D_FF)]);
     }
 
-    fn attention(&mut self, at: &str, gates: usize) {
+    pub fn attention(&mut self, at: &str, gates: usize) {
         let (wide, narrow) = (HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM);
         self.matrices(at, &[("q_proj", (1 + gates) * wide, WIDTH), ("o_proj", WIDTH, wide)]);
         self.matrices(at, &[("k_proj", narrow, WIDTH), ("v_proj", narrow, WIDTH)]);
@@ -151,7 +157,12 @@ impl Checkpoint {
     }
 }
 
-/// One model of each architecture.
+/// One model of each of [`MODEL_TYPES`].
 pub fn models() -> [LanguageModel; 5] {
     MODEL_TYPES.map(|model_type| Checkpoint::new(model_type).load().unwrap())
+}
+
+/// One model of each architecture.
+pub fn all_models() -> impl Iterator<Item = LanguageModel> {
+    models().into_iter().chain(crate::family::family())
 }

@@ -106,3 +106,22 @@ fn a_model_that_cannot_fit_is_refused_before_it_is_read() {
     fs::File::options().write(true).open(&path).unwrap().set_len(8 + header.len() as u64 + bytes).unwrap();
     assert_fails(LanguageModel::load(&folder), &["out of memory", "1600.0 GB"]);
 }
+
+#[test]
+fn settings_that_are_not_implemented_are_refused_by_name() {
+    for (name, fields, words) in [
+        ("mamba2", json!({"time_step_limit": [0.2, 0.1]}), "time_step_limit"),
+        ("mamba2", json!({"n_groups": 4}), "n_groups 4"),
+        ("granite", json!({"residual_multiplier": 0}), "residual_multiplier"),
+        ("granite", json!({"position_embedding_type": "alibi"}), "alibi"),
+        ("nemotron", json!({"hybrid_override_pattern": "-M*-"}), "first layer"),
+        ("nemotron", json!({"hybrid_override_pattern": "*M-?"}), "'?'"),
+        ("nemotron", json!({"sliding_window": 16}), "sliding_window"),
+        ("nemotron-moe", json!({"topk_group": 4}), "topk_group"),
+        ("kda", json!({"lower_bound": 1}), "lower_bound"),
+        ("rwkv7", json!({"value_dim": [32, 64]}), "value_dim"),
+        ("rwkv7", json!({"attn": {"layers": [1], "num_heads": 2}}), "attn"),
+    ] {
+        assert_fails(crate::family::member(name).with(fields).load(), &[words]);
+    }
+}

@@ -23,7 +23,7 @@ fn gguf_name(name: &str) -> String {
 }
 
 /// Rewrites each `rows × columns` matrix of runs of `run` values as its transpose.
-fn transpose(values: &mut [f32], rows: usize, columns: usize, run: usize) {
+pub fn transpose(values: &mut [f32], rows: usize, columns: usize, run: usize) {
     for matrix in values.chunks_mut(rows * columns * run) {
         let old = matrix.to_vec();
         for (index, to) in matrix.chunks_mut(run).enumerate() {

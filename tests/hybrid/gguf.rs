@@ -19,12 +19,12 @@ fn load_with(loader: Loader, file: &GgufWriter) -> Result<LanguageModel> {
     loader.load_language_model(path)
 }
 
-fn load(file: &GgufWriter) -> Result<LanguageModel> {
+pub fn load(file: &GgufWriter) -> Result<LanguageModel> {
     load_with(Loader::new(), file)
 }
 
 #[track_caller]
-fn assert_same_model(file: &GgufWriter, checkpoint: &Checkpoint) {
+pub fn assert_same_model(file: &GgufWriter, checkpoint: &Checkpoint) {
     let ids = ids(0, 30);
     assert_close(&logits(&load(file).unwrap(), &ids), &logits(&checkpoint.load().unwrap(), &ids), 2e-5);
 }

@@ -1,4 +1,4 @@
-//! Language models with softmax layers or experts, from folders and from GGUF files.
+//! Language models with softmax layers, experts or the newer recurrences, from folders and from GGUF files.
 //!
 //! The Python package's tests compare these architectures with transformers itself.
 
@@ -7,7 +7,9 @@ mod checkpoint;
 mod common;
 mod configs;
 mod convert;
+mod family;
 mod gguf;
+mod mamba_gguf;
 mod outputs;
 #[cfg(feature = "cli")]
 mod program;

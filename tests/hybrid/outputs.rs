@@ -3,7 +3,7 @@
 use linattn::{Batch, Engine, Loader, Output, Quantization};
 
 use crate::{
-    checkpoint::{Checkpoint, VOCAB, ids, models},
+    checkpoint::{Checkpoint, VOCAB, all_models, ids},
     common::{assert_close, assert_same_bits, engines},
     logits, one_thread,
 };
@@ -12,7 +12,7 @@ use crate::{
 fn every_back_end_matches_the_reference() {
     // Past the first page of keys.
     let ids = ids(0, 140);
-    for model in models() {
+    for model in all_models() {
         let batch = Batch::new(&ids, 1, ids.len());
         let expected = model.forward_reference(batch).unwrap();
         for engine in engines() {
@@ -27,7 +27,7 @@ fn a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads() {
     let sequences = || offsets.windows(2).map(|bounds| &ids[bounds[0]..bounds[1]]);
     let padded: Vec<_> = sequences().flat_map(|ids| ids.iter().copied().chain([u32::MAX; 300]).take(300)).collect();
     let fast = Checkpoint::new("qwen3_next").load_with(Loader::new().quantize(Quantization::Q8_0)).unwrap();
-    for model in models().into_iter().chain([fast]) {
+    for model in all_models().chain([fast]) {
         let alone: Vec<_> = sequences().flat_map(|ids| logits(&model, ids)).collect();
         for (threads, block) in [(1, 16), (2, 400), (5, 48)] {
             let engine = Engine::builder().threads(threads).block_size(block).build().unwrap();
@@ -43,7 +43,7 @@ fn a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads() {
 #[test]
 fn the_other_outputs_follow_from_the_logits() {
     let ids = ids(2, 40);
-    for model in models() {
+    for model in all_models() {
         let (all, batch) = (logits(&model, &ids), Batch::new(&ids, 1, ids.len()));
         assert_same_bits(&model.forward(&one_thread(), batch, Output::LastLogits).unwrap(), &all[39 * VOCAB..]);
         let log_likelihood =

@@ -1,12 +1,13 @@
 //! States that grow.
 
 use allocation_counter::measure;
-use linattn::{Batch, Engine, Error, LanguageModel, Loader, Output, Precision, State};
+use linattn::{Batch, Engine, Error, LanguageModel, Loader, Output, Precision, Quantization, State};
 use serde_json::json;
 
 use crate::{
-    checkpoint::{Checkpoint, MODEL_TYPES, VOCAB, ids, models},
+    checkpoint::{Checkpoint, MODEL_TYPES, VOCAB, all_models, ids, models},
     common::{assert_close, assert_fails, assert_same_bits},
+    family::{FAMILY, member},
     logits, one_thread,
 };
 
@@ -23,7 +24,7 @@ fn after(model: &LanguageModel, ids: &[u32]) -> State {
 #[test]
 fn any_split_agrees_with_the_whole() {
     let (cuts, ids) = ([0, 0, 1, 2, 19, 21, 127, 128, 129, 255, 290], ids(0, 290));
-    for model in models() {
+    for model in all_models() {
         let (mut state, whole) = (model.new_state().unwrap(), logits(&model, &ids));
         let pieces: Vec<_> =
             cuts.windows(2).flat_map(|cut| advance(&model, &mut state, &ids[cut[0]..cut[1]])).collect();
@@ -36,7 +37,7 @@ fn any_split_agrees_with_the_whole() {
 #[test]
 fn forks_do_not_disturb_each_other() {
     let (past, [left, right]) = (ids(0, 140), [1, 2].map(|seed| ids(seed, 130)));
-    for model in models() {
+    for model in all_models() {
         let mut state = after(&model, &past);
         let (mut fork, mut idle) = (state.clone(), state.try_clone().unwrap());
         let [on_left, on_right] = [&left, &right].map(|ids| advance(&model, &mut after(&model, &past), ids));
@@ -126,6 +127,16 @@ fn saved_states_resume_bit_for_bit_and_convert_between_precisions() {
             lying[bytes.len() - 16] += 1;
             assert_fails(model.states_from_bytes(&lying), &["cache.1"]);
         }
+    }
+}
+
+#[test]
+fn every_architecture_resumes_from_a_file_when_quantised_too() {
+    for (name, quantize) in FAMILY.into_iter().flat_map(|name| [(name, None), (name, Some(Quantization::Q8_0))]) {
+        let model = member(name).load_with(quantize.into_iter().fold(Loader::new(), Loader::quantize)).unwrap();
+        assert_eq!(model.precision() == Precision::Fast, quantize.is_some(), "{name}");
+        let loaded = model.states_from_bytes(&model.states_to_bytes(&streams(&model)).unwrap()).unwrap();
+        assert_same_bits(&step(&model, loaded), &step(&model, streams(&model)));
     }
 }
 

@@ -9,6 +9,7 @@ mod common;
 mod gguf;
 mod long;
 mod tokens;
+mod world;
 
 use std::fs;
 

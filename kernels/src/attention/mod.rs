@@ -13,7 +13,7 @@ mod state;
 
 use std::ops::Range;
 
-pub use gated::{GatedInputs, GatedRule, gated_scratch_len};
+pub use gated::{GatedInputs, GatedRule, RankOne, SharedScores, dplr_scratch_len, gated_scratch_len};
 use lookahead::{Lookahead, Upcoming};
 pub use softmax::{PAGE_TOKENS, PageShape};
 use stage::Stage;

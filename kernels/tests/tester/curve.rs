@@ -2,7 +2,8 @@ use linattn_kernels::{Curve, Kernels, MatMut, reference};
 
 use crate::{Matrix, assert_close, on_every_backend, size};
 
-const ALL: [Curve; 5] = [Curve::Sigmoid, Curve::LogSigmoid, Curve::Softplus, Curve::SquaredRelu, Curve::TanhGelu];
+const ALL: [Curve; 6] =
+    [Curve::Sigmoid, Curve::LogSigmoid, Curve::Softplus, Curve::SquaredRelu, Curve::TanhGelu, Curve::Tanh];
 
 #[test]
 fn gates_match_the_reference() {

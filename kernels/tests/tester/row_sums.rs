@@ -29,7 +29,12 @@ fn log_sum_exp_keeps_a_nan_and_skips_minus_infinity() {
 fn division_matches_the_reference() {
     on_every_backend(100, |kernels, random| {
         let (rows, cols, limit) = (size(random, 4), size(random, 150), random.pick(&[0.0, 1e-9, 1.0]));
-        let (divisor, offset) = random.pick(&[(Divisor::Sum(1e-4), limit), (Divisor::AbsoluteSum(1e-6), 0.0)]);
+        let (divisor, offset) = random.pick(&[
+            (Divisor::Sum(1e-4), limit),
+            (Divisor::AbsoluteSum(1e-6), 0.0),
+            (Divisor::Length(0.0), 0.0),
+            (Divisor::Length(1e-6), 0.0),
+        ]);
         let mut x = Matrix::random(random, rows, cols, limit);
         (0..rows).for_each(|row| x.view_mut().row(row).iter_mut().for_each(|value| *value += offset));
         let mut out = x.clone();

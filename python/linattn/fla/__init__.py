@@ -23,21 +23,26 @@ from ._delta import (
     fused_recurrent_delta_rule,
     fused_recurrent_gated_delta_rule,
 )
+from ._dplr import chunk_dplr_delta_rule, chunk_rwkv7, fused_recurrent_dplr_delta_rule, fused_recurrent_rwkv7
 from ._kda import chunk_kda, fused_recurrent_kda
 
 __all__ = [
     "chunk_delta_rule",
+    "chunk_dplr_delta_rule",
     "chunk_gated_delta_rule",
     "chunk_gla",
     "chunk_kda",
     "chunk_linear_attn",
     "chunk_retention",
+    "chunk_rwkv7",
     "chunk_simple_gla",
     "fused_recurrent_delta_rule",
+    "fused_recurrent_dplr_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gla",
     "fused_recurrent_kda",
     "fused_recurrent_linear_attn",
     "fused_recurrent_retention",
+    "fused_recurrent_rwkv7",
     "fused_recurrent_simple_gla",
 ]

@@ -1,4 +1,4 @@
-"""flash-linear-attention's conventions, in terms of our two operators."""
+"""flash-linear-attention's conventions, in terms of our operators."""
 
 import warnings
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Our two attention operators as `torch.ops.linattn.*`, so that a compiled, exported or traced graph can hold them.
+"""Our attention operators as `torch.ops.linattn.*`, so that a compiled, exported or traced graph can hold them.
 
 Outside a graph the same code is called directly, which saves each decoding step the dispatcher's time.
 """
@@ -34,6 +34,21 @@ def _gated(
         return _operators.gated_attention(
             q, k, v, decay=decay, beta=beta, scale=scale, qk_l2norm=qk_l2norm, state=state, cu_seqlens=cu_seqlens
         )
+
+
+def _dplr(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    decay: Tensor,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    with parked_threads(math.prod(v.shape)):
+        return _operators.dplr_attention(q, k, v, a, b, decay=decay, scale=scale, state=state, cu_seqlens=cu_seqlens)
 
 
 def _linear(
@@ -80,6 +95,7 @@ def _linear_shapes(
 
 
 torch.library.custom_op("linattn::gated_attention", _gated, mutates_args=()).register_fake(_gated_shapes)
+torch.library.custom_op("linattn::dplr_attention", _dplr, mutates_args=()).register_fake(_gated_shapes)
 torch.library.custom_op("linattn::linear_attention", _linear, mutates_args=()).register_fake(_linear_shapes)
 
 
@@ -106,6 +122,24 @@ def gated_attention(
     """As `linattn.gated_attention`."""
     arguments = q, k, v, decay, beta, state, cu_seqlens, scale, qk_l2norm
     results: tuple[Tensor, Tensor] = _call(torch.ops.linattn.gated_attention, _gated, *arguments)
+    return results
+
+
+def dplr_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    decay: Tensor,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `linattn.dplr_attention`."""
+    arguments = q, k, v, a, b, state, cu_seqlens, decay, scale
+    results: tuple[Tensor, Tensor] = _call(torch.ops.linattn.dplr_attention, _dplr, *arguments)
     return results
 
 

@@ -1,16 +1,13 @@
 //! `gated_deltanet`: the delta rule, with a decay per head.
 
-use linattn_kernels::StateShape;
-
 use super::{
     Recurrent,
-    layer::{conv_taps, largest_beta},
+    layer::{conv_taps, largest_beta, sized_heads},
 };
 use crate::{
     Result,
-    arch::{Decoder, Fields, attention::check_groups},
+    arch::{Decoder, Fields, attention::decay_rates},
     nn::{Mixer, Pointwise, mixer::GatedDeltaNet},
-    ops::HeadLayout,
 };
 
 const GATE_ACTIVATIONS: &[(&str, Pointwise)] =
@@ -21,20 +18,17 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
 }
 
 fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
-    let (heads, key_dim) = (fields.size("num_heads", 6)?, fields.size("head_dim", 256)?);
-    let value_heads = fields.size("num_v_heads", heads)?;
-    check_groups(("num_v_heads", value_heads), ("num_heads", heads))?;
-    let shape = StateShape { key_dim, value_dim: fields.expanded("expand_v", 2.0, key_dim, 1)? };
+    let layout = sized_heads(fields, 6, 256, 2.0)?;
+    let value_heads = layout.value_heads;
     let (taps, gated) = (conv_taps(fields, true)?, fields.flag("use_gate", true)?);
     let (gate_activation, largest_beta) =
         (fields.choice("output_gate_activation", GATE_ACTIVATIONS)?, largest_beta(fields)?);
     // Published configs that began as a `delta_net`'s still have these.
     fields.ignore(&["expand_k", "qk_activation", "qk_norm", "use_beta", "use_output_norm", "elementwise_affine"]);
 
-    let layout = HeadLayout::new([heads, heads, value_heads], shape);
     Recurrent::new(layout, move |layer| {
         let ([q_proj, k_proj, v_proj], conv) = layer.qkv(taps, [Pointwise::SILU; 3])?;
-        let [a_proj, dt_bias, a_log, unused] = ["a_proj", "dt_bias", "A_log", "D"].map(|name| layer.name(name));
+        let [a_proj, dt_bias, unused] = ["a_proj", "dt_bias", "D"].map(|name| layer.name(name));
         // Early releases of fla saved it, but none has read it.
         layer.weights.skip(None, |name| name == unused);
         let mut a = layer.weights.matrix(&a_proj, [value_heads, d_model])?;
@@ -46,12 +40,7 @@ fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
             v_proj,
             conv,
             a_proj: layer.weights.pack(a)?,
-            decay_rates: layer
-                .weights
-                .tensor(&a_log, &[value_heads])?
-                .iter()
-                .map(|rate| -rate.exp().min(f32::MAX))
-                .collect(),
+            decay_rates: decay_rates(layer.weights, &layer.at, value_heads)?,
             b_proj: layer.input("b_proj", value_heads)?,
             largest_beta,
             z_proj: layer.output_gate(gated)?,

@@ -1,10 +1,8 @@
 //! `gla`: gated linear attention, with a low-rank decay per key channel.
 
-use linattn_kernels::{Activation, Curve};
-
 use super::{
     Recurrent,
-    layer::{conv_taps, expanded_heads, share_keys_and_values},
+    layer::{FEATURE_MAPS, conv_taps, expanded_heads, share_keys_and_values},
 };
 use crate::{
     Result,
@@ -16,23 +14,13 @@ use crate::{
 const DECAY_RANK: usize = 16;
 const DECAY_DIVISOR: f32 = 16.0;
 
-const FEATURE_MAPS: &[(&str, Pointwise)] = &[
-    ("null", Pointwise::IDENTITY),
-    ("relu", Pointwise::Activation(Activation::Relu)),
-    ("silu", Pointwise::SILU),
-    ("swish", Pointwise::SILU),
-    ("sigmoid", Pointwise::SIGMOID),
-    ("logsigmoid", Pointwise::Curve(Curve::LogSigmoid, 1.0)),
-    ("sqrelu", Pointwise::Curve(Curve::SquaredRelu, 1.0)),
-    ("gelu", Pointwise::Curve(Curve::TanhGelu, 1.0)),
-];
-
 pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
     super::read(fields, 24, recurrent)
 }
 
 fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
-    let layout = expanded_heads(fields, d_model, 4, 0.5).and_then(|layout| share_keys_and_values(fields, layout))?;
+    let layout =
+        expanded_heads(fields, d_model, 4, [0.5, 1.0]).and_then(|layout| share_keys_and_values(fields, layout))?;
     let (taps, feature_map) = (conv_taps(fields, false)?, fields.choice("feature_map", FEATURE_MAPS)?);
     let (gated, affine) = (fields.flag("use_output_gate", true)?, fields.flag("elementwise_affine", true)?);
     let decay_floor = fields.number("clamp_min", f64::NEG_INFINITY)? as f32;
@@ -41,8 +29,9 @@ fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     Recurrent::new(layout, move |layer| {
         let activation = if taps.is_some() { Pointwise::SILU } else { Pointwise::IDENTITY };
         let ([q_proj, k_proj, v_proj], conv) = layer.qkv(taps, [activation; 3])?;
-        // Which name the norm has depends on `fuse_norm`, which changes nothing else.
-        let is_fused = gated && !layer.weights.has(&layer.name("g_norm"));
+        let decay_down = layer.input("gk_proj.0", DECAY_RANK)?;
+        let decay_up = layer.linear("gk_proj.1", [layout.key_width(), DECAY_RANK])?;
+        let (g_proj, norm) = layer.gate_and_norm(gated, affine)?;
         Ok(Mixer::Gla(Box::new(Gla {
             layout,
             q_proj,
@@ -50,12 +39,12 @@ fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
             v_proj,
             conv,
             feature_map,
-            decay_down: layer.input("gk_proj.0", DECAY_RANK)?,
-            decay_up: layer.linear("gk_proj.1", [layout.key_width(), DECAY_RANK])?,
+            decay_down,
+            decay_up,
             decay_factors: vec![1.0 / DECAY_DIVISOR; layout.key_width()],
             decay_floor,
-            g_proj: layer.output_gate(gated)?,
-            norm: layer.head_norm(affine.then_some(if is_fused { "g_norm_swish_gate" } else { "g_norm" }))?,
+            g_proj,
+            norm,
             o_proj: layer.output()?,
         })))
     })

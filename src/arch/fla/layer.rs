@@ -1,6 +1,6 @@
 //! What fla's recurrent layers have in common, under the names that they share.
 
-use linattn_kernels::StateShape;
+use linattn_kernels::{Activation, Curve, StateShape};
 
 use crate::{
     Error, Linear, Norm, Result,
@@ -10,12 +10,38 @@ use crate::{
     weights::Weights,
 };
 
-/// The heads that `num_heads`, `expand_k` and `expand_v` give, from the defaults of the first two.
-pub(super) fn expanded_heads(fields: &mut Fields, d_model: usize, heads: usize, expand_k: f64) -> Result<HeadLayout> {
+/// The values of `feature_map` in GLA and RetNet.
+pub(super) const FEATURE_MAPS: &[(&str, Pointwise)] = &[
+    ("null", Pointwise::IDENTITY),
+    ("relu", Pointwise::Activation(Activation::Relu)),
+    ("silu", Pointwise::SILU),
+    ("swish", Pointwise::SILU),
+    ("sigmoid", Pointwise::SIGMOID),
+    ("logsigmoid", Pointwise::Curve(Curve::LogSigmoid, 1.0)),
+    ("sqrelu", Pointwise::Curve(Curve::SquaredRelu, 1.0)),
+    ("gelu", Pointwise::Curve(Curve::TanhGelu, 1.0)),
+];
+
+/// The heads that `num_heads`, `expand_k` and `expand_v` give, from their defaults.
+pub(super) fn expanded_heads(
+    fields: &mut Fields,
+    d_model: usize,
+    heads: usize,
+    [expand_k, expand_v]: [f64; 2],
+) -> Result<HeadLayout> {
     let heads = fields.size("num_heads", heads)?;
     let key_dim = fields.expanded("expand_k", expand_k, d_model, heads)? / heads;
-    let value_dim = fields.expanded("expand_v", 1.0, d_model, heads)? / heads;
+    let value_dim = fields.expanded("expand_v", expand_v, d_model, heads)? / heads;
     Ok(HeadLayout::new([heads; 3], StateShape { key_dim, value_dim }))
+}
+
+/// The heads that `num_heads`, `head_dim`, `expand_v` and `num_v_heads` give, from the defaults of the first three.
+pub(super) fn sized_heads(fields: &mut Fields, heads: usize, head_dim: usize, expand_v: f64) -> Result<HeadLayout> {
+    let (heads, key_dim) = (fields.size("num_heads", heads)?, fields.size("head_dim", head_dim)?);
+    let value_heads = fields.size("num_v_heads", heads)?;
+    check_groups(("num_v_heads", value_heads), ("num_heads", heads))?;
+    let shape = StateShape { key_dim, value_dim: fields.expanded("expand_v", expand_v, key_dim, 1)? };
+    Ok(HeadLayout::new([heads, heads, value_heads], shape))
 }
 
 /// Applies `num_kv_heads`.
@@ -90,6 +116,14 @@ impl Layer<'_, '_> {
         let gain =
             module.map_or_else(|| Ok(vec![1.0; width]), |module| self.weights.gain(&self.name(module), width))?;
         Norm::rms(&gain, self.norm_eps)
+    }
+
+    /// The output gate and the norm of GLA and RetNet. Which name the norm has depends on `fuse_norm`, which changes
+    /// nothing else.
+    pub fn gate_and_norm(&mut self, gated: bool, affine: bool) -> Result<(Option<Linear>, Norm)> {
+        let is_fused = gated && !self.weights.has(&self.name("g_norm"));
+        let gate = self.output_gate(gated)?;
+        Ok((gate, self.head_norm(affine.then_some(if is_fused { "g_norm_swish_gate" } else { "g_norm" }))?))
     }
 
     pub fn output(&mut self) -> Result<Linear> {

@@ -27,7 +27,8 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
 }
 
 fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
-    let layout = expanded_heads(fields, d_model, 4, 1.0).and_then(|layout| share_keys_and_values(fields, layout))?;
+    let layout =
+        expanded_heads(fields, d_model, 4, [1.0; 2]).and_then(|layout| share_keys_and_values(fields, layout))?;
     let (activation, tied) = (fields.choice("feature_map", FEATURE_MAPS)?, fields.flag("tie_feature_map_qk", false)?);
     let (norm_q, norm_k) = (fields.flag("norm_q", false)?, fields.flag("norm_k", false)?);
     let (normalize, affine) = (fields.flag("norm_feature_map", false)?, fields.flag("elementwise_affine", true)?);

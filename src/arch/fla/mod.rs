@@ -1,11 +1,14 @@
-//! flash-linear-attention's language models. They differ only in their recurrent layer, and any of them may have
+//! flash-linear-attention's language models. All but RWKV-7 differ only in their recurrent layer, and any of them may have
 //! softmax attention in its place in some blocks.
 
 pub(super) mod delta_net;
 pub(super) mod gated_deltanet;
 pub(super) mod gla;
+pub(super) mod kda;
 mod layer;
 pub(super) mod linear_attn;
+pub(super) mod retnet;
+pub(super) mod rwkv7;
 mod softmax;
 
 use layer::Layer;
@@ -43,12 +46,15 @@ struct Fla {
     softmax: Vec<Option<SoftmaxLayer>>,
 }
 
-/// `recurrent` reads the fields of its layer, given `hidden_size`.
-fn read(
-    fields: &mut Fields,
-    default_layers: usize,
-    recurrent: fn(&mut Fields, usize) -> Result<Recurrent>,
-) -> Result<Decoder> {
+/// Reads the fields of a recurrent layer, given `hidden_size`.
+type ReadLayer = fn(&mut Fields, usize) -> Result<Recurrent>;
+
+fn read(fields: &mut Fields, default_layers: usize, recurrent: ReadLayer) -> Result<Decoder> {
+    read_with(fields, (default_layers, 4.0), recurrent)
+}
+
+/// With the defaults of `num_hidden_layers` and `hidden_ratio`.
+fn read_with(fields: &mut Fields, (default_layers, ratio): (usize, f64), recurrent: ReadLayer) -> Result<Decoder> {
     if let Some(size) = fields.take::<Value>("attnres_block_size")?.filter(|size| !size.is_null()) {
         return Err(Error::format(format!("attnres_block_size is {size}, but attention residuals are not supported")));
     }
@@ -60,7 +66,7 @@ fn read(
     let old_eps = fields.number("rms_norm_eps", 1e-6)?;
 
     let (d_model, n_layers) = (fields.size("hidden_size", 2048)?, layer_count(fields, default_layers)?);
-    let ratio = fields.number("hidden_ratio", 4.0)?;
+    let ratio = fields.number("hidden_ratio", ratio)?;
     let by_ratio = ((d_model as f64 * ratio * 2.0 / 3.0) as usize).div_ceil(256).saturating_mul(256);
     let fla = Fla {
         d_model,

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::{
     Error, Result,
     arch::{Fields, attention, config_error, rope},
-    nn::{Mixer, Rope, mixer::Attention},
+    nn::{Mixer, Rope},
     ops::SoftmaxAttention,
     weights::Weights,
 };
@@ -67,17 +67,6 @@ pub(super) fn read(fields: &mut Fields, d_model: usize, n_layers: usize) -> Resu
 
 impl SoftmaxLayer {
     pub fn build(&self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Mixer> {
-        let narrow = self.operator.kv_width();
-        let [q, k, v] = attention::qkv(weights, at, [d_model, narrow, narrow], d_model)?;
-        Ok(Mixer::Softmax(Box::new(Attention {
-            operator: self.operator,
-            q_proj: weights.pack(q)?,
-            k_proj: weights.pack(k)?,
-            v_proj: weights.pack(v)?,
-            gate_proj: None,
-            qk_norms: None,
-            rope: self.rope.clone(),
-            o_proj: weights.linear(&format!("{at}.o_proj"), [d_model; 2])?,
-        })))
+        attention::plain(weights, at, d_model, (self.operator, Some(&self.rope))).map(Mixer::from)
     }
 }

@@ -6,7 +6,7 @@ use std::{borrow::Cow, collections::HashMap};
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use crate::text::without_non_finite;
+use crate::json::without_non_finite;
 
 pub(super) const ARRAY_ADVICE: &str =
     "this is a JSON array, but JSON Lines has one document a line; convert it with jq -c '.[]'";

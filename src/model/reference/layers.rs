@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use crate::{
     Linear, Norm,
     nn::{
-        Ffn, Pointwise,
-        ffn::{Experts, Mlp},
+        LowRank, Pointwise,
+        ffn::{Experts, Mlp, Router, Scoring},
     },
 };
 
@@ -72,22 +72,22 @@ pub(super) fn linear(linear: &Linear, x: &Rows) -> Rows {
 /// The norm of each row, or of each head if it is narrower.
 pub(super) fn norm(norm: &Norm, x: &Rows) -> Rows {
     let (gain, bias, eps) = (widen(&norm.gain), norm.bias.as_deref().map(widen), f64::from(norm.eps));
-    map_heads(x, gain.len(), |x| match norm.center {
-        true => reference::layer_norm(x, &gain, bias.as_deref(), eps),
-        false => reference::rms_norm(x, &gain, eps),
-    })
+    let group = |x: &[f64], at: usize| {
+        let (gain, bias) = (&gain[at..][..x.len()], bias.as_ref().map(|bias| &bias[at..][..x.len()]));
+        if norm.center { reference::layer_norm(x, gain, bias, eps) } else { reference::rms_norm(x, gain, eps) }
+    };
+    let starts = (0..gain.len()).step_by(norm.group);
+    map_heads(x, gain.len(), |x| x.chunks(norm.group).zip(starts.clone()).flat_map(|(x, at)| group(x, at)).collect())
 }
 
-pub(super) fn ffn(ffn: &Ffn, x: &Rows) -> Rows {
-    match ffn {
-        Ffn::Dense(weights) => mlp(weights, x),
-        Ffn::Experts(weights) => experts(weights, x),
-    }
+pub(super) fn low_rank(weights: &LowRank, x: &Rows) -> Rows {
+    linear(&weights.up, &pointwise(weights.activation, &linear(&weights.down, x)))
 }
 
-fn mlp(mlp: &Mlp, x: &Rows) -> Rows {
+pub(super) fn mlp(mlp: &Mlp, x: &Rows) -> Rows {
     let hidden = match mlp {
         Mlp::Plain { up, activation, .. } => map(&linear(up, x), |_, x| activate(*activation)(x)),
+        Mlp::SquaredRelu { up, .. } => pointwise(Pointwise::SQUARED_RELU, &linear(up, x)),
         Mlp::SwiGlu { gate, up, .. } => {
             combine(&linear(gate, x), &linear(up, x), |gate, up| reference::silu(gate) * up)
         }
@@ -95,25 +95,51 @@ fn mlp(mlp: &Mlp, x: &Rows) -> Rows {
     linear(mlp.down(), &hidden)
 }
 
-fn experts(weights: &Experts, x: &Rows) -> Rows {
-    let mut y = mlp(&weights.shared, x);
-    for (y, gate) in y.iter_mut().zip(linear(&weights.shared_gate, x)) {
-        y.iter_mut().for_each(|y| *y *= reference::sigmoid(gate[0]));
-    }
-    // For each expert: its tokens, with their probabilities.
+pub(super) fn experts(weights: &Experts, x: &Rows) -> Rows {
+    // For each expert: its tokens, with their weights.
     let mut chosen = vec![Vec::new(); weights.experts.len()];
-    for (token, logits) in linear(&weights.router, x).iter().enumerate() {
-        let mut ranked: Vec<_> = logits.iter().copied().enumerate().collect();
-        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let among = if weights.renormalize { weights.top_k } else { ranked.len() };
-        let total = reference::log_sum_exp(&ranked[..among].iter().map(|&(_, logit)| logit).collect::<Vec<_>>());
-        ranked[..weights.top_k].iter().for_each(|&(expert, logit)| chosen[expert].push((token, (logit - total).exp())));
+    for (token, logits) in linear(&weights.router.gate, x).iter().enumerate() {
+        route(&weights.router, logits).into_iter().for_each(|(expert, weight)| chosen[expert].push((token, weight)));
     }
+    let inputs = weights.latent.iter().fold(x.clone(), |x, [down, _]| linear(down, &x));
+    let mut sum = map(&inputs, |_, _| 0.0);
     for (expert, chosen) in weights.experts.iter().zip(chosen).filter(|(_, chosen)| !chosen.is_empty()) {
-        let results = mlp(expert, &chosen.iter().map(|&(token, _)| x[token].clone()).collect());
-        for ((token, probability), result) in chosen.into_iter().zip(results) {
-            y[token].iter_mut().zip(result).for_each(|(y, result)| *y += probability * result);
+        let results = mlp(expert, &chosen.iter().map(|&(token, _)| inputs[token].clone()).collect());
+        for ((token, weight), result) in chosen.into_iter().zip(results) {
+            sum[token].iter_mut().zip(result).for_each(|(sum, result)| *sum += weight * result);
         }
     }
-    y
+    let mut shared = mlp(&weights.shared, x);
+    for (row, gate) in shared.iter_mut().zip(weights.shared_gate.iter().flat_map(|gate| linear(gate, x))) {
+        row.iter_mut().for_each(|value| *value *= reference::sigmoid(gate[0]));
+    }
+    combine(&weights.latent.iter().fold(sum, |sum, [_, up]| linear(up, &sum)), &shared, |a, b| a + b)
+}
+
+/// One token's experts, with their weights.
+fn route(router: &Router, logits: &[f64]) -> Vec<(usize, f64)> {
+    let best_first = |scores: &[f64]| {
+        let mut order: Vec<_> = (0..scores.len()).collect();
+        order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        order
+    };
+    let (weights, mut order, scale): (Vec<_>, _, _) = match &router.scoring {
+        Scoring::Softmax => {
+            let total = reference::log_sum_exp(logits);
+            (logits.iter().map(|logit| (logit - total).exp()).collect(), best_first(logits), 1.0)
+        }
+        Scoring::Sigmoid { bias, groups, top_groups, scale } => {
+            let weights: Vec<_> = logits.iter().copied().map(reference::sigmoid).collect();
+            let scores: Vec<_> = weights.iter().zip(widen(bias)).map(|(weight, bias)| weight + bias).collect();
+            let best_two = |group: &[f64]| best_first(group).iter().take(2).map(|&expert| group[expert]).sum();
+            let size = scores.len() / groups;
+            let (groups, mut order) =
+                (best_first(&scores.chunks(size).map(best_two).collect::<Vec<_>>()), best_first(&scores));
+            order.retain(|expert| groups[..*top_groups].contains(&(expert / size)));
+            (weights, order, f64::from(*scale))
+        }
+    };
+    order.truncate(router.top_k);
+    let total = if router.renormalize { order.iter().map(|&expert| weights[expert]).sum::<f64>() + 1e-20 } else { 1.0 };
+    order.into_iter().map(|expert| (expert, scale * weights[expert] / total)).collect()
 }

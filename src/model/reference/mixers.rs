@@ -1,73 +1,36 @@
 //! The reference's mixers.
 
-use std::{array, mem};
+use std::mem;
 
 use linattn_kernels::{
     Curve,
     reference::{self, Head, widen},
 };
 
-use super::layers::{Rows, activate, combine, linear, map, map_heads, norm, pointwise};
+use super::{
+    layers::{Rows, activate, combine, linear, low_rank, map, map_heads, norm, pointwise},
+    memory::Memory,
+};
 use crate::{
     GatedAttention, Linear, LinearAttention, Mode, Norm,
     nn::{
-        LayerState, Mixer, Pointwise, QkvConvolution, Rope,
-        mixer::{Attention, DeltaNet, FeatureLayer, GatedDeltaNet, Gla, LinearMixer},
+        Mixer, Pointwise, Rope,
+        mixer::{Attention, DeltaNet, FeatureLayer, GatedDeltaNet, Gla, Kda, LinearMixer, Mamba2, Retention, Rwkv7},
     },
-    ops::HeadLayout,
 };
 
-/// What one mixer remembers.
-#[derive(Default)]
-pub(super) struct Memory {
-    /// For each value head: `[K, V]`, or `[K, V + 1]` with a normaliser.
-    heads: Rows,
-    /// The last inputs of the convolutions of q, k and v.
-    histories: [Rows; 3],
-    /// For each key/value head: each kept token's key and then its value.
-    caches: Vec<Rows>,
-}
-
 impl Memory {
-    pub fn new(mixer: &Mixer, state: &LayerState, tokens: u64) -> Self {
-        let per_head =
-            |all: Vec<f64>| all.chunks(all.len() / mixer.layout().value_heads).map(<[f64]>::to_vec).collect();
-        match state {
-            LayerState::Linear(state) => {
-                let mut sums = widen(&state.to_array());
-                let residues = sums.split_off(sums.len() / 2);
-                sums.iter_mut().zip(residues).for_each(|(sum, residue)| *sum += residue);
-                Self { heads: per_head(sums), ..Self::default() }
-            }
-            LayerState::Gated { matrices, history } => {
-                let (mut history, filters) = (&history[..], mixer.convolution().and_then(|conv| conv.filters.as_ref()));
-                let histories = array::from_fn(|index| {
-                    let Some(filters) = filters.map(|all| &all[index]) else { return Vec::new() };
-                    let own;
-                    (own, history) = history.split_at(filters.history_len());
-                    own.chunks(filters.channels()).map(widen).collect()
-                });
-                Self { heads: per_head(widen(matrices)), histories, ..Self::default() }
-            }
-            LayerState::Softmax(cache) => {
-                let row = |head, token| {
-                    let mut row = vec![0.0; 2 * cache.shape.head_dim];
-                    cache.read(head, token, &mut row);
-                    widen(&row)
-                };
-                let caches = (0..cache.heads()).map(|head| cache.kept(tokens).map(|token| row(head, token)).collect());
-                Self { caches: caches.collect(), ..Self::default() }
-            }
-        }
-    }
-
-    /// The mixer's output for the tokens from `position` on.
-    pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64) -> Rows {
+    /// The mixer's output for the tokens from `position` on. `first_values` passes between RWKV-7's layers.
+    pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64, first_values: &mut Option<Rows>) -> Rows {
         match mixer {
             Mixer::Linear(mixer) => self.linear_attention(mixer, x),
             Mixer::Gla(mixer) => self.gla(mixer, x),
             Mixer::DeltaNet(mixer) => self.delta_net(mixer, x),
             Mixer::GatedDeltaNet(mixer) => self.gated_delta_net(mixer, x),
+            Mixer::Kda(mixer) => self.kda(mixer, x),
+            Mixer::Retention(mixer) => self.retention(mixer, x, position),
+            Mixer::Mamba2(mixer) => self.mamba2(mixer, x),
+            Mixer::Rwkv7(mixer) => self.rwkv7(mixer, x, first_values),
             Mixer::Softmax(mixer) => self.softmax_attention(mixer, x, position),
         }
     }
@@ -78,8 +41,8 @@ impl Memory {
             let width = mixer.layout.shape.key_dim;
             (q, k) = (feature_layer(&features.q, q, width), feature_layer(&features.k, k, width));
         }
-        let head = |[q, k, v, ..]: [Rows; 5], sums: &mut Vec<f64>| linear_head(mixer.operator, [q, k, v], sums);
-        let out = self.each_head(mixer.layout, [&q, &k, &v], [None; 2], head);
+        let head = |qkv, []: [Rows; 0], sums: &mut Vec<f64>| linear_head(mixer.operator, qkv, sums);
+        let out = self.each_head(mixer.layout, [&q, &k, &v], [], head);
         linear(&mixer.o_proj, &mixer.norm.iter().fold(out, |out, weights| norm(weights, &out)))
     }
 
@@ -117,82 +80,102 @@ impl Memory {
         linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.z_proj.as_ref(), mixer.gate_activation), x))
     }
 
+    fn kda(&mut self, mixer: &Kda, x: &Rows) -> Rows {
+        let [q, k, v] = self.qkv([&mixer.q_proj, &mixer.k_proj, &mixer.v_proj], &mixer.conv, x);
+        let beta = pointwise(Pointwise::Curve(Curve::Sigmoid, mixer.largest_beta), &linear(&mixer.b_proj, x));
+        let decay = map(&low_rank(&mixer.f_proj, x), |column, f| {
+            let rate = f64::from(mixer.decay_rates[column]);
+            let bounded = |lowest| f64::from(lowest) * reference::sigmoid(-rate * f);
+            mixer.lowest_decay.map_or(rate * reference::softplus(f), bounded)
+        });
+        let out =
+            self.gated_attention(GatedDeltaNet::operator(), mixer.layout, [&q, &k, &v], [Some(&decay), Some(&beta)]);
+        let gated =
+            combine(&norm(&mixer.norm, &out), &low_rank(&mixer.g_proj, x), |out, g| out * reference::sigmoid(g));
+        linear(&mixer.o_proj, &gated)
+    }
+
+    fn retention(&mut self, mixer: &Retention, x: &Rows, position: u64) -> Rows {
+        let (shape, decay) = (mixer.layout.shape, vec![widen(&mixer.decays); x.len()]);
+        let [q, k, v] = self.qkv([&mixer.q_proj, &mixer.k_proj, &mixer.v_proj], &mixer.conv, x);
+        let [q, k] = [q, k].map(|x| rotate(&mixer.rope, &pointwise(mixer.feature_map, &x), shape.key_dim, position));
+        let [k, v] = [(k, shape.key_dim), (v, shape.value_dim)]
+            .map(|(x, width)| map_heads(&x, width, |head| head.repeat(mixer.group)));
+        let out = self.gated_attention(GatedAttention::new(), mixer.layout, [&q, &k, &v], [Some(&decay), None]);
+        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.g_proj.as_ref(), Pointwise::SILU), x))
+    }
+
+    fn mamba2(&mut self, mixer: &Mamba2, x: &Rows) -> Rows {
+        let (width, [shortest, longest]) = (mixer.layout.shape.value_dim, mixer.dt_limits.map(f64::from));
+        let [q, k, v] = self.qkv([&mixer.q_proj, &mixer.k_proj, &mixer.v_proj], &mixer.conv, x);
+        let dt = map(&linear(&mixer.dt_proj, x), |_, dt| reference::softplus(dt).clamp(shortest, longest));
+        let decay = map(&dt, |head, dt| dt * f64::from(mixer.decay_rates[head]));
+        let written = combine(&v, &map_heads(&dt, 1, |dt| dt.repeat(width)), |v, dt| v * dt);
+        let out = self.gated_attention(Mamba2::operator(), mixer.layout, [&q, &k, &written], [Some(&decay), None]);
+        let out = combine(&out, &map(&v, |column, v| v * f64::from(mixer.skip[column / width])), |out, v| out + v);
+        linear(&mixer.o_proj, &norm(&mixer.norm, &gate(out, (Some(&mixer.z_proj), Pointwise::SILU), x)))
+    }
+
+    fn rwkv7(&mut self, mixer: &Rwkv7, x: &Rows, first_values: &mut Option<Rows>) -> Rows {
+        let product = |a: &Rows, b: &Rows| combine(a, b, |a, b| a * b);
+        let scaled = |x: &Rows, factors: &[f32]| map(x, |column, x| x * f64::from(factors[column]));
+        let (shape, [x_r, x_w, x_k, x_v, x_a, x_g]) = (mixer.layout.shape, self.shift(0, &mixer.shift, x));
+        let (r, k, mut v) = (linear(&mixer.r_proj, &x_r), linear(&mixer.k_proj, &x_k), linear(&mixer.v_proj, &x_v));
+        let first = first_values.get_or_insert_with(|| v.clone());
+        if let Some(v_lora) = &mixer.v_lora {
+            let share = pointwise(Pointwise::SIGMOID, &low_rank(v_lora, &x_v));
+            v = combine(&v, &product(&combine(first, &v, |first, v| first - v), &share), |v, step| v + step);
+        }
+        let decay = pointwise(Rwkv7::DECAY, &low_rank(&mixer.w_lora, &x_w));
+        let a = pointwise(Pointwise::SIGMOID, &low_rank(&mixer.a_lora, &x_a));
+        let removal =
+            map_heads(&scaled(&k, &mixer.k_k), shape.key_dim, |head| reference::divide(head, mixer.key_divisor));
+        let k = product(&k, &map(&a, |column, a| 1.0 + (a - 1.0) * f64::from(mixer.k_a[column])));
+        let gates = [&decay, &removal, &combine(&removal, &a, |removal, a| -removal * a)];
+        let out = self.each_head(mixer.layout, [&r, &k, &v], gates.map(Some), |[r, k, v], [decay, a, b], state| {
+            let token = |t: usize| {
+                reference::dplr_update(state, [&k[t], &v[t]], &decay[t], [&a[t], &b[t]]);
+                reference::gated_query(state, &r[t], 1.0)
+            };
+            (0..r.len()).map(token).collect()
+        });
+        let terms = scaled(&product(&r, &k), &mixer.r_k);
+        let bonus = map_heads(&terms, shape.key_dim, |head| vec![head.iter().sum(); shape.value_dim]);
+        let out = combine(&norm(&mixer.norm, &out), &product(&bonus, &v), |out, bonus| out + bonus);
+        linear(&mixer.o_proj, &product(&out, &low_rank(&mixer.g_lora, &x_g)))
+    }
+
     fn softmax_attention(&mut self, mixer: &Attention, x: &Rows, position: u64) -> Rows {
         let [mut q, mut k, v] = [&mixer.q_proj, &mixer.k_proj, &mixer.v_proj].map(|weights| linear(weights, x));
         if let Some([q_norm, k_norm]) = &mixer.qk_norms {
             (q, k) = (norm(q_norm, &q), norm(k_norm, &k));
         }
         let (operator, width, mut out) = (mixer.operator, mixer.operator.head_dim, Rows::new());
-        for (token, position) in (0..x.len()).zip(position..) {
-            let angles: Vec<_> = mixer.rope.frequencies.iter().map(|&each| Rope::angle(position, each)).collect();
-            let rotate = |head| reference::rotate(head, &angles, f64::from(mixer.rope.magnitude));
+        if let Some(rope) = &mixer.rope {
+            [q, k] = [q, k].map(|x| rotate(rope, &x, width, position));
+        }
+        for token in 0..x.len() {
             for ((cache, k), v) in self.caches.iter_mut().zip(k[token].chunks(width)).zip(v[token].chunks(width)) {
-                cache.push([&rotate(k), v].concat());
+                cache.push([k, v].concat());
                 cache.drain(..cache.len().saturating_sub(operator.window.unwrap_or(usize::MAX)));
             }
             let attend = |(head, q): (usize, _)| {
                 let cache: &Rows = &self.caches[head * operator.kv_heads / operator.query_heads];
-                reference::softmax_attention(&rotate(q), cache, f64::from(operator.scale))
+                reference::softmax_attention(q, cache, f64::from(operator.scale))
             };
             out.push(q[token].chunks(width).enumerate().flat_map(attend).collect());
         }
         linear(&mixer.o_proj, &gate(out, (mixer.gate_proj.as_ref(), Pointwise::SIGMOID), x))
     }
+}
 
-    fn qkv(&mut self, projections: [&Linear; 3], conv: &QkvConvolution, x: &Rows) -> [Rows; 3] {
-        array::from_fn(|index| {
-            let (mut rows, history) = (linear(projections[index], x), &mut self.histories[index]);
-            if let Some(filters) = &conv.filters {
-                let (taps, bias) = (widen(&filters[index].taps), widen(&filters[index].bias));
-                for row in &mut rows {
-                    history.push(mem::take(row));
-                    *row = reference::convolve(history, &taps, &bias);
-                    history.remove(0);
-                }
-            }
-            pointwise(conv.activations[index], &rows)
-        })
-    }
-
-    /// With the default scale, which every layer has. The gates are the decay and beta.
-    fn gated_attention(
-        &mut self,
-        operator: GatedAttention,
-        layout: HeadLayout,
-        qkv: [&Rows; 3],
-        gates: [Option<&Rows>; 2],
-    ) -> Rows {
-        let prepare = |x: &[f64]| if operator.qk_l2norm { reference::l2_norm(x) } else { x.to_vec() };
-        let (width, scale) = (layout.shape.key_dim, (layout.shape.key_dim as f64).sqrt().recip());
-        self.each_head(layout, qkv, gates, |[q, k, v, decay, beta], state| {
-            let token = |t: usize| {
-                reference::gated_update(state, &prepare(&k[t]), &v[t], &decay[t], beta[t].first().copied());
-                q[t].chunks(width).flat_map(|q| reference::gated_query(state, &prepare(q), scale)).collect()
-            };
-            (0..q.len()).map(token).collect()
-        })
-    }
-
-    /// Joins what `run` makes of each value head's q, k, v and gates. Its q has every query head that reads its state.
-    fn each_head(
-        &mut self,
-        layout: HeadLayout,
-        [q, k, v]: [&Rows; 3],
-        gates: [Option<&Rows>; 2],
-        run: impl Fn([Rows; 5], &mut Vec<f64>) -> Rows,
-    ) -> Rows {
-        let (mut out, none) = (vec![Vec::new(); q.len()], vec![Vec::new(); q.len()]);
-        let part = |x: &Rows, index: usize, parts: usize| -> Rows {
-            x.iter().map(|row| row[index * row.len() / parts..(index + 1) * row.len() / parts].to_vec()).collect()
-        };
-        for (head, state) in self.heads.iter_mut().enumerate() {
-            let [q, k] = [q, k].map(|x| part(x, layout.key_head(head), layout.key_heads));
-            let [v, decay, beta] =
-                [Some(v), gates[0], gates[1]].map(|x| part(x.unwrap_or(&none), head, layout.value_heads));
-            out.iter_mut().zip(run([q, k, v, decay, beta], state)).for_each(|(row, own)| row.extend(own));
-        }
-        out
-    }
+/// The heads of the tokens from `position` on, turned.
+fn rotate(rope: &Rope, x: &Rows, head_dim: usize, position: u64) -> Rows {
+    let turn = |(row, position): (&Vec<f64>, u64)| {
+        let angles: Vec<_> = rope.frequencies.iter().map(|&each| Rope::angle(position, each)).collect();
+        row.chunks(head_dim).flat_map(|head| reference::rotate(head, &angles, f64::from(rope.magnitude))).collect()
+    };
+    x.iter().zip(position..).map(turn).collect()
 }
 
 /// `out · activation(projection(x))`, if there is a projection.

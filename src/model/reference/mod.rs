@@ -1,16 +1,22 @@
 //! The whole model in plain `f64`, token by token, with none of the kernels or their scheduling.
 
 mod layers;
+mod memory;
 mod mixers;
 
 use linattn_kernels::reference::widen;
 
 use self::{
-    layers::{Rows, combine, ffn, linear, norm},
-    mixers::Memory,
+    layers::{Rows, combine, linear, map, norm},
+    memory::Memory,
 };
 use super::{Batch, LanguageModel, Model, Stack, State};
-use crate::{Norm, Placement, Result, error::try_zeros, exec::memory, nn::Mixer};
+use crate::{
+    Norm, Result,
+    error::try_zeros,
+    exec,
+    nn::{Mixer, NormOn},
+};
 
 /// The reference's own state of a stream.
 pub(crate) struct ReferenceState {
@@ -24,7 +30,8 @@ impl ReferenceState {
         let fresh = state.is_none().then(|| stack.new_stream()).transpose()?;
         let stream = state.map(|state| &state.stream).or(fresh.as_ref()).expect("one of the two is there");
         check_room(stack, stream.tokens, 0, 0)?;
-        let layers = stack.mixers().zip(&stream.layers).map(|(mixer, state)| Memory::new(mixer, state, stream.tokens));
+        let layers =
+            stack.blocks.iter().zip(&stream.layers).map(|(block, state)| Memory::new(block, state, stream.tokens));
         Ok(Self { tokens: stream.tokens, layers: layers.collect() })
     }
 }
@@ -38,7 +45,7 @@ fn check_room(stack: &Stack, tokens: u64, rows: usize, outputs: usize) -> Result
     // Every step makes new rows, and the last few are alive together.
     let working = rows as u64 * (2 * stack.scratch_per_token() + 3 * outputs) as u64;
     let values = 2 * stack.state_len() as u64 + stack.mixers().map(cached).sum::<u64>() + working;
-    memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
+    exec::memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
 }
 
 impl Model {
@@ -71,7 +78,9 @@ impl LanguageModel {
     pub(crate) fn advance_reference(&self, ids: &[u32], state: &mut ReferenceState) -> Result<Vec<f64>> {
         check_room(&self.stack, state.tokens + ids.len() as u64, ids.len(), self.vocab_size())?;
         let x = ids.iter().map(|&id| layers::weight_row(&self.embeddings, id as usize)).collect();
-        Ok(linear(&self.head, &stack(&self.stack, x, state)).concat())
+        let scale = |x: &Rows, factor: f32| map(x, |_, x| x * f64::from(factor));
+        let x = self.ends.embedding_norm.iter().fold(scale(&x, self.ends.embedding_scale), |x, first| norm(first, &x));
+        Ok(scale(&linear(&self.head, &stack(&self.stack, x, state)), self.ends.logit_scale).concat())
     }
 }
 
@@ -90,22 +99,23 @@ fn each_sequence<T>(
 }
 
 fn stack(stack: &Stack, mut x: Rows, state: &mut ReferenceState) -> Rows {
-    let position = state.tokens;
+    let (position, mut first_values) = (state.tokens, None);
     state.tokens += x.len() as u64;
     for (block, memory) in stack.blocks.iter().zip(&mut state.layers) {
-        let mut mix = |x: &Rows| memory.mix(&block.mixer, x, position);
+        let mut mix = |x: &Rows| memory.mix(&block.mixer, x, position, &mut first_values);
         let Some(block) = &block.residual else { return mix(&x) };
-        x = residual(block.placement, &block.mixer_norm, &x, mix);
-        if let Some((weights, norm)) = &block.ffn {
-            x = residual(block.placement, norm, &x, |x| ffn(weights, x));
+        x = residual(block.norm_on, &block.mixer_norm, &x, mix);
+        for (weights, norm) in &block.ffns {
+            x = residual(block.norm_on, norm, &x, |x| memory.feed_forward(weights, x));
         }
     }
     stack.final_norm.iter().fold(x, |x, last| norm(last, &x))
 }
 
-fn residual(placement: Placement, weights: &Norm, x: &Rows, mut f: impl FnMut(&Rows) -> Rows) -> Rows {
-    match placement {
-        Placement::Pre => combine(x, &f(&norm(weights, x)), |x, y| x + y),
-        Placement::Post => norm(weights, &combine(x, &f(x), |x, y| x + y)),
+fn residual(norm_on: NormOn, weights: &Norm, x: &Rows, mut f: impl FnMut(&Rows) -> Rows) -> Rows {
+    match norm_on {
+        NormOn::Input => combine(x, &f(&norm(weights, x)), |x, y| x + y),
+        NormOn::Output => combine(x, &norm(weights, &f(x)), |x, y| x + y),
+        NormOn::Sum => norm(weights, &combine(x, &f(x), |x, y| x + y)),
     }
 }

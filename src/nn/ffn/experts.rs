@@ -1,85 +1,90 @@
 //! A sparse mixture of experts, with one more that all tokens share.
 
-use super::Mlp;
+use super::{Mlp, Router, router::as_indices};
 use crate::{
     Precision,
     exec::{Exec, FLOPS_PER_VALUE, Scratch},
-    nn::{Linear, Pointwise, Target, project::project_each, work},
+    nn::{Linear, Pointwise, Target, elementwise::add_scaled, project::project_each, work},
 };
 
-/// `Σ p(e) · experts[e](x) + sigmoid(shared_gate(x)) · shared(x)`, over the `top_k` experts with the highest
-/// `p = softmax(router(x))`.
+/// `Σ weight(e) · experts[e](x) + sigmoid(shared_gate(x)) · shared(x)`, over the experts that the router picks.
 #[derive(Clone, Debug)]
 pub(crate) struct Experts {
-    pub router: Linear,
+    pub router: Router,
     pub experts: Vec<Mlp>,
-    pub top_k: usize,
-    /// Whether the chosen experts' probabilities are scaled to sum to 1.
-    pub renormalize: bool,
+    /// If the experts are narrower than the model: the projections before them, and after their sum.
+    pub latent: Option<[Linear; 2]>,
     pub shared: Mlp,
-    pub shared_gate: Linear,
+    /// Without it, the shared expert has a weight of 1.
+    pub shared_gate: Option<Linear>,
 }
 
 impl Experts {
     pub fn flops_per_token(&self) -> usize {
-        let routing = self.router.flops_per_row() + self.shared_gate.flops_per_row();
-        routing + self.top_k * self.experts[0].flops_per_token() + self.shared.flops_per_token()
+        let around = [&self.router.gate].into_iter().chain(&self.shared_gate).chain(self.latent.iter().flatten());
+        let experts = self.router.top_k * self.experts[0].flops_per_token() + self.shared.flops_per_token();
+        around.map(Linear::flops_per_row).sum::<usize>() + experts
     }
 
     pub fn scratch_per_token(&self) -> usize {
-        (self.top_k + 2) * self.router.inputs() + self.experts.len() + self.shared.down().inputs()
+        (self.router.top_k + 2) * self.router.gate.inputs() + self.experts.len() + self.shared.down().inputs()
     }
 
     /// `y += self(x)`.
     pub(super) fn add_to(&self, exec: Exec, x: &[f32], y: &mut [f32]) {
-        let width = self.router.inputs();
         // Rounding could tip the choice of experts.
         let exact = Exec { precision: Precision::Exact, ..exec };
-        let [logits, mut shared_gate] = project_each(exact, x, [Some(&self.router), Some(&self.shared_gate)]);
-        Pointwise::SIGMOID.apply(exec, &mut shared_gate);
+        let [logits, mut shared_gate] = project_each(exact, x, [Some(&self.router.gate), self.shared_gate.as_ref()]);
+        let routes = self.router.route(exec, logits);
 
-        // Choice `top_k × token + rank` has an expert, and a row among the results.
-        let (mut chosen, mut rows) = (self.route(exec, &logits), Scratch::new(x.len() / width * self.top_k));
-        let (chosen, rows) = (as_indices(&mut chosen), as_indices(&mut rows));
-        let results = self.run_experts(exec, x, chosen, rows);
-        let mut shared = Scratch::new(x.len());
+        if let Some([down, up]) = &self.latent {
+            let narrow = down.apply(exec, x);
+            let mut sum = Scratch::new(narrow.len());
+            sum.fill(0.0);
+            self.add_experts(exec, &narrow, &routes, &mut sum);
+            up.write(exec, &sum, Target::Add(y));
+        } else {
+            self.add_experts(exec, x, &routes, y);
+        }
+
+        if self.shared_gate.is_none() {
+            return self.shared.forward(exec, x, Target::Add(y));
+        }
+        let (width, mut shared) = (self.router.gate.inputs(), Scratch::new(x.len()));
         self.shared.forward(exec, x, Target::Overwrite(&mut shared));
+        Pointwise::SIGMOID.apply(exec, &mut shared_gate);
+        exec.map_rows(y, width, |tokens, y| {
+            tokens
+                .zip(y.chunks_mut(width))
+                .for_each(|(token, y)| add_scaled(y, shared_gate[token], &shared[token * width..]));
+        });
+    }
 
-        exec.slice_blocks(y, width, (self.top_k + 2) * width * FLOPS_PER_VALUE, |exec, tokens, y| {
+    /// Adds each token's weighted experts to its row of `y`.
+    fn add_experts(&self, exec: Exec, x: &[f32], routes: &[f32], y: &mut [f32]) {
+        let (width, top_k) = (self.experts[0].down().outputs(), self.router.top_k);
+        // Choice `top_k × token + rank` has an expert, and a row among the results.
+        let (mut chosen, mut rows) = (Scratch::new(routes.len() / 2), Scratch::new(routes.len() / 2));
+        chosen
+            .chunks_mut(top_k)
+            .zip(routes.chunks(2 * top_k))
+            .for_each(|(chosen, route)| chosen.copy_from_slice(&route[..top_k]));
+        let rows = as_indices(&mut rows);
+        let results = self.run_experts(exec, x, as_indices(&mut chosen), rows);
+        exec.slice_blocks(y, width, (top_k + 1) * width * FLOPS_PER_VALUE, |_, tokens, y| {
             for (token, y) in tokens.zip(y.chunks_mut(width)) {
-                let logits = &logits[token * self.experts.len()..][..self.experts.len()];
-                let own = token * self.top_k..(token + 1) * self.top_k;
-                let weight = |expert: u32| (logits[expert as usize] - logits[chosen[own.start] as usize]).exp();
-                let total: f32 = match self.renormalize {
-                    true => chosen[own.clone()].iter().copied().map(weight).sum(),
-                    false => (exec.kernels.log_sum_exp(logits) - logits[chosen[own.start] as usize]).exp(),
-                };
-                let terms = own
-                    .clone()
-                    .map(|choice| (weight(chosen[choice]) / total, &results[rows[choice] as usize * width..]));
-                for (factor, term) in terms.chain([(shared_gate[token], &shared[token * width..])]) {
-                    y.iter_mut().zip(term).for_each(|(y, term)| *y += factor * term);
+                let weights = &routes[(2 * token + 1) * top_k..][..top_k];
+                for (&weight, &row) in weights.iter().zip(&rows[token * top_k..]) {
+                    add_scaled(y, weight, &results[row as usize * width..]);
                 }
             }
         });
     }
 
-    /// Each token's `top_k` experts, best first.
-    fn route(&self, exec: Exec, logits: &[f32]) -> Scratch {
-        let experts = self.experts.len();
-        let mut chosen = Scratch::new(logits.len() / experts * self.top_k);
-        exec.slice_blocks(&mut chosen, self.top_k, 4 * experts * FLOPS_PER_VALUE, |_, tokens, chosen| {
-            for (token, best) in tokens.zip(chosen.chunks_mut(self.top_k)) {
-                keep_best(&logits[token * experts..][..experts], as_indices(best));
-            }
-        });
-        chosen
-    }
-
     /// The result of each choice, in the row that it writes to `rows`. An expert's tokens go through it together, so
     /// that its weights are read once.
     fn run_experts(&self, exec: Exec, x: &[f32], chosen: &[u32], rows: &mut [u32]) -> Scratch {
-        let (width, mut order) = (self.router.inputs(), Scratch::new(chosen.len()));
+        let (width, mut order) = (self.experts[0].down().outputs(), Scratch::new(chosen.len()));
         let order = as_indices(&mut order);
         order.iter_mut().zip(0..).for_each(|(slot, choice)| *slot = choice);
         order.sort_unstable_by_key(|&choice| (chosen[choice as usize], choice));
@@ -94,27 +99,10 @@ impl Experts {
         exec.share(workers, tasks, |exec, (group, y)| {
             let mut gathered = Scratch::new(y.len());
             for (row, &choice) in gathered.chunks_mut(width).zip(group) {
-                row.copy_from_slice(&x[choice as usize / self.top_k * width..][..width]);
+                row.copy_from_slice(&x[choice as usize / self.router.top_k * width..][..width]);
             }
             self.experts[chosen[group[0] as usize] as usize].forward(exec, &gathered, Target::Overwrite(y));
         });
         results
-    }
-}
-
-/// Lets indices live in scratch memory.
-fn as_indices(scratch: &mut [f32]) -> &mut [u32] {
-    bytemuck::cast_slice_mut(scratch)
-}
-
-/// Fills `best` with the indices of the highest logits, in falling order. Of equals, the first wins.
-fn keep_best(logits: &[f32], best: &mut [u32]) {
-    for (expert, &logit) in logits.iter().enumerate() {
-        let filled = expert.min(best.len());
-        if filled < best.len() || logit > logits[best[filled - 1] as usize] {
-            let rank = best[..filled].iter().take_while(|&&other| logits[other as usize] >= logit).count();
-            best[rank..].rotate_right(1);
-            best[rank] = expert as u32;
-        }
     }
 }

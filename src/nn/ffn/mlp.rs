@@ -3,7 +3,7 @@ use linattn_kernels::Activation;
 use crate::{
     exec::{Exec, Scratch},
     nn::{
-        Linear, Target,
+        Linear, Pointwise, Target,
         project::{Job, project},
     },
 };
@@ -13,13 +13,15 @@ use crate::{
 pub(crate) enum Mlp {
     /// `down(activation(up(x)))`.
     Plain { up: Linear, activation: Activation, down: Linear },
+    /// `down(relu(up(x))²)`.
+    SquaredRelu { up: Linear, down: Linear },
     /// `down(silu(gate(x)) · up(x))`.
     SwiGlu { gate: Linear, up: Linear, down: Linear },
 }
 
 impl Mlp {
     pub fn down(&self) -> &Linear {
-        let (Self::Plain { down, .. } | Self::SwiGlu { down, .. }) = self;
+        let (Self::Plain { down, .. } | Self::SquaredRelu { down, .. } | Self::SwiGlu { down, .. }) = self;
         down
     }
 
@@ -30,10 +32,14 @@ impl Mlp {
     pub(super) fn forward(&self, exec: Exec, x: &[f32], y: Target<'_>) {
         let (job, down) = match self {
             Self::Plain { up, activation, down } => (Job::Write(up, *activation), down),
+            Self::SquaredRelu { up, down } => (Job::Write(up, Activation::Identity), down),
             Self::SwiGlu { gate, up, down } => (Job::SwiGlu { gate, up }, down),
         };
         let mut hidden = Scratch::new(x.len() / down.outputs() * down.inputs());
         project(exec, x, [Some((job, &mut hidden))]);
+        if matches!(self, Self::SquaredRelu { .. }) {
+            Pointwise::SQUARED_RELU.apply(exec, &mut hidden);
+        }
         down.write(exec, &hidden, y);
     }
 }

@@ -1,18 +1,22 @@
-//! The feed-forward half of a block, which treats each token by itself.
+//! The feed-forward half of a block. All but RWKV's treat each token by itself.
 
 mod experts;
 mod mlp;
+mod router;
 
 pub(crate) use experts::Experts;
 pub(crate) use mlp::Mlp;
+pub(crate) use router::{Router, Scoring};
 
-use super::Target;
+use super::{Convolution, Sequences, Target, TokenShift};
 use crate::exec::Exec;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Ffn {
     Dense(Box<Mlp>),
     Experts(Box<Experts>),
+    /// RWKV's channel mixing.
+    Shifted(Box<(TokenShift<1>, Mlp)>),
 }
 
 impl Ffn {
@@ -20,6 +24,7 @@ impl Ffn {
         match self {
             Self::Dense(mlp) => mlp.flops_per_token(),
             Self::Experts(experts) => experts.flops_per_token(),
+            Self::Shifted(parts) => parts.1.flops_per_token(),
         }
     }
 
@@ -28,14 +33,24 @@ impl Ffn {
         match self {
             Self::Dense(mlp) => mlp.down().inputs(),
             Self::Experts(experts) => experts.scratch_per_token(),
+            Self::Shifted(parts) => parts.1.down().inputs() + 2 * parts.1.down().outputs(),
         }
     }
 
+    /// The one whose history a stream must keep.
+    pub fn convolution(&self) -> Option<&Convolution> {
+        if let Self::Shifted(parts) = self { Some(&parts.0.difference) } else { None }
+    }
+
     /// `y += self(x)`.
-    pub(super) fn add_to(&self, exec: Exec, x: &[f32], y: &mut [f32]) {
+    pub(super) fn add_to(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: &mut [f32]) {
         match self {
             Self::Dense(mlp) => mlp.forward(exec, x, Target::Add(y)),
             Self::Experts(experts) => experts.add_to(exec, x, y),
+            Self::Shifted(parts) => {
+                let [blended] = parts.0.forward(exec, x, sequences);
+                parts.1.forward(exec, &blended, Target::Add(y));
+            }
         }
     }
 }

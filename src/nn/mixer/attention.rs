@@ -1,4 +1,4 @@
-//! Softmax attention with rotary positions: the full layers of hybrids.
+//! Softmax attention: the full layers of hybrids.
 
 use super::flops_of;
 use crate::{
@@ -17,9 +17,9 @@ pub(crate) struct Attention {
     pub v_proj: Linear,
     /// The output gate.
     pub gate_proj: Option<Linear>,
-    /// Of q and of k, each as wide as one head.
+    /// Of q and of k, each as wide as one head or as all of them.
     pub qk_norms: Option<[Norm; 2]>,
-    pub rope: Rope,
+    pub rope: Option<Rope>,
     pub o_proj: Linear,
 }
 
@@ -31,9 +31,9 @@ impl Attention {
             k_norm.apply_in_place(exec, &mut k);
         }
 
-        let angles = self.rope.table(exec, sequences);
-        self.rope.rotate(exec, &angles, self.operator.head_dim, &mut q);
-        self.rope.rotate(exec, &angles, self.operator.head_dim, &mut k);
+        if let Some(rope) = &self.rope {
+            rope.apply(exec, sequences, self.operator.head_dim, [&mut q, &mut k]);
+        }
 
         // out = softmax(q·kᵀ / √head_dim) · v, over the cached keys and values too
         let mut out = sequences.softmax_attention(exec, self.operator, [&q, &k, &v]);

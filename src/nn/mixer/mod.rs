@@ -6,21 +6,25 @@ mod attention;
 mod delta_net;
 mod gated_delta_net;
 mod gla;
+mod kda;
 mod linear;
+mod mamba2;
+mod retention;
+mod rwkv7;
 
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::{Beta, DeltaNet};
 pub(crate) use gated_delta_net::GatedDeltaNet;
 pub(crate) use gla::Gla;
-use linattn_kernels::{Arena, StateShape};
+pub(crate) use kda::Kda;
+use linattn_kernels::StateShape;
 pub(crate) use linear::{FeatureLayer, LinearMixer, QkFeatures};
+pub(crate) use mamba2::Mamba2;
+pub(crate) use retention::Retention;
+pub(crate) use rwkv7::Rwkv7;
 
-use super::{LayerState, Linear, QkvConvolution, Sequences, Target};
-use crate::{
-    AttentionState, Mode, Precision, Result,
-    exec::{Exec, memory},
-    ops::HeadLayout,
-};
+use super::{Convolution, Linear, Sequences, Target};
+use crate::{Mode, exec::Exec, ops::HeadLayout};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Mixer {
@@ -28,6 +32,10 @@ pub(crate) enum Mixer {
     Gla(Box<Gla>),
     DeltaNet(Box<DeltaNet>),
     GatedDeltaNet(Box<GatedDeltaNet>),
+    Kda(Box<Kda>),
+    Retention(Box<Retention>),
+    Mamba2(Box<Mamba2>),
+    Rwkv7(Box<Rwkv7>),
     Softmax(Box<Attention>),
 }
 
@@ -39,6 +47,10 @@ macro_rules! each_kind {
             Mixer::Gla($kind) => $body,
             Mixer::DeltaNet($kind) => $body,
             Mixer::GatedDeltaNet($kind) => $body,
+            Mixer::Kda($kind) => $body,
+            Mixer::Retention($kind) => $body,
+            Mixer::Mamba2($kind) => $body,
+            Mixer::Rwkv7($kind) => $body,
             Mixer::Softmax($kind) => $body,
         }
     };
@@ -61,6 +73,10 @@ impl Mixer {
             Self::Gla(_) => "gated linear attention",
             Self::DeltaNet(_) => "DeltaNet",
             Self::GatedDeltaNet(_) => "Gated DeltaNet",
+            Self::Kda(_) => "Kimi delta attention",
+            Self::Retention(_) => "retention",
+            Self::Mamba2(_) => "Mamba-2",
+            Self::Rwkv7(_) => "RWKV-7",
             Self::Softmax(_) => "softmax attention",
         }
     }
@@ -75,6 +91,10 @@ impl Mixer {
             Self::Gla(mixer) => mixer.layout,
             Self::DeltaNet(mixer) => mixer.layout,
             Self::GatedDeltaNet(mixer) => mixer.layout,
+            Self::Kda(mixer) => mixer.layout,
+            Self::Retention(mixer) => mixer.layout,
+            Self::Mamba2(mixer) => mixer.layout,
+            Self::Rwkv7(mixer) => mixer.layout,
             Self::Softmax(mixer) => {
                 let (heads, width) = (mixer.operator.kv_heads, mixer.operator.head_dim);
                 HeadLayout::new(
@@ -85,12 +105,24 @@ impl Mixer {
         }
     }
 
-    pub fn convolution(&self) -> Option<&QkvConvolution> {
+    /// About the most floats of scratch memory that a token needs at once.
+    pub fn scratch_per_token(&self) -> usize {
+        let layout = self.layout();
+        let qkv_and_output = layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width();
+        qkv_and_output * if matches!(self, Self::Rwkv7(_)) { 5 } else { 2 }
+    }
+
+    /// In the order of their histories in a state.
+    pub fn convolutions(&self) -> &[Convolution] {
         match self {
-            Self::Gla(mixer) => Some(&mixer.conv),
-            Self::DeltaNet(mixer) => Some(&mixer.conv),
-            Self::GatedDeltaNet(mixer) => Some(&mixer.conv),
-            Self::Linear(_) | Self::Softmax(_) => None,
+            Self::Gla(mixer) => mixer.conv.as_slice(),
+            Self::DeltaNet(mixer) => mixer.conv.as_slice(),
+            Self::GatedDeltaNet(mixer) => mixer.conv.as_slice(),
+            Self::Kda(mixer) => mixer.conv.as_slice(),
+            Self::Retention(mixer) => mixer.conv.as_slice(),
+            Self::Mamba2(mixer) => mixer.conv.as_slice(),
+            Self::Rwkv7(mixer) => std::slice::from_ref(&mixer.shift.difference),
+            Self::Linear(_) | Self::Softmax(_) => &[],
         }
     }
 
@@ -102,31 +134,11 @@ impl Mixer {
     pub fn chunk(&self, exec: Exec) -> usize {
         if let Self::Linear(mixer) = self { mixer.operator.chunk(exec) } else { exec.chunk_size }
     }
+}
 
-    fn history_len(&self) -> usize {
-        self.convolution().map_or(0, QkvConvolution::history_len)
-    }
-
-    pub fn new_state(&self, precision: Precision, arena: &mut Arena) -> Result<LayerState> {
-        let layout = self.layout();
-        Ok(match self {
-            Self::Linear(_) => LayerState::Linear(AttentionState::zeros_in(arena, layout.value_heads, layout.shape)?),
-            Self::Softmax(mixer) => LayerState::Softmax(mixer.operator.new_cache(precision)),
-            _ => LayerState::Gated {
-                matrices: memory::buffer_in(arena, "a state", layout.state_dims().iter().product())?,
-                history: memory::buffer_in(arena, "a state", self.history_len())?,
-            },
-        })
-    }
-
-    /// The number of floats in the plain form of a fixed-size state.
-    pub fn state_len(&self) -> usize {
-        let dims = self.layout().state_dims();
-        match self {
-            Self::Linear(_) => AttentionState::plain_shape(dims).iter().product(),
-            Self::Softmax(_) => 0,
-            _ => dims.iter().product::<usize>() + self.history_len(),
-        }
+impl From<Attention> for Mixer {
+    fn from(attention: Attention) -> Self {
+        Self::Softmax(attention.into())
     }
 }
 

@@ -1,4 +1,4 @@
-//! A `tokenizer.json`, and the files that transformers saves beside it.
+//! A `tokenizer.json` or an RWKV vocabulary, and the files that transformers saves beside it.
 
 use std::{
     io,
@@ -7,16 +7,14 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Pipeline, Tokenizer};
+use super::{Pipeline, Tokenizer, world};
 use crate::{
     Error, Result,
     error::in_file,
-    files::open,
+    files::{WORLD_VOCABULARY, open},
+    json::without_non_finite,
     limits,
-    text::{
-        json::without_non_finite,
-        tokens::{Choice, Declared},
-    },
+    text::tokens::{Choice, Declared},
 };
 
 const TOKENIZER: &str = "tokenizer.json";
@@ -34,9 +32,15 @@ impl Tokenizer {
         Ok(Self::new(pipeline, Declared { start, ..Declared::default() }, None))
     }
 
+    /// The folder's `tokenizer.json`, unless it has only an RWKV vocabulary.
+    pub fn file_in(folder: &Path) -> PathBuf {
+        let files = [TOKENIZER, WORLD_VOCABULARY].map(|name| folder.join(name));
+        files.iter().find(|file| file.exists()).unwrap_or(&files[0]).clone()
+    }
+
     /// The files that [`load`](Self::load) reads for a `tokenizer.json` or its folder, if they exist.
     pub fn files(path: &Path) -> [PathBuf; 4] {
-        let file = if path.is_dir() { path.join(TOKENIZER) } else { path.into() };
+        let file = if path.is_dir() { Self::file_in(path) } else { path.into() };
         let [config, token_map, template] = [CONFIG, TOKEN_MAP, TEMPLATE].map(|name| file.with_file_name(name));
         [file, config, token_map, template]
     }
@@ -44,12 +48,17 @@ impl Tokenizer {
 
 pub(super) fn load(path: &Path) -> Result<Tokenizer> {
     let [file, config, token_map, template] = Tokenizer::files(path);
-    let mut tokenizer = in_file(&file, || Tokenizer::from_json(&read_text(&file)?))?;
     let (config, token_map) = (Settings::read(&config)?, Settings::read(&token_map)?);
+    let mut tokenizer = in_file(&file, || {
+        let text = read_text(&file)?;
+        let is_world =
+            file.extension().is_some_and(|extension| extension == "txt") && !text.trim_start().starts_with('{');
+        if is_world { world::read(&text, &config) } else { Tokenizer::from_json(&text) }
+    })?;
     let named = |field| -> Result<Option<Choice>> {
         for (settings, source) in [(&config, CONFIG), (&token_map, TOKEN_MAP)] {
             if let Some(token) = settings.token(field)? {
-                return Ok(tokenizer.pipeline.token_to_id(token).map(|id| Choice::new([id], source)));
+                return Ok(tokenizer.id_of(token).map(|id| Choice::new([id], source)));
             }
         }
         Ok(None)
@@ -57,7 +66,7 @@ pub(super) fn load(path: &Path) -> Result<Tokenizer> {
     let (bos, eos) = (named("bos_token")?, named("eos_token")?);
 
     let declared = &mut tokenizer.declared;
-    (declared.bos, declared.eos) = (bos.as_ref().map(|bos| bos.ids[0]), eos);
+    (declared.bos, declared.eos) = (bos.as_ref().map(|bos| bos.ids[0]).or(declared.bos), eos);
     // transformers 5 goes by the post-processor alone, but files from before it may have only this flag.
     if declared.start.is_none() && config.exists() {
         let adds_start = config.get("add_bos_token", "true or false", Value::as_bool)? == Some(true);
@@ -128,7 +137,7 @@ impl Settings {
         &self.fields[name]
     }
 
-    fn exists(&self) -> bool {
+    pub fn exists(&self) -> bool {
         !self.fields.is_null()
     }
 

@@ -64,7 +64,7 @@ const FAMILIES: [Family; 7] = [
     },
     Family { names: &["dbrx", "smaug-bpe"], patterns: &[GPT4], whole_words_and_start: false },
     Family { names: &["smollm", "refact", "starcoder"], patterns: &[r"\p{N}", GPT2], whole_words_and_start: false },
-    Family { names: &["gpt-2", "granite-docling"], patterns: &[GPT2], whole_words_and_start: false },
+    Family { names: &["gpt-2", "granite-docling", "mpt", "olmo"], patterns: &[GPT2], whole_words_and_start: false },
     Family { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words_and_start: true },
 ];
 

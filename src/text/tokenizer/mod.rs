@@ -1,11 +1,13 @@
-//! Text to ids and back. The tokenizers crate's pipeline serves both a `tokenizer.json` and a GGUF file.
+//! Text to ids and back. The tokenizers crate's pipeline serves a `tokenizer.json`, a GGUF file and RWKV's vocabulary.
 
 mod bpe;
+mod bytes;
 mod folder;
 mod gguf;
 mod stream;
 mod vocabulary;
 mod windows;
+mod world;
 
 use std::path::Path;
 
@@ -40,7 +42,7 @@ impl Tokenizer {
         Self { pipeline, plain_tokens, declared, chat_template }
     }
 
-    /// From a GGUF file, a `tokenizer.json` by any name, or a folder that has one.
+    /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, or a folder that has one.
     pub fn load(path: &Path) -> Result<Self> {
         if is_gguf(path) { gguf::load(path) } else { folder::load(path) }
     }
@@ -102,6 +104,13 @@ impl Tokenizer {
         self.pipeline.id_to_token(id)
     }
 
+    /// The token with this spelling. An RWKV config names its end token by its text instead.
+    fn id_of(&self, token: &str) -> Option<u32> {
+        let by_text = || self.pipeline.token_to_id(&token.bytes().map(bytes::char_of).collect::<String>());
+        let is_world = matches!(self.pipeline.get_model(), Vocabulary::World(_));
+        self.pipeline.token_to_id(token).or_else(|| is_world.then(by_text)?)
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.plain_tokens.get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
@@ -114,7 +123,7 @@ impl Tokenizer {
             return spelling.into();
         }
         match self.pipeline.get_decoder() {
-            Some(DecoderWrapper::ByteLevel(_)) => spelling.chars().map(byte_of).collect(),
+            Some(DecoderWrapper::ByteLevel(_)) => spelling.chars().map(bytes::byte_of).collect(),
             _ => {
                 match spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok())
                 {
@@ -124,11 +133,4 @@ impl Tokenizer {
             }
         }
     }
-}
-
-/// Byte-level tokenizers write a visible Latin-1 byte as itself, and the others in order from U+0100.
-#[cfg(feature = "serve")]
-fn byte_of(c: char) -> u8 {
-    let mut hidden = (0..=32).chain(127..=160).chain([173]);
-    (c as usize).checked_sub(256).and_then(|index| hidden.nth(index)).unwrap_or(c as u8)
 }

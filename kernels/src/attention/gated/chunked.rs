@@ -9,7 +9,7 @@
 //!
 //! Staging, the scores and the output are those of plain linear attention.
 
-use super::{Staged, after};
+use super::{SharedScores, Staged, after};
 use crate::{
     HeadsMut, MatRef, PANEL,
     attention::{Lookahead, Upcoming, chunked::answer},
@@ -18,9 +18,15 @@ use crate::{
     tile::{Panels, Product, TileJob, for_each_tile, panel_offset, tile_count, unrolled},
 };
 
-/// Runs a staged chunk on `state`, which is `[V / PANEL][K][PANEL]`.
+/// Runs a staged chunk on `state`, which is `[V / PANEL][K][PANEL]`. `shared` is the chunk's part of [`SharedScores`].
 #[inline(always)]
-pub(super) fn scan<S: Simd>(s: S, chunk: &mut Staged<'_>, state: &mut [f32], mut out: HeadsMut<'_>) {
+pub(super) fn scan<S: Simd>(
+    s: S,
+    chunk: &mut Staged<'_>,
+    mut shared: Option<SharedScores<'_>>,
+    state: &mut [f32],
+    mut out: HeadsMut<'_>,
+) {
     let (inputs, tokens) = (chunk.inputs, chunk.stage.tokens);
     let (key_dim, value_dim) = (chunk.stage.shape.key_dim, chunk.stage.shape.value_dim);
     let before = Panels { data: state, stride: key_dim * PANEL };
@@ -32,7 +38,7 @@ pub(super) fn scan<S: Simd>(s: S, chunk: &mut Staged<'_>, state: &mut [f32], mut
             Some(head) => chunk.load_queries(s, head),
         }
         let stage = &mut chunk.stage;
-        chunk.decay.score(s, stage);
+        chunk.decay.score(s, stage, shared.as_mut().map(|shared| shared.of_pass(pass, tokens)));
         if let Some(head) = pass.checked_sub(1) {
             let q = inputs.q.slice_cols(head * key_dim..(head + 1) * key_dim);
             let upcoming = [after(Some(q)), Upcoming::output(out.head(head), tokens, tokens)];
@@ -96,12 +102,13 @@ impl TileJob for Solve<'_> {
     }
 }
 
-struct Carry<'a> {
-    product: Product<'a, true>,
+/// `state = decay · state + product`.
+pub(super) struct Carry<'a> {
+    pub product: Product<'a, true>,
     /// One factor per row of the state.
-    decay: &'a [f32],
-    state: &'a mut [f32],
-    lookahead: Lookahead<4>,
+    pub decay: &'a [f32],
+    pub state: &'a mut [f32],
+    pub lookahead: Lookahead<4>,
 }
 
 impl TileJob for Carry<'_> {

@@ -3,6 +3,7 @@
 //! Products of gates up to 1 cannot overflow, and a gate of 0 affects only the spans that hold it.
 //! Neither is true of sums and differences of log-decays.
 
+use super::SharedScores;
 use crate::{
     MatRef, PANEL,
     activation::exp_nonpositive,
@@ -92,14 +93,23 @@ impl<'a> Decay<'a> {
     }
 
     /// Scores each staged query against the keys up to its token, as decayed by then, and ages the
-    /// queries.
+    /// queries. `shared` has the scores before any decay, or is given them.
     #[inline(always)]
-    pub fn score<S: Simd>(&self, s: S, stage: &mut Stage<'_>) {
+    pub fn score<S: Simd>(&self, s: S, stage: &mut Stage<'_>, shared: Option<&mut [f32]>) {
         if self.kind == Kind::PerChannel {
             return vectorize!(s, self.score_by_channel(s, stage));
         }
         let tokens = stage.tokens;
-        score(s, stage, tokens);
+        match shared.and_then(<[f32]>::split_last_mut) {
+            Some((&mut SharedScores::KNOWN, scores)) => stage.scores[..scores.len()].copy_from_slice(scores),
+            shared => {
+                score(s, stage, tokens);
+                if let Some((mark, scores)) = shared {
+                    scores.copy_from_slice(&stage.scores[..scores.len()]);
+                    *mark = SharedScores::KNOWN;
+                }
+            }
+        }
         if self.kind == Kind::PerHead {
             let stride = padded(tokens);
             for (scores, spans) in stage.scores.chunks_exact_mut(stride).zip(self.spans[stride..].chunks_exact(stride))

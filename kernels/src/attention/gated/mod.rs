@@ -12,12 +12,16 @@
 
 mod chunked;
 mod decay;
+mod dplr;
 mod recurrent;
+mod shared;
 
 use std::ops::Range;
 
 use decay::Decay;
+pub use dplr::{RankOne, dplr_scratch_len};
 use recurrent::Recurrence;
+pub use shared::SharedScores;
 
 use super::{Keys, Stage, StateShape, Upcoming, assert_queries_fit, chunks, scratch_len, stage::to_panels};
 use crate::{
@@ -206,7 +210,7 @@ impl Kernels {
     pub fn gated_scan(
         self,
         rule: GatedRule,
-        inputs: GatedInputs<'_>,
+        (inputs, mut shared): (GatedInputs<'_>, Option<&mut SharedScores<'_>>),
         (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
         mut out: HeadsMut<'_>,
         scratch: &mut [f32],
@@ -223,7 +227,8 @@ impl Kernels {
                     let mut chunk = Staged::new(s, rule, inputs.slice(tokens.clone()), scratch);
                     if !chunk.decay.grows() {
                         state.move_to_panels(s);
-                        chunked::scan(s, &mut chunk, state.panels, out.slice_tokens(tokens));
+                        let shared = shared.as_mut().map(|shared| shared.starting_at(tokens.start));
+                        chunked::scan(s, &mut chunk, shared, state.panels, out.slice_tokens(tokens));
                         continue;
                     }
                 }

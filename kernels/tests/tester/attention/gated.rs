@@ -1,5 +1,6 @@
 use linattn_kernels::{
-    GatedInputs, GatedRule, HeadsMut, Kernels, PANEL, Random, StateShape, gated_scratch_len, reference,
+    GatedInputs, GatedRule, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape, dplr_scratch_len,
+    gated_scratch_len, reference,
 };
 
 use crate::{Matrix, assert_close, largest, on_every_backend, size};
@@ -14,6 +15,8 @@ struct Case {
     v: Matrix,
     decay: Option<Matrix>,
     beta: Option<Matrix>,
+    /// a and b.
+    rank_one: Option<[Matrix; 2]>,
     initial: Matrix,
     in_place: bool,
 }
@@ -30,6 +33,21 @@ fn unit(random: &mut Random) -> f32 {
 
 impl Case {
     fn random(random: &mut Random) -> Self {
+        let mut case = Self::without_rank_one(random);
+        if case.heads == 1 && case.beta.is_none() && !case.rule.l2_norm && random.pick(&[false, true]) {
+            case = case.with_rank_one(random);
+        }
+        case
+    }
+
+    fn with_rank_one(self, random: &mut Random) -> Self {
+        let (tokens, width) = (self.k.rows, self.k.cols);
+        let [q, a, b] = [1.0, 1.0, 0.5 / width as f32].map(|size| Matrix::random(random, tokens, width, size));
+        let rule = GatedRule { l2_norm: false, ..self.rule };
+        Self { rule, heads: 1, q, beta: None, rank_one: Some([a, b]), ..self }
+    }
+
+    fn without_rank_one(random: &mut Random) -> Self {
         let (key_dim, value_dim, tokens) = (size(random, 70), size(random, 140), size(random, 70));
         let (heads, l2_norm) = (random.pick(&[1, 1, 3]), random.pick(&[false, true]));
         let (chunk, crossover) = (random.pick(&[1, 2, 7, 16, 16, 16, 32, 64]), random.pick(&[1, 1, 5]));
@@ -46,6 +64,7 @@ impl Case {
             v: Matrix::random(random, tokens, value_dim, 1.0),
             initial: Matrix::random(random, key_dim, value_dim, 1.0),
             in_place: random.pick(&[false, true]),
+            rank_one: None,
             heads,
             decay,
             beta,
@@ -67,6 +86,10 @@ impl Case {
         }
         let (outs, states) =
             (HeadsMut::new(out.view_mut(), self.heads).split_width(split), state.view_mut().split_cols(split));
+        // The second part takes its scores from the first.
+        let (tokens, chunk) = (self.k.rows, self.rule.chunk);
+        let mut scores = vec![1.0; SharedScores::len(tokens, chunk)];
+        let mut shared = (self.heads == 1 && split > 0).then(|| SharedScores::new(&mut scores, tokens, chunk));
         for (columns, out, state) in [(0..split, outs.0, states.0), (split..self.v.cols, outs.1, states.1)] {
             if columns.is_empty() {
                 continue;
@@ -80,8 +103,13 @@ impl Case {
             };
             let shape = StateShape { key_dim: self.k.cols, value_dim: columns.len() };
             let initial = (!self.in_place).then(|| self.initial.view().slice_cols(columns));
-            let scratch = &mut vec![f32::NAN; gated_scratch_len(shape, self.rule.chunk)];
-            kernels.gated_scan(self.rule, inputs, (initial, state), out, scratch);
+            if let Some([a, b]) = &self.rank_one {
+                let (rank_one, len) = (RankOne { a: a.view(), b: b.view() }, dplr_scratch_len(shape, chunk));
+                kernels.dplr_scan(self.rule, (inputs, rank_one), (initial, state), out, &mut vec![f32::NAN; len]);
+            } else {
+                let scratch = &mut vec![f32::NAN; gated_scratch_len(shape, chunk)];
+                kernels.gated_scan(self.rule, (inputs, shared.as_mut()), (initial, state), out, scratch);
+            }
         }
         out.assert_surroundings_intact();
         state.assert_surroundings_intact();
@@ -97,7 +125,13 @@ impl Case {
         for token in 0..self.q.rows {
             let decay = self.decay.as_ref().map_or(vec![], |decay| decay.wide_row(token));
             let beta = self.beta.as_ref().map(|beta| beta.wide_row(token)[0]);
-            reference::gated_update(&mut state, &unit(&self.k.wide_row(token)), &self.v.wide_row(token), &decay, beta);
+            let (k, v) = (unit(&self.k.wide_row(token)), self.v.wide_row(token));
+            match &self.rank_one {
+                Some([a, b]) => {
+                    reference::dplr_update(&mut state, [&k, &v], &decay, [&a.wide_row(token), &b.wide_row(token)])
+                }
+                None => reference::gated_update(&mut state, &k, &v, &decay, beta),
+            }
             let query = |q| reference::gated_query(&state, &unit(q), self.rule.scale.into());
             let expected: Vec<_> = self.q.wide_row(token).chunks(self.k.cols).flat_map(query).collect();
             tolerance = tolerance.max(1e-5 * largest(&expected).max(largest(&state)));
@@ -112,6 +146,17 @@ impl Case {
 #[test]
 fn every_rule_matches_the_reference() {
     on_every_backend(120, |kernels, random| Case::random(random).check(kernels));
+}
+
+#[test]
+fn a_rank_one_transition_matches_the_reference_under_any_decay() {
+    on_every_backend(40, |kernels, random| {
+        let case = Case::random(random).with_rank_one(random);
+        case.check(kernels);
+        // Some chunks are mild enough for matrix products, and some are not.
+        let strong = random.pick(&[0.1, -5.0, -15.0, -88.0, f32::NEG_INFINITY]);
+        case.with_decay(random, |random| if unit(random) < 0.005 { strong } else { -0.4 }).check(kernels);
+    });
 }
 
 #[test]
@@ -143,7 +188,7 @@ fn growth_that_only_meets_zeros_does_not_overflow() {
 #[test]
 fn identical_keys_with_beta_up_to_two() {
     on_every_backend(30, |kernels, random| {
-        let mut case = Case::random(random);
+        let mut case = Case::without_rank_one(random);
         let (key, beta) = (random.uniform(case.k.cols, 1.0), random.pick(&[1.0, 1.9, 2.0]));
         fill(&mut case.k, |_, col| key[col]);
         fill(case.beta.insert(Matrix::random(random, case.k.rows, 1, 1.0)), |_, _| beta);

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 
 /// Python's `json` writes `NaN`, `Infinity` and `-Infinity`, which are not JSON. This makes them
-/// zeros of the same length, for readers that have no use for those values.
+/// numbers of the same length: zero, and ones that are too large for an `f32`.
 pub(crate) fn without_non_finite(json: &str) -> Cow<'_, str> {
-    const WORDS: [&str; 2] = ["NaN", "Infinity"];
-    if !WORDS.iter().any(|word| json.contains(word)) {
+    const WORDS: [(&str, &str); 2] = [("NaN", "0  "), ("Infinity", "1.00e300")];
+    if !WORDS.iter().any(|(word, _)| json.contains(word)) {
         return json.into();
     }
     let (mut mended, mut in_string, mut escaped) = (json.to_owned(), false, false);
@@ -16,8 +16,8 @@ pub(crate) fn without_non_finite(json: &str) -> Cow<'_, str> {
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
             b'N' | b'I' if !in_string => {
-                if let Some(word) = WORDS.iter().find(|word| json[at..].starts_with(**word)) {
-                    mended.replace_range(at..at + word.len(), &format!("{:<1$}", 0, word.len()));
+                if let Some((word, number)) = WORDS.iter().find(|(word, _)| json[at..].starts_with(word)) {
+                    mended.replace_range(at..at + word.len(), number);
                 }
             }
             _ => {}

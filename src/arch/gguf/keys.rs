@@ -1,0 +1,89 @@
+//! Reads the keys of a GGUF file into the fields of a config, so that none that matters is passed over.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, weights::gguf::Metadata};
+
+/// The keys under an architecture's name, and the fields that they have become.
+pub(super) struct Keys<'a> {
+    pub metadata: &'a Metadata,
+    pub architecture: &'a str,
+    read: BTreeSet<String>,
+    fields: Map<String, Value>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(metadata: &'a Metadata, architecture: &'a str) -> Self {
+        Self { metadata, architecture, read: BTreeSet::new(), fields: Map::new() }
+    }
+
+    /// The whole name of a key, which now counts as read.
+    pub fn key(&mut self, name: &str) -> String {
+        let key = format!("{}.{name}", self.architecture);
+        self.read.insert(key.clone());
+        key
+    }
+
+    pub fn number(&mut self, name: &str) -> Result<Option<f64>> {
+        self.metadata.get(&self.key(name))
+    }
+
+    /// A size, which a file may also list for each block, with 0 for those that it does not apply to.
+    pub fn size(&mut self, name: &str) -> Result<Option<usize>> {
+        let key = self.key(name);
+        if self.metadata.array_len(&key).is_none() {
+            return self.metadata.get(&key);
+        }
+        let sizes: BTreeSet<_> =
+            self.metadata.require::<Vec<usize>>(&key)?.into_iter().filter(|&size| size > 0).collect();
+        if sizes.len() > 1 {
+            return Err(Error::format(format!("{key} differs from block to block, which is not supported")));
+        }
+        Ok(sizes.first().copied())
+    }
+
+    /// Whether each of the first `blocks` has a positive size under this key.
+    pub fn applies(&mut self, name: &str, blocks: usize) -> Result<Vec<bool>> {
+        let key = self.key(name);
+        match self.metadata.array_len(&key) {
+            None => Ok(vec![self.size(name)?.is_some_and(|size| size > 0); blocks]),
+            Some(len) if len < blocks => Err(Error::format(format!("{key} has {len} values for {blocks} blocks"))),
+            Some(_) => Ok(self.metadata.require::<Vec<usize>>(&key)?[..blocks].iter().map(|&size| size > 0).collect()),
+        }
+    }
+
+    /// Copies a factor, for which absence and 0 both mean `default`.
+    pub fn copy_factor(&mut self, name: &str, field: &str, default: f64) -> Result<()> {
+        let factor = self.number(name)?.filter(|&factor| factor != 0.0);
+        self.set(field, factor.unwrap_or(default));
+        Ok(())
+    }
+
+    /// Copies a size that must be there and be positive.
+    pub fn copy(&mut self, name: &str, field: &str) -> Result<usize> {
+        let size = self.size(name)?.filter(|&size| size > 0);
+        let size = size.ok_or_else(|| Error::format(format!("the key {} is missing or 0", self.key(name))))?;
+        self.set(field, size);
+        Ok(size)
+    }
+
+    pub fn set(&mut self, field: &str, value: impl Into<Value>) {
+        self.fields.insert(field.into(), value.into());
+    }
+
+    /// Refuses any of the architecture's keys that is left and is switched on.
+    pub fn finish(self) -> Result<Map<String, Value>> {
+        let Self { metadata, architecture, read, fields } = self;
+        let is_harmless = |key: &str| match key.ends_with(".attention.causal") {
+            true => matches!(metadata.get(key), Ok(Some(true))),
+            false => matches!(metadata.get(key), Ok(Some(0usize))) || matches!(metadata.get(key), Ok(Some(false))),
+        };
+        let is_ours = |key: &str| key.split('.').next() == Some(architecture);
+        match metadata.keys().find(|&key| is_ours(key) && !read.contains(key) && !is_harmless(key)) {
+            Some(key) => Err(Error::format(format!("the key {key:?} is not supported, and may change the result"))),
+            None => Ok(fields),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Puts a GGUF file into the words of transformers, so that one architecture reads both a folder and its conversion.
+
+mod keys;
+mod names;
+
+use keys::Keys;
+pub(super) use names::{is_past_block, tensor_name};
+use serde_json::{Map, Value, json};
+
+use crate::{Error, Result, Tensors, limits, weights::gguf::Metadata};
+
+/// Reads the keys that only some architectures have, given the number of blocks.
+type Read = fn(&mut Keys<'_>, usize) -> Result<()>;
+
+/// llama.cpp's name for each architecture, and its `model_type`.
+const ARCHITECTURES: [(&str, &str, Read); 8] = [
+    ("qwen35", "qwen3_5", qwen),
+    ("qwen35moe", "qwen3_5_moe", qwen),
+    ("qwen3next", "qwen3_next", qwen),
+    ("granitehybrid", "granitemoehybrid", granite),
+    ("mamba2", "mamba2", mamba2),
+    ("nemotron_h", "nemotron_h", nemotron),
+    ("nemotron_h_moe", "nemotron_h", nemotron),
+    ("llama", "llama", llama),
+];
+
+/// The `model_type` and the fields that a `config.json` would have.
+pub(super) fn config(metadata: &Metadata, tensors: &Tensors) -> Result<(&'static str, Map<String, Value>)> {
+    let found: String = metadata.require("general.architecture")?;
+    let Some(&(architecture, model_type, read)) = ARCHITECTURES.iter().find(|(known, ..)| *known == found) else {
+        let known = ARCHITECTURES.map(|(known, ..)| known).join(", ");
+        return Err(Error::format(format!("the architecture {found:?} is not supported; these are: {known}")));
+    };
+    let mut keys = Keys::new(metadata, architecture);
+    let blocks = decoder(&mut keys, tensors)?;
+    read(&mut keys, blocks)?;
+    keys.finish().map(|fields| (model_type, fields))
+}
+
+/// What all architectures have. Returns the number of blocks, without the draft ones.
+fn decoder(keys: &mut Keys<'_>, tensors: &Tensors) -> Result<usize> {
+    let stored = keys.copy("block_count", "num_hidden_layers")?;
+    let blocks = stored.saturating_sub(keys.size("nextn_predict_layers")?.unwrap_or(0));
+    limits::positive("the number of blocks", blocks, limits::MAX_LAYERS)?;
+    if let Some(name) = tensors.names().find(|name| is_past_block(name, stored)) {
+        return Err(Error::format(format!("block_count is {stored}, but there is a tensor {name:?}")));
+    }
+    keys.set("num_hidden_layers", blocks);
+
+    keys.key("vocab_size");
+    keys.set("vocab_size", tensors.shape("token_embd.weight").and_then(<[usize]>::first).copied());
+    keys.set("tie_word_embeddings", tensors.shape("output.weight").is_none());
+    for (key, field) in
+        [("tokenizer.ggml.bos_token_id", "bos_token_id"), ("tokenizer.ggml.eos_token_id", "eos_token_id")]
+    {
+        keys.set(field, keys.metadata.get::<u32>(key)?);
+    }
+    keys.copy("context_length", "max_position_embeddings")?;
+    let d_ff = keys.size("feed_forward_length")?.filter(|&size| size > 0);
+    keys.set("intermediate_size", d_ff);
+
+    keys.copy("embedding_length", "hidden_size").map(|_| blocks)
+}
+
+/// Some files have only the second key.
+fn eps(keys: &mut Keys<'_>, field: &str) -> Result<()> {
+    let (own, other) = (keys.key("attention.layer_norm_rms_epsilon"), keys.number("attention.layer_norm_epsilon")?);
+    let eps: f64 = keys.metadata.get(&own)?.or(other).map_or_else(|| keys.metadata.require(&own), Ok)?;
+    keys.set(field, eps);
+    Ok(())
+}
+
+/// The sizes of the softmax layers. Returns the width of a head.
+fn attention(keys: &mut Keys<'_>) -> Result<usize> {
+    let d_model = keys.copy("embedding_length", "hidden_size")?;
+    let heads = keys.copy("attention.head_count", "num_attention_heads")?;
+    let kv_heads = keys.size("attention.head_count_kv")?.unwrap_or(heads);
+    let head_dim = keys.size("attention.key_length")?.unwrap_or(d_model / heads);
+    if keys.size("attention.value_length")?.is_some_and(|width| width != head_dim) {
+        return Err(Error::format("attention.value_length differs from key_length, which is not supported"));
+    }
+    keys.set("num_key_value_heads", kv_heads);
+    keys.set("head_dim", head_dim);
+    Ok(head_dim)
+}
+
+fn rope(keys: &mut Keys<'_>, head_dim: usize) -> Result<()> {
+    let width = keys.size("rope.dimension_count")?.unwrap_or(head_dim);
+    // The half keeps the share from rounding down when it is multiplied again.
+    let share = if width == head_dim { 1.0 } else { (width as f64 + 0.5) / head_dim as f64 };
+    let factor =
+        keys.number("rope.scaling.factor")?.or(keys.number("rope.scale_linear")?).filter(|&factor| factor != 0.0);
+    let rope_type = match keys.metadata.get::<String>(&keys.key("rope.scaling.type"))?.as_deref() {
+        None if factor.is_some() => "linear".into(),
+        None | Some("none") => "default".into(),
+        Some(other) => String::from(other),
+    };
+    let parameters = json!({
+        "rope_type": rope_type,
+        "rope_theta": keys.number("rope.freq_base")?,
+        "partial_rotary_factor": share,
+        "factor": factor.unwrap_or(1.0),
+        "original_max_position_embeddings": keys.size("rope.scaling.original_context_length")?,
+        "attention_factor": keys.number("rope.scaling.yarn_attn_factor")?,
+        "beta_fast": keys.number("rope.scaling.yarn_beta_fast")?,
+        "beta_slow": keys.number("rope.scaling.yarn_beta_slow")?,
+    });
+    keys.set("rope_parameters", parameters);
+    // The sections matter only to images.
+    keys.key("rope.dimension_sections");
+    keys.key("rope.scaling.finetuned");
+    Ok(())
+}
+
+fn llama(keys: &mut Keys<'_>, _: usize) -> Result<()> {
+    eps(keys, "rms_norm_eps")?;
+    attention(keys).and_then(|head_dim| rope(keys, head_dim))
+}
+
+fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
+    llama(keys, blocks)?;
+    let sizes = [
+        "linear_num_value_heads",
+        "linear_value_head_dim",
+        "linear_num_key_heads",
+        "linear_key_head_dim",
+        "linear_conv_kernel_dim",
+    ];
+    recurrent_layer(keys, sizes)?;
+
+    let interval = keys.size("full_attention_interval")?;
+    keys.set("full_attention_interval", interval);
+    if let Some(recurrent) = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))? {
+        let name = |&flag: &usize| if flag == 0 { "full_attention" } else { "linear_attention" };
+        keys.set("layer_types", recurrent.iter().take(blocks).map(name).collect::<Vec<_>>());
+    }
+    if keys.architecture != "qwen35" {
+        keys.copy("expert_count", "num_experts")?;
+        keys.copy("expert_used_count", "num_experts_per_tok")?;
+        keys.copy("expert_feed_forward_length", "moe_intermediate_size")?;
+        keys.copy("expert_shared_feed_forward_length", "shared_expert_intermediate_size")?;
+    }
+    Ok(())
+}
+
+/// Copies a recurrent layer's sizes to the fields of its value heads, their width, its key heads, their width, and taps.
+fn recurrent_layer(keys: &mut Keys<'_>, [heads, head_dim, groups, state_size, taps]: [&str; 5]) -> Result<()> {
+    keys.copy("ssm.conv_kernel", taps)?;
+    keys.copy("ssm.state_size", state_size)?;
+    keys.copy("ssm.group_count", groups)?;
+    let (heads, width) = (keys.copy("ssm.time_step_rank", heads)?, keys.copy("ssm.inner_size", head_dim)?);
+    keys.set(head_dim, width / heads);
+    Ok(())
+}
+
+fn mamba2(keys: &mut Keys<'_>, _: usize) -> Result<()> {
+    eps(keys, "layer_norm_epsilon")?;
+    recurrent_layer(keys, ["num_heads", "head_dim", "n_groups", "state_size", "conv_kernel"])
+}
+
+fn granite(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
+    eps(keys, "rms_norm_eps")?;
+    let head_dim = attention(keys)?;
+    rope(keys, head_dim)?;
+    // This key switches the positions on.
+    let has_rope = keys.metadata.get(&keys.key("rope.scaling.finetuned"))?.unwrap_or(true);
+    keys.set("position_embedding_type", if has_rope { "rope" } else { "nope" });
+    let name = |is_attention| if is_attention { "attention" } else { "mamba" };
+    let layer_types: Vec<_> = keys.applies("attention.head_count_kv", blocks)?.into_iter().map(name).collect();
+    keys.set("layer_types", layer_types);
+    recurrent_layer(keys, ["mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"])?;
+
+    keys.copy_factor("attention.scale", "attention_multiplier", (head_dim as f64).sqrt().recip())?;
+    keys.copy_factor("embedding_scale", "embedding_multiplier", 1.0)?;
+    keys.copy_factor("residual_scale", "residual_multiplier", 1.0)?;
+    keys.copy_factor("logit_scale", "logits_scaling", 1.0)?;
+
+    let (experts, top_k) = (keys.size("expert_count")?.unwrap_or(0), keys.size("expert_used_count")?);
+    keys.set("num_local_experts", experts);
+    keys.set("num_experts_per_tok", top_k);
+    keys.key("expert_shared_feed_forward_length");
+    let shared = if experts > 0 { "expert_shared_feed_forward_length" } else { "feed_forward_length" };
+    keys.copy(shared, "shared_intermediate_size").map(drop)
+}
+
+fn nemotron(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
+    eps(keys, "layer_norm_epsilon")?;
+    attention(keys)?;
+    // Its attention has no positions, whatever the converter wrote of them.
+    for name in ["rope.dimension_count", "rope.freq_base", "rope.scaling.finetuned", "expert_shared_count"] {
+        keys.key(name);
+    }
+    recurrent_layer(keys, ["mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel"])?;
+    let experts = keys.size("expert_count")?.filter(|&count| count > 0);
+    let symbol = |kinds| match kinds {
+        (true, _) if experts.is_some() => 'E',
+        (true, _) => '-',
+        (false, true) => '*',
+        (false, false) => 'M',
+    };
+    let kinds =
+        keys.applies("feed_forward_length", blocks)?.into_iter().zip(keys.applies("attention.head_count_kv", blocks)?);
+    keys.set("hybrid_override_pattern", kinds.map(symbol).collect::<String>());
+
+    keys.set("n_routed_experts", experts);
+    for (key, field) in [
+        ("expert_used_count", "num_experts_per_tok"),
+        ("expert_feed_forward_length", "moe_intermediate_size"),
+        ("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
+        ("expert_group_count", "n_group"),
+        ("expert_group_used_count", "topk_group"),
+        ("moe_latent_size", "moe_latent_size"),
+    ] {
+        let size = keys.size(key)?.filter(|&size| size > 0);
+        keys.set(field, size);
+    }
+    let renormalize = keys.metadata.get(&keys.key("expert_weights_norm"))?.unwrap_or(false);
+    keys.set("norm_topk_prob", renormalize);
+    keys.copy_factor("expert_weights_scale", "routed_scaling_factor", 1.0)
+}

@@ -1,0 +1,80 @@
+//! What a GGUF file calls the tensors of transformers.
+
+/// Within a block: the name in transformers, and in GGUF. `in_proj_qkv_z`, `in_proj_b_a` and `qkv_proj` are our names
+/// for matrices that only GGUF files have.
+const BLOCK_TENSORS: &[(&str, &str)] = &[
+    ("input_layernorm", "attn_norm"),
+    ("post_attention_layernorm", "post_attention_norm"),
+    ("norm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.qkv_proj", "attn_qkv"),
+    ("self_attn.o_proj", "attn_output"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("linear_attn.in_proj", "ssm_in"),
+    ("linear_attn.D", "ssm_d"),
+    ("linear_attn.in_proj_qkv", "attn_qkv"),
+    ("linear_attn.in_proj_z", "attn_gate"),
+    ("linear_attn.in_proj_qkv_z", "attn_qkv_gate"),
+    ("linear_attn.in_proj_qkvz", "ssm_in"),
+    ("linear_attn.in_proj_b", "ssm_beta"),
+    ("linear_attn.in_proj_a", "ssm_alpha"),
+    ("linear_attn.in_proj_b_a", "ssm_beta_alpha"),
+    ("linear_attn.in_proj_ba", "ssm_ba"),
+    ("linear_attn.conv1d", "ssm_conv1d"),
+    ("linear_attn.dt_bias", "ssm_dt.bias"),
+    ("linear_attn.A_log", "ssm_a"),
+    ("linear_attn.norm", "ssm_norm"),
+    ("linear_attn.out_proj", "ssm_out"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("mlp.experts.gate_proj", "ffn_gate_exps.weight"),
+    ("mlp.experts.up_proj", "ffn_up_exps.weight"),
+    ("mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+    ("mlp.experts.down_proj", "ffn_down_exps.weight"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
+    ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+    ("mlp.fc1_latent_proj", "ffn_latent_down"),
+    ("mlp.fc2_latent_proj", "ffn_latent_up"),
+];
+
+const OUTER_TENSORS: &[(&str, &str)] = &[
+    ("model.embed_tokens", "token_embd"),
+    ("model.embeddings", "token_embd"),
+    ("model.norm", "output_norm"),
+    ("model.norm_f", "output_norm"),
+    ("lm_head", "output"),
+];
+
+/// What a GGUF file calls the tensor that transformers calls `name`.
+pub(in crate::arch) fn tensor_name(name: &str) -> String {
+    let translate = |table: &[(&str, &str)], name: &str| {
+        let module = name.strip_suffix(".weight").or(name.strip_suffix(".bias")).unwrap_or(name);
+        // Mamba-2 and its hybrids call a layer of any kind by one of these two names.
+        let in_layer = module.strip_prefix("mixer.").or(module.strip_prefix("mamba."));
+        let is_ours = |ours: &str| {
+            in_layer.map_or(ours == module, |name| ours.split_once('.').is_some_and(|(_, own)| own == name))
+        };
+        let found = table.iter().find(|&&(ours, _)| is_ours(ours));
+        found.map_or(name.into(), |(_, theirs)| format!("{theirs}{}", &name[module.len()..]))
+    };
+    match name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
+        Some((block, rest)) => format!("blk.{block}.{}", translate(BLOCK_TENSORS, rest)),
+        None => translate(OUTER_TENSORS, name),
+    }
+}
+
+/// Whether a tensor belongs to a draft block, which follows the model's own `blocks`.
+pub(in crate::arch) fn is_past_block(name: &str, blocks: usize) -> bool {
+    let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+    block.is_some_and(|block| block >= blocks)
+}

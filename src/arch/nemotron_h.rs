@@ -1,0 +1,202 @@
+//! `nemotron_h`: NVIDIA's hybrids. Each stored layer is one branch: Mamba-2, attention without positions, an MLP or
+//! experts. A block is a mixer with the feed-forward layers that follow it.
+
+use serde::Deserialize;
+
+use super::{
+    Blocks, Decoder, Fields, attention,
+    feed_forward::{RoutedExperts, squared_relu},
+    mamba2::{MambaFields, MambaLayer},
+};
+use crate::{
+    Error, Norm, Result, limits,
+    nn::{
+        Block, Ffn, NormOn,
+        ffn::{Experts, Router, Scoring},
+    },
+    ops::SoftmaxAttention,
+    weights::Weights,
+};
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Layer {
+    #[serde(alias = "linear_attention")]
+    Mamba,
+    #[serde(alias = "full_attention")]
+    Attention,
+    Mlp,
+    Moe,
+}
+
+struct Nemotron {
+    d_model: usize,
+    d_ff: usize,
+    eps: f32,
+    layers: Vec<Layer>,
+    mamba: MambaLayer,
+    softmax: SoftmaxAttention,
+    moe: Moe,
+}
+
+struct Moe {
+    routed: RoutedExperts,
+    shared_d_ff: usize,
+    latent_width: Option<usize>,
+    groups: usize,
+    top_groups: usize,
+    renormalize: bool,
+    scale: f32,
+}
+
+pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
+    fields.choice("mamba_hidden_act", &[("silu", ()), ("swish", ())])?;
+    fields.choice("mlp_hidden_act", &[("relu2", ())])?;
+    for (old, new) in
+        [("mamba_n_groups", "n_groups"), ("mamba_d_conv", "conv_kernel"), ("mamba_dt_limit", "time_step_limit")]
+    {
+        fields.rename(old, new);
+    }
+    // They concern kernels, training and the draft layers. transformers reads none of the last two rows.
+    #[rustfmt::skip]
+    fields.ignore(&[
+        "mamba_dt_init_floor", "mamba_dt_max", "mamba_dt_min", "mamba_ssm_cache_dtype", "mlp_bias", "use_mamba_kernels",
+        "moe_shared_expert_overlap", "mtp_hybrid_override_pattern", "mtp_layers_block_type", "num_nextn_predict_layers",
+        "attention_head_dim", "mamba_num_groups", "mamba_state_dim", "n_shared_experts", "norm_eps", "num_hidden_layers",
+        "num_logits_to_keep", "num_query_groups", "partial_rotary_factor", "rms_norm_eps", "rope_theta",
+    ]);
+    let (d_model, eps) = (fields.size("hidden_size", 4096)?, fields.eps("layer_norm_epsilon", 1e-5)?);
+    let (heads, context_length) = (fields.size("num_attention_heads", 32)?, fields.context_length(4096)?);
+    let mamba = MambaFields {
+        heads: ("mamba_num_heads", 128),
+        head_dim: ("mamba_head_dim", 64),
+        groups: ("n_groups", 8),
+        state_size: ("ssm_state_size", 128),
+        taps: ("conv_kernel", 4),
+    };
+    let nemotron = Nemotron {
+        d_model,
+        d_ff: fields.size("intermediate_size", 21504)?,
+        eps,
+        layers: layers(fields)?,
+        mamba: mamba.read(fields, d_model, eps)?,
+        softmax: attention::read_operator(fields, heads, 8, 128)?,
+        moe: Moe::read(fields)?,
+    };
+    Ok(Decoder {
+        vocab_size: fields.size("vocab_size", 131_072)?,
+        d_model,
+        n_layers: nemotron.layers.len(),
+        tied: fields.flag("tie_word_embeddings", false)?,
+        embeddings: "embeddings",
+        default_token_ids: [Some(1), Some(2)],
+        context_length: nemotron.layers.contains(&Layer::Attention).then_some(context_length),
+        fingerprint_by_value: false,
+        blocks: Box::new(nemotron),
+    })
+}
+
+/// A config lists them by name, or in a pattern with a character for each.
+fn layers(fields: &mut Fields) -> Result<Vec<Layer>> {
+    fields.rename("layer_types", "layers_block_type");
+    let pattern: String = fields.take("hybrid_override_pattern")?.flatten().unwrap_or_else(|| "ME*-".into());
+    let layer = |symbol| match symbol {
+        'M' => Ok(Layer::Mamba),
+        '*' => Ok(Layer::Attention),
+        '-' => Ok(Layer::Mlp),
+        'E' => Ok(Layer::Moe),
+        other => Err(Error::format(format!("hybrid_override_pattern has {other:?}; expected M, *, - or E"))),
+    };
+    let listed: Option<Vec<_>> = fields.take("layers_block_type")?.flatten();
+    let layers = listed.map_or_else(|| pattern.chars().map(layer).collect(), Ok)?;
+    limits::positive("the number of layers", layers.len(), limits::MAX_LAYERS)?;
+    if matches!(layers[0], Layer::Mlp | Layer::Moe) {
+        return Err(Error::format("a model whose first layer is neither Mamba-2 nor attention is not supported"));
+    }
+    Ok(layers)
+}
+
+impl Blocks for Nemotron {
+    fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
+        weights.skip(Some("draft"), |name| name.starts_with("mtp."));
+        Ok(())
+    }
+
+    fn starts_block(&self, index: usize) -> bool {
+        matches!(self.layers[index], Layer::Mamba | Layer::Attention)
+    }
+
+    fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
+        let (norm, at) = (self.norm(weights, &format!("{layer}.norm"))?, format!("{layer}.mixer"));
+        let mixer = match self.layers[index] {
+            Layer::Mamba => self.mamba.build(weights, &at)?,
+            _ => attention::plain(weights, &at, self.d_model, (self.softmax, None))?.into(),
+        };
+        let (list, mut ffns) = (layer.trim_end_matches(char::is_numeric), Vec::new());
+        for next in (index + 1..self.layers.len()).take_while(|&next| !self.starts_block(next)) {
+            let at = format!("{list}{next}.mixer");
+            let ffn = match self.layers[next] {
+                Layer::Moe => self.moe.build(weights, &at, self.d_model)?,
+                _ => squared_relu(weights, &at, self.d_model, self.d_ff)?.into(),
+            };
+            ffns.push((ffn, self.norm(weights, &format!("{list}{next}.norm"))?));
+        }
+        Ok(Block::new(NormOn::Input, norm, mixer, ffns))
+    }
+
+    fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {
+        Norm::rms(&weights.gain(module, self.d_model)?, self.eps)
+    }
+
+    fn final_norm(&self) -> &'static str {
+        "norm_f"
+    }
+}
+
+impl Moe {
+    fn read(fields: &mut Fields) -> Result<Self> {
+        fields.ignore(&["output_router_logits"]);
+        let (count, d_ff) = (fields.size("n_routed_experts", 8)?, fields.size("moe_intermediate_size", 7688)?);
+        let routed = RoutedExperts::read(fields, ("n_routed_experts", count), 2, d_ff)?;
+        let (groups, top_groups) = (fields.size("n_group", 1)?, fields.size("topk_group", 1)?);
+        attention::check_groups(("n_routed_experts", count), ("n_group", groups))?;
+        if top_groups > groups
+            || top_groups * (count / groups) < routed.top_k
+            || (top_groups < groups && count == groups)
+        {
+            let reason = format!("topk_group {top_groups} of n_group {groups} cannot pick {} experts", routed.top_k);
+            return Err(Error::invalid(reason));
+        }
+        Ok(Self {
+            routed,
+            shared_d_ff: fields.size("moe_shared_expert_intermediate_size", 7688)?,
+            latent_width: fields.optional_size("moe_latent_size", None)?,
+            groups,
+            top_groups,
+            renormalize: fields.flag("norm_topk_prob", true)?,
+            scale: fields.factor("routed_scaling_factor")? as f32,
+        })
+    }
+
+    fn build(&self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Ffn> {
+        let Self { routed, groups, top_groups, renormalize, scale, .. } = *self;
+        let bias = weights.tensor(&format!("{at}.gate.e_score_correction_bias"), &[routed.count])?;
+        let gate = weights.unquantized_linear(&format!("{at}.gate"), [routed.count, d_model])?;
+        let latent = |width| -> Result<_> {
+            let down = weights.linear(&format!("{at}.fc1_latent_proj"), [width, d_model])?;
+            Ok([down, weights.linear(&format!("{at}.fc2_latent_proj"), [d_model, width])?])
+        };
+        Ok(Ffn::Experts(Box::new(Experts {
+            router: Router {
+                gate,
+                top_k: routed.top_k,
+                scoring: Scoring::Sigmoid { bias, groups, top_groups, scale },
+                renormalize,
+            },
+            latent: self.latent_width.map(latent).transpose()?,
+            experts: routed.squared_relu(weights, &format!("{at}.experts"), self.latent_width.unwrap_or(d_model))?,
+            shared: squared_relu(weights, &format!("{at}.shared_experts"), d_model, self.shared_d_ff)?,
+            shared_gate: None,
+        })))
+    }
+}

@@ -1,0 +1,107 @@
+//! Picks each token's experts, and weighs them.
+
+use crate::{
+    exec::{Exec, FLOPS_PER_VALUE, Scratch},
+    nn::{Linear, Pointwise},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Router {
+    /// Gives a logit for each expert.
+    pub gate: Linear,
+    pub top_k: usize,
+    pub scoring: Scoring,
+    /// Whether the chosen experts' weights are scaled to sum to 1.
+    pub renormalize: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Scoring {
+    /// The weights are `softmax(logits)`, and the highest are chosen.
+    Softmax,
+    /// The weights are `scale · sigmoid(logits)`. The highest `sigmoid(logits) + bias` are chosen, from the `top_groups`
+    /// of `groups` whose two best experts sum highest.
+    Sigmoid { bias: Vec<f32>, groups: usize, top_groups: usize, scale: f32 },
+}
+
+impl Router {
+    /// For each token, its `top_k` experts as [indices](as_indices), and then their weights.
+    pub(super) fn route(&self, exec: Exec, mut logits: Scratch) -> Scratch {
+        let (experts, top_k) = (self.gate.outputs(), self.top_k);
+        if matches!(self.scoring, Scoring::Sigmoid { .. }) {
+            Pointwise::SIGMOID.apply(exec, &mut logits);
+        }
+        let mut routes = Scratch::new(logits.len() / experts * 2 * top_k);
+        exec.slice_blocks(&mut routes, 2 * top_k, 4 * experts * FLOPS_PER_VALUE, |exec, tokens, routes| {
+            for (token, route) in tokens.zip(routes.chunks_mut(2 * top_k)) {
+                let (chosen, weights) = route.split_at_mut(top_k);
+                self.route_token(exec, &logits[token * experts..][..experts], as_indices(chosen), weights);
+            }
+        });
+        routes
+    }
+
+    /// Any sigmoid has been applied to `scores`.
+    fn route_token(&self, exec: Exec, scores: &[f32], chosen: &mut [u32], weights: &mut [f32]) {
+        let (total, scale) = match &self.scoring {
+            Scoring::Softmax => {
+                keep_best(scores, chosen);
+                let best = scores[chosen[0] as usize];
+                weights
+                    .iter_mut()
+                    .zip(chosen)
+                    .for_each(|(weight, expert)| *weight = (scores[*expert as usize] - best).exp());
+                (
+                    if self.renormalize {
+                        weights.iter().sum()
+                    } else {
+                        (exec.kernels.log_sum_exp(scores) - best).exp()
+                    },
+                    1.0,
+                )
+            }
+            Scoring::Sigmoid { bias, groups, top_groups, scale } => {
+                let mut ranks = Scratch::copy_of(scores);
+                ranks.iter_mut().zip(bias).for_each(|(rank, bias)| *rank += bias);
+                if top_groups < groups {
+                    keep_best_groups(&mut ranks, *groups, *top_groups);
+                }
+                keep_best(&ranks, chosen);
+                weights.iter_mut().zip(chosen).for_each(|(weight, expert)| *weight = scores[*expert as usize]);
+                (if self.renormalize { weights.iter().sum::<f32>() + 1e-20 } else { 1.0 }, *scale)
+            }
+        };
+        weights.iter_mut().for_each(|weight| *weight = *weight / total * scale);
+    }
+}
+
+/// Lets indices live in scratch memory.
+pub(super) fn as_indices(scratch: &mut [f32]) -> &mut [u32] {
+    bytemuck::cast_slice_mut(scratch)
+}
+
+/// Fills `best` with the indices of the highest scores, in falling order. Of equals, the first wins.
+fn keep_best(scores: &[f32], best: &mut [u32]) {
+    for (expert, &score) in scores.iter().enumerate() {
+        let filled = expert.min(best.len());
+        if filled < best.len() || score > scores[best[filled - 1] as usize] {
+            let rank = best[..filled].iter().take_while(|&&other| scores[other as usize] >= score).count();
+            best[rank..].rotate_right(1);
+            best[rank] = expert as u32;
+        }
+    }
+}
+
+/// Rules out the experts of all but the `kept` best groups. A group has at least two.
+fn keep_best_groups(scores: &mut [f32], groups: usize, kept: usize) {
+    let (size, mut sums, mut best) = (scores.len() / groups, Scratch::new(groups), Scratch::new(kept));
+    for (sum, group) in sums.iter_mut().zip(scores.chunks(size)) {
+        let mut pair = [0; 2];
+        keep_best(group, &mut pair);
+        *sum = group[pair[0] as usize] + group[pair[1] as usize];
+    }
+    let best = as_indices(&mut best);
+    keep_best(&sums, best);
+    let others = scores.chunks_mut(size).zip(0..).filter(|(_, group)| !best.contains(group));
+    others.for_each(|(scores, _)| scores.fill(f32::NEG_INFINITY));
+}

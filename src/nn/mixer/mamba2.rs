@@ -1,0 +1,89 @@
+//! Mamba-2 (Dao and Gu, 2024): gated attention with a decay for each head, in which many heads share their queries and
+//! keys. The paper's C, B and x are q, k and v.
+
+use linattn_kernels::Curve;
+
+use super::flops_of;
+use crate::{
+    GatedAttention, Linear, Norm,
+    exec::{Exec, Scratch},
+    nn::{Pointwise, QkvConvolution, Sequences, Target, elementwise::add_scaled, project::project_each},
+    ops::HeadLayout,
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mamba2 {
+    pub layout: HeadLayout,
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub v_proj: Linear,
+    /// The output gate.
+    pub z_proj: Linear,
+    /// The time step of each value head. Its bias is `dt_bias`.
+    pub dt_proj: Linear,
+    pub conv: QkvConvolution,
+    /// The shortest time step, and the longest.
+    pub dt_limits: [f32; 2],
+    /// `−exp(A_log)`, for each value head.
+    pub decay_rates: Vec<f32>,
+    /// D, for each value head.
+    pub skip: Vec<f32>,
+    /// In a group for each key head.
+    pub norm: Norm,
+    pub o_proj: Linear,
+}
+
+impl Mamba2 {
+    pub fn operator() -> GatedAttention {
+        GatedAttention::new().with_scale(1.0)
+    }
+
+    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
+        let (heads, head_dim, width) =
+            (self.layout.value_heads, self.layout.shape.value_dim, self.layout.value_width());
+        let [q, k, v, z, mut dt] = project_each(exec, x, self.inputs());
+
+        // q, k, v = silu(conv1d(q, k, v))
+        let [q, k, v] = self.conv.forward(exec, [q, k, v], sequences);
+
+        // dt = clamp(softplus(dt + dt_bias));  decay = −exp(A_log) · dt
+        Pointwise::Curve(Curve::Softplus, 1.0).apply(exec, &mut dt);
+        let mut decay = Scratch::new(dt.len());
+        for (dt, decay) in dt.chunks_mut(heads).zip(decay.chunks_mut(heads)) {
+            for ((dt, decay), rate) in dt.iter_mut().zip(decay).zip(&self.decay_rates) {
+                *dt = dt.clamp(self.dt_limits[0], self.dt_limits[1]);
+                *decay = rate * *dt;
+            }
+        }
+
+        // S ← exp(decay)·S + k ⊗ dt·v;  out = Sᵀq
+        let mut written = Scratch::new(v.len());
+        exec.map_rows(&mut written, head_dim, |heads, written| {
+            let heads = v[heads.start * head_dim..].chunks(head_dim).zip(&dt[heads]);
+            for (written, (v, dt)) in written.chunks_mut(head_dim).zip(heads) {
+                written.iter_mut().zip(v).for_each(|(written, v)| *written = dt * v);
+            }
+        });
+        let operator = (Self::operator(), self.layout);
+        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &written], Some(&decay), None);
+
+        // out = rms_norm((out + D·v) · silu(z))
+        exec.map_rows(&mut out, width, |rows, out| {
+            for (row, out) in rows.zip(out.chunks_mut(width)) {
+                let heads = v[row * width..].chunks(head_dim).zip(&self.skip);
+                out.chunks_mut(head_dim).zip(heads).for_each(|(out, (v, &skip))| add_scaled(out, skip, v));
+                Pointwise::SILU.gate_here(exec, out, &z[row * width..][..width]);
+                self.norm.write(exec, None, out);
+            }
+        });
+        self.o_proj.write(exec, &out, y);
+    }
+
+    fn inputs(&self) -> [Option<&Linear>; 5] {
+        [&self.q_proj, &self.k_proj, &self.v_proj, &self.z_proj, &self.dt_proj].map(Some)
+    }
+
+    pub(super) fn flops_per_token(&self) -> usize {
+        flops_of(self.inputs()) + self.conv.flops_per_token() + self.layout.flops(1, 1) + self.o_proj.flops_per_row()
+    }
+}

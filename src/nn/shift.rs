@@ -1,0 +1,37 @@
+//! RWKV's token shift, which blends each token with the one before it.
+
+use super::{Convolution, Pointwise, Sequences};
+use crate::exec::{Exec, Scratch};
+
+/// `N` blends `x + mix · (previous x − x)`, each with a `mix` for every channel.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenShift<const N: usize> {
+    pub mixes: [Vec<f32>; N],
+    /// Gives `previous x − x`, and keeps the previous x in the stream.
+    pub difference: Convolution,
+    /// Where in the layer's history that lies.
+    history_offset: usize,
+}
+
+impl<const N: usize> TokenShift<N> {
+    /// `earlier` shifts come before this one in its block.
+    pub fn new(mixes: [Vec<f32>; N], earlier: usize) -> Self {
+        let width = mixes[0].len();
+        let difference = Convolution::new(&[1.0, -1.0].repeat(width), 2, None);
+        Self { mixes, difference, history_offset: earlier * width }
+    }
+
+    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences) -> [Scratch; N] {
+        let difference = self.difference.forward(exec, x, Pointwise::IDENTITY, self.history_offset, sequences);
+        self.mixes.each_ref().map(|mix| {
+            let (width, mut y) = (mix.len(), Scratch::new(x.len()));
+            exec.map_rows(&mut y, width, |rows, y| {
+                for (row, y) in rows.zip(y.chunks_mut(width)) {
+                    let terms = x[row * width..].iter().zip(&difference[row * width..]).zip(mix);
+                    y.iter_mut().zip(terms).for_each(|(y, ((x, difference), mix))| *y = x + mix * difference);
+                }
+            });
+            y
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! RWKV's "World" tokenizer, which takes the longest token that the bytes of a text start with, again and again.
+//!
+//! Each line of its file is an id, the token as a Python literal, and its length in bytes: `261 '\n\n' 2`.
+
+use std::str::Chars;
+
+use tokenizers::{AddedToken, Token, pre_tokenizers::byte_level::ByteLevel};
+
+use super::{
+    Pipeline, Settings, Tokenizer, Vocabulary,
+    bpe::{Kind, Tokens},
+    bytes::char_of,
+    failed,
+};
+use crate::{
+    Error, Result, limits,
+    text::tokens::{Choice, Declared},
+};
+
+/// The file leaves this id out. It lies between texts.
+const END_OF_TEXT: u32 = 0;
+const END_OF_TEXT_SPELLING: &str = "<|rwkv_tokenizer_end_of_text|>";
+
+/// The tokens are spelled as byte-level tokenizers spell them, so that the same decoder serves.
+pub(super) struct LongestMatch {
+    pub tokens: Tokens,
+    /// The bytes of each token that is text, with its id, sorted.
+    sorted: Vec<(Vec<u8>, u32)>,
+}
+
+impl LongestMatch {
+    /// The tokens have ids and offsets, but no text.
+    pub fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
+        let (mut tokens, mut start) = (Vec::new(), 0);
+        while start < text.len() {
+            let rest = &text.as_bytes()[start..];
+            let (len, id) =
+                self.longest(rest).ok_or_else(|| format!("it has no token for the byte {:#04x}", rest[0]))?;
+            let characters = (text.floor_char_boundary(start), text.ceil_char_boundary(start + len));
+            tokens.push(Token::new(id, String::new(), characters));
+            start += len;
+        }
+        Ok(tokens)
+    }
+
+    /// The length and the id of the longest token that `text` starts with.
+    fn longest(&self, text: &[u8]) -> Option<(usize, u32)> {
+        let (mut candidates, mut best) = (&self.sorted[..], None);
+        for (at, byte) in text.iter().enumerate() {
+            candidates = &candidates[candidates.partition_point(|(token, _)| token.get(at) < Some(byte))..];
+            candidates = &candidates[..candidates.partition_point(|(token, _)| token.get(at) == Some(byte))];
+            let Some((shortest, id)) = candidates.first() else { break };
+            if shortest.len() == at + 1 {
+                best = Some((at + 1, *id));
+            }
+        }
+        best
+    }
+}
+
+/// From the text of the vocabulary's file, and the `tokenizer_config.json` beside it, which may add markers.
+pub(super) fn read(vocabulary: &str, config: &Settings) -> Result<Tokenizer> {
+    let mut sorted = Vec::new();
+    for (line, number) in vocabulary.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+        let wrong = || Error::format(format!("line {number} is not an id, a Python literal and its length in bytes"));
+        sorted.push(entry(line).ok_or_else(wrong)?);
+    }
+    limits::positive("the number of tokens", sorted.len(), limits::MAX_WIDTH)?;
+    let markers = markers(config);
+    let ids = sorted.iter().map(|(_, id)| id).chain(markers.iter().map(|(_, id)| id));
+    let len = ids.max().map_or(0, |&id| u64::from(id) + 1);
+    limits::at_most("the number of token ids", len, limits::MAX_WIDTH as u64)?;
+
+    let (mut spellings, mut kinds) = (vec![String::new(); len as usize], vec![Kind::Unused; len as usize]);
+    for (bytes, id) in &sorted {
+        if std::mem::replace(&mut kinds[*id as usize], Kind::Normal) == Kind::Normal {
+            return Err(Error::format(format!("the token id {id} is there twice")));
+        }
+        spellings[*id as usize] = bytes.iter().copied().map(char_of).collect();
+    }
+    // A marker may take an id that the file has too. No text may then give it.
+    for (marker, id) in &markers {
+        (spellings[*id as usize], kinds[*id as usize]) = (marker.content.clone(), Kind::Control);
+    }
+    sorted.retain(|&(_, id)| kinds[id as usize] == Kind::Normal);
+    sorted.sort_unstable();
+
+    let tokens = Tokens::new(spellings.iter().map(String::as_bytes), kinds);
+    let mut pipeline = Pipeline::new(Vocabulary::World(LongestMatch { tokens, sorted }.into()));
+    pipeline.add_tokens(markers.into_iter().map(|(marker, _)| marker)).map_err(failed)?;
+    pipeline.with_decoder(Some(ByteLevel::new(false, false, false)));
+    let between_texts = Choice::new([END_OF_TEXT], "the RWKV vocabulary");
+    // A config says whether texts start with it.
+    let start = (!config.exists()).then(|| between_texts.clone());
+    let declared = Declared { bos: Some(END_OF_TEXT), start, ends: Some(between_texts), ..Declared::default() };
+    Ok(Tokenizer::new(pipeline, declared, None))
+}
+
+/// The special tokens, with their ids. Any that is blank, such as the empty line that ends a reply, stays text.
+fn markers(config: &Settings) -> Vec<(AddedToken, u32)> {
+    let marker = |(id, token): (&String, &serde_json::Value)| {
+        let content = token["content"].as_str().filter(|content| !content.trim().is_empty())?;
+        Some((AddedToken::from(content, token["special"] != false).normalized(false), id.parse().ok()?))
+    };
+    let mut markers: Vec<_> =
+        config.field("added_tokens_decoder").as_object().into_iter().flatten().filter_map(marker).collect();
+    if !markers.iter().any(|&(_, id)| id == END_OF_TEXT) {
+        markers.push((AddedToken::from(END_OF_TEXT_SPELLING, true).normalized(false), END_OF_TEXT));
+    }
+    markers
+}
+
+fn entry(line: &str) -> Option<(Vec<u8>, u32)> {
+    let (id, rest) = line.trim().split_once(' ')?;
+    let (literal, len) = rest.rsplit_once(' ')?;
+    let bytes = python_literal(literal).filter(|bytes| !bytes.is_empty() && len.parse() == Ok(bytes.len()))?;
+    Some((bytes, id.parse().ok()?))
+}
+
+/// The bytes of what Python's `repr` writes for a `bytes` or, in UTF-8, for a `str`.
+fn python_literal(literal: &str) -> Option<Vec<u8>> {
+    let (is_bytes, quoted) = literal.strip_prefix('b').map_or((false, literal), |quoted| (true, quoted));
+    let inside = ['\'', '"'].into_iter().find_map(|quote| quoted.strip_prefix(quote)?.strip_suffix(quote))?;
+    let (mut characters, mut bytes) = (inside.chars(), Vec::new());
+    while let Some(next) = characters.next() {
+        let character = if next == '\\' { escaped(&mut characters)? } else { next };
+        match is_bytes {
+            true => bytes.push(character.try_into().ok()?),
+            false => bytes.extend(character.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+    Some(bytes)
+}
+
+/// The character that follows a backslash.
+fn escaped(characters: &mut Chars<'_>) -> Option<char> {
+    let digits = match characters.next()? {
+        'n' => return Some('\n'),
+        'r' => return Some('\r'),
+        't' => return Some('\t'),
+        same @ ('\\' | '\'' | '"') => return Some(same),
+        'x' => 2,
+        'u' => 4,
+        'U' => 8,
+        _ => return None,
+    };
+    (0..digits).try_fold(0, |code, _| Some(code << 4 | characters.next()?.to_digit(16)?)).and_then(char::from_u32)
+}
