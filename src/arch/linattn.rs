@@ -103,6 +103,7 @@ impl Assembler<'_> {
             q_proj: self.projection(prefix, "q")?,
             k_proj: self.projection(prefix, "k")?,
             v_proj: self.projection(prefix, "v")?,
+            rope: None,
             features: None,
             norm: None,
             o_proj: self.projection(prefix, "o")?,

@@ -54,6 +54,7 @@ fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
             q_proj,
             k_proj,
             v_proj,
+            rope: None,
             features: Some(QkFeatures { q: feature_layer(q_product, norm_q), k: feature_layer(k_product, norm_k) }),
             norm: Some(layer.head_norm(affine.then_some("norm"))?),
             o_proj: layer.output()?,

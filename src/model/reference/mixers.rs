@@ -64,7 +64,7 @@ impl Memory {
     /// The mixer's output for the tokens from `position` on.
     pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64) -> Rows {
         match mixer {
-            Mixer::Linear(mixer) => self.linear_attention(mixer, x),
+            Mixer::Linear(mixer) => self.linear_attention(mixer, x, position),
             Mixer::Gla(mixer) => self.gla(mixer, x),
             Mixer::DeltaNet(mixer) => self.delta_net(mixer, x),
             Mixer::GatedDeltaNet(mixer) => self.gated_delta_net(mixer, x),
@@ -72,8 +72,15 @@ impl Memory {
         }
     }
 
-    fn linear_attention(&mut self, mixer: &LinearMixer, x: &Rows) -> Rows {
+    fn linear_attention(&mut self, mixer: &LinearMixer, x: &Rows, position: u64) -> Rows {
         let [mut q, mut k, v] = [&mixer.q_proj, &mixer.k_proj, &mixer.v_proj].map(|weights| linear(weights, x));
+        if let Some(rope) = &mixer.rope {
+            for (row, position) in [&mut q, &mut k].into_iter().flat_map(|rows| rows.iter_mut().zip(position..)) {
+                let angles: Vec<_> = rope.frequencies.iter().map(|&each| Rope::angle(position, each)).collect();
+                let rotate = |head| reference::rotate(head, &angles, f64::from(rope.magnitude));
+                *row = row.chunks(mixer.layout.shape.key_dim).flat_map(rotate).collect();
+            }
+        }
         if let Some(features) = &mixer.features {
             let width = mixer.layout.shape.key_dim;
             (q, k) = (feature_layer(&features.q, q, width), feature_layer(&features.k, k, width));

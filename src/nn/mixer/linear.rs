@@ -6,7 +6,7 @@ use super::flops_of;
 use crate::{
     Linear, LinearAttention, Norm,
     exec::{Exec, Scratch},
-    nn::{Pointwise, Role, Sequences, Target, project::project_each},
+    nn::{Pointwise, Role, Rope, Sequences, Target, project::project_each},
     ops::HeadLayout,
 };
 
@@ -18,6 +18,8 @@ pub(crate) struct LinearMixer {
     pub q_proj: Linear,
     pub k_proj: Linear,
     pub v_proj: Linear,
+    /// It turns q and k before any feature map.
+    pub rope: Option<Rope>,
     /// Feature maps that the operator does not have.
     pub features: Option<QkFeatures>,
     /// As wide as one head.
@@ -45,6 +47,12 @@ impl LinearMixer {
         let (has_queries, has_keys) = (sequences.role != Role::Keys, sequences.role != Role::Queries);
         let inputs = [(&self.q_proj, has_queries), (&self.k_proj, has_keys), (&self.v_proj, has_keys)];
         let [mut q, mut k, v] = project_each(exec, x, inputs.map(|(linear, needed)| needed.then_some(linear)));
+        if let Some(rope) = &self.rope {
+            let angles = rope.table(exec, sequences);
+            for x in [&mut q, &mut k].into_iter().filter(|x| !x.is_empty()) {
+                rope.rotate(exec, &angles, self.layout.shape.key_dim, x);
+            }
+        }
         if let Some(features) = &self.features {
             q = features.q.forward(exec, q, self.layout.shape.key_dim);
             k = features.k.forward(exec, k, self.layout.shape.key_dim);
