@@ -26,7 +26,7 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
     super::read(fields, 24, recurrent)
 }
 
-fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
+pub(super) fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     let (layout, taps) = (expanded_heads(fields, d_model, 16, 1.0)?, conv_taps(fields, true)?);
     let activation = Pointwise::Activation(fields.choice("qk_activation", QK_ACTIVATIONS)?);
     let qk_divisor = fields.choice("qk_norm", &[("l2", None), ("sum", Some(Divisor::AbsoluteSum(1e-6)))])?;

@@ -20,7 +20,7 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
     super::read(fields, 21, recurrent)
 }
 
-fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
+pub(super) fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     let (heads, key_dim) = (fields.size("num_heads", 6)?, fields.size("head_dim", 256)?);
     let value_heads = fields.size("num_v_heads", heads)?;
     check_groups(("num_v_heads", value_heads), ("num_heads", heads))?;

@@ -31,7 +31,7 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
     super::read(fields, 24, recurrent)
 }
 
-fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
+pub(super) fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     let layout = expanded_heads(fields, d_model, 4, 0.5).and_then(|layout| share_keys_and_values(fields, layout))?;
     let (taps, feature_map) = (conv_taps(fields, false)?, fields.choice("feature_map", FEATURE_MAPS)?);
     let (gated, affine) = (fields.flag("use_output_gate", true)?, fields.flag("elementwise_affine", true)?);
