@@ -4,7 +4,7 @@
 
 use crate::{Error, Result};
 
-/// `d_model`, `d_ff`, a vocabulary, and the widths of a [`Linear`](crate::Linear).
+/// `d_model`, `d_ff`, a vocabulary, a table of positions, and the widths of a [`Linear`](crate::Linear).
 pub const MAX_WIDTH: usize = 1 << 18;
 /// Layers in a model.
 pub const MAX_LAYERS: usize = 4096;
@@ -14,6 +14,8 @@ pub const MAX_WEIGHTS: u64 = 1 << 41;
 pub const MAX_STATE_FLOATS: usize = 1 << 28;
 /// Sequences in a batch, and streams in a state file.
 pub const MAX_SEQUENCES: usize = 1 << 24;
+/// Bytes in the id of a stream.
+pub const MAX_STREAM_ID_BYTES: usize = 256;
 /// Tokens in a chunk.
 pub const MAX_CHUNK_SIZE: usize = 1024;
 /// Tokens in a block.

@@ -134,7 +134,7 @@ fn faulty_configs_are_explained() {
         (r#""d_model": 8, "n_heads": 2, "mode": "acausal""#, "`bidirectional`"),
         (r#""d_model": 8, "n_heads": 2, "eps": -1"#, "eps must be"),
         (r#""d_model": 8, "n_heads": 2, "n_layers": 2"#, "needs a block"),
-        (r#""format_version": 2, "later": true"#, "format_version 2"),
+        (r#""format_version": 3, "later": true"#, "format_version 3"),
     ] {
         let config = format!(r#"{{"model_type": "linattn", {fields}}}"#);
         assert_fails(Model::load(folder(&config, &layer(8), Dtype::F32)), &["config.json", words]);

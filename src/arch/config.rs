@@ -1,14 +1,27 @@
 //! The `config.json` of the model type `linattn`.
 
+mod ends;
+mod mixers;
+
 use serde::{Deserialize, de::IgnoredAny};
 
+use self::{
+    ends::EndsConfig,
+    mixers::{MixerConfig, MixerKinds, RopeConfig},
+};
+pub(super) use self::{
+    ends::{InputKind, PositionKind},
+    mixers::MixerKind,
+};
 use super::{Kind, parse, wrong_model_type};
-use crate::{AttentionState, Error, FeatureMap, LinearAttention, Mode, Placement, Result, error::check_eps, limits};
+use crate::{Error, FeatureMap, LinearAttention, Mode, Placement, Result, error::check_eps, limits, nn::ends::Pooling};
 
 /// The newest `format_version` of a model folder.
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 /// A model's architecture. It is checked when a model is built from it.
+///
+/// The input layer, positions, pooling, head and other mixers of format 2 are set through [`from_json`](Self::from_json).
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Config {
@@ -17,6 +30,8 @@ pub struct Config {
     pub(crate) attention: LinearAttention,
     pub(crate) n_layers: usize,
     pub(crate) block: Option<BlockConfig>,
+    pub(crate) mixer: MixerConfig,
+    pub(crate) ends: EndsConfig,
 }
 
 /// Which norm a block uses.
@@ -106,12 +121,23 @@ struct Fields {
     eps: Option<f32>,
     n_layers: Option<usize>,
     block: Option<BlockConfig>,
+    input: Option<InputKind>,
+    positions: Option<PositionKind>,
+    pooling: Option<Pooling>,
+    d_out: Option<usize>,
+    mixer: Option<MixerKinds>,
+    head_dim: Option<usize>,
+    value_dim: Option<usize>,
+    rope: Option<RopeConfig>,
+    conv_size: Option<usize>,
+    output_gate: Option<bool>,
 }
 
 impl Config {
     /// One bare attention layer with the default operator.
     pub fn new(d_model: usize, n_heads: usize) -> Self {
-        Self { d_model, n_heads, attention: LinearAttention::new(), n_layers: 1, block: None }
+        let (mixer, ends) = Default::default();
+        Self { d_model, n_heads, attention: LinearAttention::new(), n_layers: 1, block: None, mixer, ends }
     }
 
     /// Sets the operator of every layer.
@@ -130,8 +156,9 @@ impl Config {
         if model_type != "linattn" {
             return Err(wrong_model_type(&model_type));
         }
-        if let Some(version) = format_version.filter(|&version| version != FORMAT_VERSION) {
-            let reason = format!("format_version {version} is not supported; this release reads {FORMAT_VERSION}");
+        let version = format_version.unwrap_or(1);
+        if !(1..=FORMAT_VERSION).contains(&version) {
+            let reason = format!("format_version {version} is not supported; this release reads 1 to {FORMAT_VERSION}");
             return Err(Error::format(reason));
         }
         let fields: Fields = parse(text)?;
@@ -142,12 +169,21 @@ impl Config {
             normalize: fields.normalize.unwrap_or(default.normalize),
             eps: fields.eps.unwrap_or(default.eps),
         };
+        let Fields { input, positions, pooling, d_out, head_dim, value_dim, rope, conv_size, .. } = fields;
+        let (ends, output_gate) = (EndsConfig { input, positions, pooling, d_out }, fields.output_gate == Some(true));
+        let mixer = MixerConfig { kinds: fields.mixer, head_dim, value_dim, rope, conv_size, output_gate };
+        if version < 2 && (ends != EndsConfig::default() || mixer != MixerConfig::default()) {
+            return Err(Error::format(
+                "input, positions, pooling, d_out, mixer, head_dim, value_dim, rope, conv_size and output_gate need \
+                 \"format_version\": 2",
+            ));
+        }
         let Fields { d_model, n_heads, n_layers, block, .. } = fields;
-        let config = Self { d_model, n_heads, attention, n_layers: n_layers.unwrap_or(1), block };
+        let config = Self { d_model, n_heads, attention, n_layers: n_layers.unwrap_or(1), block, mixer, ends };
         config.check().map(|()| config)
     }
 
-    /// The width of a token.
+    /// The width of a token inside the stack.
     pub fn d_model(&self) -> usize {
         self.d_model
     }
@@ -162,17 +198,39 @@ impl Config {
         self.n_layers
     }
 
-    pub(crate) fn head_dim(&self) -> usize {
-        self.d_model / self.n_heads
+    /// The values that a token of input has: 1 for a token id.
+    pub fn input_width(&self) -> usize {
+        match self.ends.input {
+            None => self.d_model,
+            Some(InputKind::Linear { width }) => width,
+            Some(InputKind::Embedding { .. }) => 1,
+        }
     }
 
-    /// The number of values in all the matrices.
+    /// The number of token ids, if the model takes ids and not vectors.
+    pub fn vocab_size(&self) -> Option<usize> {
+        if let Some(InputKind::Embedding { vocab_size }) = self.ends.input { Some(vocab_size) } else { None }
+    }
+
+    /// The values in a row of output.
+    pub fn output_width(&self) -> usize {
+        self.ends.d_out.unwrap_or(self.d_model)
+    }
+
+    /// Whether the output has a row for each sequence, and not for each token.
+    pub fn is_pooled(&self) -> bool {
+        self.ends.pooling.is_some()
+    }
+
+    /// The number of values in all the matrices, but for the small ones of gates.
     pub(crate) fn weights(&self) -> u64 {
         let mlp = self
             .block
             .as_ref()
             .map_or(0, |block| block.d_ff(self.d_model) * if block.mlp == MlpKind::SwiGlu { 3 } else { 2 });
-        self.n_layers as u64 * self.d_model as u64 * (4 * self.d_model + mlp) as u64
+        let attention = 2 * (self.layout().key_width() + self.layout().value_width());
+        let ends: usize = self.ends.sizes().map(|(_, size)| size).sum();
+        self.d_model as u64 * (self.n_layers as u64 * (attention + mlp) as u64 + ends as u64)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -180,10 +238,8 @@ impl Config {
         limits::positive("d_model", d_model, limits::MAX_WIDTH)?;
         limits::positive("n_heads", n_heads, limits::MAX_WIDTH)?;
         limits::positive("n_layers", n_layers, limits::MAX_LAYERS)?;
-        if !d_model.is_multiple_of(n_heads) {
-            return Err(Error::invalid(format!("d_model {d_model} is not a multiple of n_heads {n_heads}")));
-        }
-        AttentionState::check_size(n_heads, self.head_dim(), self.head_dim())?;
+        self.check_mixers()?;
+        self.ends.check()?;
         check_eps("eps", self.attention.eps)?;
         match &self.block {
             None if n_layers > 1 => return Err(Error::invalid(format!("n_layers is {n_layers}, which needs a block"))),

@@ -1,19 +1,27 @@
-//! `linattn`: our own format, for a bare attention layer or a stack of blocks on vectors.
+//! `linattn`: our own format, for a bare attention layer or a stack of blocks, with the ends of a task model.
 
-use linattn_kernels::{Activation, StateShape};
+use linattn_kernels::Activation;
 
-use super::{BlockConfig, Config, Layers, MlpKind, NormKind};
+use super::{
+    BlockConfig, Config, Layers, MlpKind, NormKind, attention,
+    config::{InputKind, MixerKind, PositionKind},
+    fla,
+};
 use crate::{
-    FeatureMap, Linear, Mode, Norm, Placement, Result, Tensors,
+    Error, FeatureMap, Linear, Mode, Norm, Placement, Result, Tensors,
     exec::memory,
-    nn::{Block, Ffn, Mixer, Residual, ffn::Mlp, mixer::LinearMixer},
-    ops::HeadLayout,
+    nn::{
+        Block, Ffn, Mixer, Residual,
+        ends::{Ends, InputLayer, Pooling, Positions, Sinusoids},
+        ffn::Mlp,
+        mixer::{Attention, LinearMixer},
+    },
     weights::{Fingerprint, LoadOptions, Weights},
 };
 
 impl Config {
     /// The layers that `tensors` hold or, with a `seed`, made-up ones.
-    pub(crate) fn build(&self, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<Layers> {
+    pub(crate) fn build(&self, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<(Layers, Ends)> {
         self.check()?;
         if seed.is_some() {
             memory::check("the model's weights", self.weights() * size_of::<f32>() as u64)?;
@@ -23,13 +31,14 @@ impl Config {
             let mut model = Assembler { config: self, weights };
             model.weights.check_room()?;
             let (blocks, final_norm) = match &self.block {
-                None => (vec![Block { mixer: model.mixer("")?, residual: None }], None),
+                None => (vec![Block { mixer: model.linear_mixer("")?, residual: None }], None),
                 Some(block) => (
-                    (0..self.n_layers).map(|i| model.block(&format!("layers.{i}"), block)).collect::<Result<_>>()?,
+                    (0..self.n_layers).map(|i| model.block(i, block)).collect::<Result<_>>()?,
                     block.final_norm.then(|| model.norm("norm", block)).transpose()?,
                 ),
             };
-            Ok(Layers { blocks, final_norm, summary: model.weights.finish()? })
+            let ends = model.ends()?;
+            Ok((Layers { blocks, final_norm, summary: model.weights.finish()? }, ends))
         })
     }
 }
@@ -67,7 +76,40 @@ fn fingerprint(config: &Config) -> Fingerprint {
         };
         hash.words([norm, placement, mlp, block.norm_eps().to_bits(), block.final_norm.into()]);
     }
+    add_format_2(config, &mut hash);
     hash
+}
+
+/// Only what is in use counts, so a model that format 1 can describe has the same fingerprint in both formats.
+fn add_format_2(config: &Config, hash: &mut Fingerprint) {
+    let mut setting = |name: &str, value: Option<u64>| {
+        value.inspect(|value| hash.bytes(&[name.as_bytes(), &value.to_le_bytes()].concat()));
+    };
+    for layer in 0..config.n_layers {
+        let name = match config.mixer_kind(layer) {
+            MixerKind::Linear => continue,
+            MixerKind::Gla => "gla",
+            MixerKind::DeltaNet => "delta_net",
+            MixerKind::GatedDeltanet => "gated_deltanet",
+            MixerKind::Softmax => "softmax",
+        };
+        setting(name, Some(layer as u64));
+    }
+    // Every size that is not here shows in the length of some tensor.
+    let (mixer, ends) = (&config.mixer, config.ends);
+    setting("rope", mixer.rope.map(|rope| rope.theta.to_bits()));
+    setting("conv_size", mixer.conv_size.map(|taps| taps as u64));
+    setting("output_gate", mixer.output_gate.then_some(1));
+    setting("input", ends.input.map(|input| matches!(input, InputKind::Embedding { .. }).into()));
+    setting("positions", ends.positions.map(|positions| matches!(positions, PositionKind::Learned { .. }).into()));
+    setting("d_out", ends.d_out.map(|d_out| d_out as u64));
+    let pooling = |pooling| match pooling {
+        Pooling::Mean => 0,
+        Pooling::First => 1,
+        Pooling::Last => 2,
+        Pooling::Max => 3,
+    };
+    setting("pooling", ends.pooling.map(pooling));
 }
 
 struct Assembler<'a> {
@@ -86,8 +128,8 @@ impl Assembler<'_> {
     }
 
     /// One of q, k, v and o. kizzasi-model calls those of a bare layer `w_q` and so on, and stores them transposed.
-    fn projection(&mut self, prefix: &str, letter: &str) -> Result<Linear> {
-        let (module, shape) = (format!("{prefix}{letter}_proj"), [self.config.d_model; 2]);
+    fn projection(&mut self, prefix: &str, letter: &str, shape: [usize; 2]) -> Result<Linear> {
+        let module = format!("{prefix}{letter}_proj");
         let matrix = match prefix.is_empty() && !self.weights.has(&module) && self.weights.has_had("w_") {
             true => self.weights.transposed_matrix(&format!("w_{letter}"), &module, shape),
             false => self.weights.matrix(&module, shape),
@@ -95,18 +137,42 @@ impl Assembler<'_> {
         self.weights.pack(matrix)
     }
 
-    fn mixer(&mut self, prefix: &str) -> Result<Mixer> {
-        let shape = StateShape { key_dim: self.config.head_dim(), value_dim: self.config.head_dim() };
+    fn projections(&mut self, prefix: &str) -> Result<[Linear; 4]> {
+        let (d_model, layout) = (self.config.d_model, self.config.layout());
+        Ok([
+            self.projection(prefix, "q", [layout.query_width(), d_model])?,
+            self.projection(prefix, "k", [layout.key_width(), d_model])?,
+            self.projection(prefix, "v", [layout.value_width(), d_model])?,
+            self.projection(prefix, "o", [d_model, layout.output_width()])?,
+        ])
+    }
+
+    fn linear_mixer(&mut self, prefix: &str) -> Result<Mixer> {
+        let [q_proj, k_proj, v_proj, o_proj] = self.projections(prefix)?;
         Ok(Mixer::Linear(Box::new(LinearMixer {
             operator: self.config.attention,
-            layout: HeadLayout::new([self.config.n_heads; 3], shape),
-            q_proj: self.projection(prefix, "q")?,
-            k_proj: self.projection(prefix, "k")?,
-            v_proj: self.projection(prefix, "v")?,
-            rope: None,
+            layout: self.config.layout(),
+            q_proj,
+            k_proj,
+            v_proj,
+            rope: self.config.rope()?,
             features: None,
             norm: None,
-            o_proj: self.projection(prefix, "o")?,
+            o_proj,
+        })))
+    }
+
+    fn softmax_mixer(&mut self, prefix: &str) -> Result<Mixer> {
+        let (heads, [q_proj, k_proj, v_proj, o_proj]) = (("n_heads", self.config.n_heads), self.projections(prefix)?);
+        Ok(Mixer::Softmax(Box::new(Attention {
+            operator: attention::operator(heads, heads, self.config.head_dim())?,
+            q_proj,
+            k_proj,
+            v_proj,
+            gate_proj: None,
+            qk_norms: None,
+            rope: self.config.rope()?.expect("a checked config with softmax has rope"),
+            o_proj,
         })))
     }
 
@@ -127,10 +193,43 @@ impl Assembler<'_> {
         Ok(Some((mlp.into(), self.norm(&format!("{layer}.mlp_norm"), block)?)))
     }
 
-    fn block(&mut self, layer: &str, block: &BlockConfig) -> Result<Block> {
-        let mixer = self.mixer(&format!("{layer}.attn."))?;
+    fn block(&mut self, index: usize, block: &BlockConfig) -> Result<Block> {
+        let layer = &format!("layers.{index}");
+        let mixer = match self.config.mixer_kind(index) {
+            MixerKind::Linear => self.linear_mixer(&format!("{layer}.attn.")),
+            MixerKind::Softmax => self.softmax_mixer(&format!("{layer}.attn.")),
+            kind => fla::single::layer(self.config, kind, &mut self.weights, format!("{layer}.attn"), block.norm_eps()),
+        }?;
         let mixer_norm = self.norm(&format!("{layer}.attn_norm"), block)?;
         let residual = Residual { placement: block.placement, mixer_norm, ffn: self.mlp(layer, block)? };
         Ok(Block { mixer, residual: Some(residual) })
+    }
+
+    fn ends(&mut self) -> Result<Ends> {
+        let (Config { d_model, ends, .. }, weights) = (self.config, &mut self.weights);
+        let d_model = *d_model;
+        let head = ends.d_out.map(|d_out| weights.linear("head", [d_out, d_model])).transpose()?;
+        let mut input = None;
+        if let Some(InputKind::Linear { width }) = ends.input {
+            input = Some(InputLayer::Projection(weights.linear("input_proj", [d_model, width])?));
+        }
+
+        // A token reads only one row of each table.
+        let bytes_per_token = weights.summary.bytes_per_token;
+        if let Some(InputKind::Embedding { vocab_size }) = ends.input {
+            let table = weights.linear("embedding", [vocab_size, d_model]);
+            if table.as_ref().is_ok_and(|table| table.bias.is_some()) {
+                return Err(Error::UnusedTensors { names: vec!["embedding.bias".into()] });
+            }
+            input = Some(InputLayer::Embedding(table?));
+        }
+        let positions = ends.positions.map(|kind| match kind {
+            PositionKind::Learned { length } => {
+                weights.tensor("positions.weight", &[length, d_model]).map(Positions::Learned)
+            }
+            PositionKind::Sinusoidal {} => Ok(Positions::Sinusoidal(Sinusoids::new(d_model))),
+        });
+        weights.summary.bytes_per_token = bytes_per_token;
+        Ok(Ends { d_model, input, positions: positions.transpose()?, pooling: ends.pooling, head })
     }
 }

@@ -6,8 +6,8 @@ use crate::{
     model::{ReferenceState, Stack},
 };
 
-/// Both take rows of floats. For a language model, a row is one checked token id, which an `f32`
-/// holds exactly, and the output is logits.
+/// Both take rows of floats. For a model with a vocabulary, a row is one checked token id, which an `f32`
+/// holds exactly. A language model's output is logits.
 pub(super) enum AnyModel {
     Plain(Box<Model>),
     Language(LanguageModel),
@@ -32,12 +32,23 @@ impl AnyModel {
     }
 
     pub fn vocab_size(&self) -> Option<usize> {
-        if let Self::Language(model) = self { Some(model.vocab_size()) } else { None }
+        match self {
+            Self::Plain(model) => model.config().vocab_size(),
+            Self::Language(model) => Some(model.vocab_size()),
+        }
+    }
+
+    /// Whether the output has a row for each sequence, and not for each token.
+    pub fn is_pooled(&self) -> bool {
+        matches!(self, Self::Plain(model) if model.config().is_pooled())
     }
 
     /// Of a row of input, and of a row of output.
     pub fn widths(&self) -> [usize; 2] {
-        self.vocab_size().map_or([self.stack().width(); 2], |vocab_size| [1, vocab_size])
+        match self {
+            Self::Plain(model) => [model.config().input_width(), model.config().output_width()],
+            Self::Language(model) => [1, model.vocab_size()],
+        }
     }
 
     pub fn flops_per_token(&self) -> usize {
@@ -47,7 +58,7 @@ impl AnyModel {
         }
     }
 
-    /// Runs packed sequences, from `states` or else from their start.
+    /// Runs packed sequences, from `states` or else from their start. Pooled rows go to the front of `y`.
     pub fn run(
         &self,
         engine: &Engine,
@@ -55,7 +66,15 @@ impl AnyModel {
         states: Option<&mut [State]>,
         y: &mut [f32],
     ) -> Result<()> {
+        let y = if self.is_pooled() { &mut y[..(cu_seqlens.len() - 1) * self.widths()[1]] } else { y };
+        let takes_ids = self.vocab_size().is_some();
         match (self, states) {
+            (Self::Plain(model), None) if takes_ids => {
+                model.forward_ids_into(engine, Batch::packed(&ids(x), cu_seqlens), y)
+            }
+            (Self::Plain(model), Some(states)) if takes_ids => {
+                model.advance_ids_into(engine, Batch::packed(&ids(x), cu_seqlens), states, y)
+            }
             (Self::Plain(model), None) => model.forward_into(engine, Batch::packed(x, cu_seqlens), y),
             (Self::Plain(model), Some(states)) => model.advance_into(engine, Batch::packed(x, cu_seqlens), states, y),
             (Self::Language(model), None) => {
@@ -70,6 +89,7 @@ impl AnyModel {
     /// Continues one sequence in `f64`.
     pub fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
         match self {
+            Self::Plain(model) if self.vocab_size().is_some() => model.advance_reference(&ids(x), state),
             Self::Plain(model) => model.advance_reference(x, state),
             Self::Language(model) => model.advance_reference(&ids(x), state),
         }

@@ -15,10 +15,10 @@ use crate::{Backend, Engine, Result, Tuning, limits};
 pub(super) struct RunArgs {
     #[command(flatten)]
     pub model: ModelArgs,
-    /// Floats of shape [T, D] or [B, T, D], or a language model's token ids, [T] or [B, T] [default: a generated batch]
+    /// Floats of shape [T, D] or [B, T, D], or token ids, [T] or [B, T] [default: a generated batch]
     #[arg(long, value_name = "X.npy")]
     pub input: Option<PathBuf>,
-    /// Where to write the result, as f32: in the input's shape, or a language model's logits
+    /// Where to write the result, as f32: a row for each token or, if the model pools, for each sequence
     #[arg(long, value_name = "Y.npy")]
     pub output: Option<PathBuf>,
     /// The real length of each sequence; the rest is padding, and comes out as zeros
@@ -30,6 +30,12 @@ pub(super) struct RunArgs {
     /// Save the streams to this file
     #[arg(long, value_name = "FILE")]
     pub state_out: Option<PathBuf>,
+    /// Name each sequence's stream, so that states are matched by id and not by order: one id a line, or an .npy file
+    #[arg(long, value_name = "FILE")]
+    pub stream_ids: Option<PathBuf>,
+    /// Leave out of --state-out the saved streams that --stream-ids does not name [default: keep them as they are]
+    #[arg(long, requires_all = ["stream_ids", "state_in", "state_out"])]
+    pub drop_absent: bool,
     /// Compare every token with the slow f64 reference, and fail if they differ
     #[arg(long)]
     pub verify: bool,

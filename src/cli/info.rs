@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{any_model::AnyModel, args::InfoArgs, table};
 use crate::{
-    Backend, Mode, Result,
+    Backend, Mode, Model, Result,
     exec::{DATA_CACHES, memory::in_words},
 };
 
@@ -86,7 +86,14 @@ fn model_facts(model: &AnyModel) -> Value {
     });
     if let AnyModel::Language(model) = model {
         facts["model_type"] = model.model_type().into();
-        facts["vocab_size"] = model.vocab_size().into();
+    }
+    if let Some(vocab_size) = model.vocab_size() {
+        facts["vocab_size"] = vocab_size.into();
+    }
+    if let AnyModel::Plain(model) = model {
+        facts["input_width"] = model.config().input_width().into();
+        facts["output_width"] = model.config().output_width().into();
+        facts["pooling"] = pooling(model).into();
     }
     facts
 }
@@ -98,6 +105,7 @@ fn model_rows(model: &AnyModel) -> Vec<(&'static str, String)> {
     let skipped = stack.weights.skipped.iter().map(|(kind, count)| format!("{count} {kind} tensors"));
     let rows = [
         ("model", describe(model)),
+        ("task", if let AnyModel::Plain(model) = model { task(model) } else { String::new() }),
         ("layers", listed(layers.collect())),
         ("weights", listed(storage.collect())),
         ("precision", stack.weights.precision.to_string()),
@@ -105,6 +113,24 @@ fn model_rows(model: &AnyModel) -> Vec<(&'static str, String)> {
         ("skipped", listed(skipped.collect())),
     ];
     rows.into_iter().filter(|(_, text)| !text.is_empty()).collect()
+}
+
+fn pooling(model: &Model) -> Option<String> {
+    model.config().ends.pooling.map(|pooling| format!("{pooling:?}").to_lowercase())
+}
+
+/// What goes in and what comes out, or nothing for a stack without ends.
+fn task(model: &Model) -> String {
+    let config = model.config();
+    if config.ends == Default::default() {
+        return String::new();
+    }
+    let input = match config.vocab_size() {
+        Some(vocab_size) => format!("token ids below {vocab_size}"),
+        None => format!("{} values a token", config.input_width()),
+    };
+    let per = pooling(model).map_or("token".into(), |pooling| format!("sequence ({pooling} pooling)"));
+    format!("{input} in, {} values a {per} out", config.output_width())
 }
 
 /// How many layers there are of each kind.

@@ -79,8 +79,9 @@ impl Input {
     pub fn generated(model: &AnyModel) -> Self {
         let ([width, _], vocab_size, name) = (model.widths(), model.vocab_size(), "the generated batch".into());
         // The first sequence is verified, which takes long for a language model.
-        let tokens = model.stack().context_length.unwrap_or(64).min(64) as usize;
-        let shape = if vocab_size.is_some() { vec![8, tokens] } else { vec![8, 1024, width] };
+        let most = if vocab_size.is_some() { 64 } else { 1024 };
+        let tokens = model.stack().context_length.unwrap_or(most).min(most) as usize;
+        let shape = if vocab_size.is_some() { vec![8, tokens] } else { vec![8, tokens, width] };
         let (source, digest) = (Source::Generated, Xxh3Default::new());
         Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source, watch: None, digest }
     }
@@ -116,10 +117,10 @@ impl Input {
         })
     }
 
-    /// The shape of an output with rows of `width`.
-    pub fn output_shape(&self, width: usize) -> Vec<usize> {
-        let leading = self.shape.len() - usize::from(self.vocab_size.is_none());
-        self.shape[..leading].iter().copied().chain([width]).collect()
+    /// The shape of what `model` makes of it.
+    pub fn output_shape(&self, model: &AnyModel) -> Vec<usize> {
+        let leading = self.shape.len() - usize::from(self.vocab_size.is_none()) - usize::from(model.is_pooled());
+        self.shape[..leading].iter().copied().chain([model.widths()[1]]).collect()
     }
 
     /// How many rows precede a token in C order.

@@ -12,6 +12,7 @@ mod run;
 #[cfg(feature = "serve")]
 mod serve;
 mod speed;
+mod streams;
 #[cfg(feature = "text")]
 mod text;
 mod verify;

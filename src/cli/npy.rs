@@ -37,7 +37,11 @@ impl Npy {
         let header = read_header(&mut reader)?;
         let dtype = match header.dtype() {
             DType::Plain(dtype) if !dtype.uses_pickled_array() => dtype,
-            _ => return Err(Error::format("the array holds Python objects; pad ragged sequences and pass --lengths")),
+            _ => {
+                return Err(Error::format(
+                    "the array holds Python objects; pad ragged sequences and pass --lengths, or convert ids with .astype(str)",
+                ));
+            }
         };
         let shape: Vec<_> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
         let found = file_len.saturating_sub(reader.stream_position()?);
@@ -49,6 +53,14 @@ impl Npy {
         }
         let fortran_order = header.order() == Order::Fortran && shape.iter().filter(|&&size| size > 1).count() > 1;
         Ok(Self { reader, shape, fortran_order, big_endian: dtype.endianness() == Endianness::Big, dtype })
+    }
+
+    /// A scalar, a row and a column are as good as a vector.
+    pub fn check_vector(&self, what: &str, len: usize) -> Result<()> {
+        if self.shape.iter().filter(|&&size| size != 1).ne([len].iter().filter(|&&size| size != 1)) {
+            return Err(Error::shape(what, &[len], &self.shape));
+        }
+        Ok(())
     }
 
     pub fn float_encoding(&self) -> Result<Encoding> {
@@ -79,6 +91,21 @@ impl Npy {
         } else {
             ((bits << spare) as i64 >> spare).into()
         })
+    }
+
+    /// The next value, which is a string or an integer, as text.
+    pub fn read_text(&mut self) -> Result<String> {
+        match self.dtype.type_char() {
+            TypeChar::Int | TypeChar::Uint => Ok(self.read_integer()?.to_string()),
+            // NumPy stores UTF-32, and pads it with zeros.
+            TypeChar::UnicodeStr => {
+                let characters = self.dtype.size_field();
+                let not_text = || Error::format("the array has a string that is not valid Unicode");
+                let next = |_| char::from_u32(self.read_bits(4)? as u32).ok_or_else(not_text);
+                Ok((0..characters).map(next).collect::<Result<String>>()?.trim_end_matches('\0').into())
+            }
+            _ => Err(Error::format(format!("the array has the type {}; expected integers or str", self.dtype))),
+        }
     }
 
     /// The next value, which is an integer or a float, as a float.
@@ -147,10 +174,7 @@ pub(super) fn read_lengths(path: &Path, sequences: usize, tokens: usize) -> Resu
     let watch = Watch::start(path)?;
     let lengths = in_file(path, || {
         let mut npy = Npy::open(path)?;
-        // A scalar, a row and a column are as good as a vector.
-        if npy.shape.iter().filter(|&&size| size != 1).ne([sequences].iter().filter(|&&size| size != 1)) {
-            return Err(Error::shape("the lengths", &[sequences], &npy.shape));
-        }
+        npy.check_vector("the lengths", sequences)?;
         (0..sequences)
             .map(|sequence| match npy.read_number()? {
                 length if length.fract() == 0.0 && (0.0..=tokens as f64).contains(&length) => Ok(length as usize),

@@ -14,16 +14,17 @@ use super::{
     args::RunArgs,
     info::describe,
     input::{Input, MAX_UNSTREAMED_VALUES},
-    npy, outputs, table,
+    npy, outputs,
+    streams::Streams,
+    table,
     verify::Verifier,
-    watch::Watch,
 };
 use crate::{
     Config, Engine, Model, Result, State,
     error::{check_finite, in_file},
     files::{AtomicFile, write_floats},
     limits,
-    model::{StateReader, StateWriter},
+    model::StateWriter,
 };
 
 /// Values in a window of input, and again of output and of states: 16 MB each.
@@ -57,8 +58,7 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
     }
 
     let verdict = job.verifier.verdict()?;
-    let state_file = job.state_out.map(|(states, mut file)| file.write(|to| states.finish(to)).map(|()| file));
-    let state_file = state_file.transpose()?;
+    let state_file = job.state_out.map(|(writer, file)| job.streams.finish(writer, file)).transpose()?;
     outputs::commit(job.output.into_iter().chain(state_file).collect())?;
 
     let (tokens, seconds) = (job.progress.position(), job.computing.as_secs_f64());
@@ -74,6 +74,7 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
             format!("{:.1} ms in the model, {:.1} ms in all", seconds * 1e3, started.elapsed().as_secs_f64() * 1e3),
         ),
     ];
+    rows.extend(job.streams.report().map(|line| ("streams", line)));
     rows.extend(verdict.map(|line| ("verified", line)));
     Ok(table(&rows))
 }
@@ -83,8 +84,7 @@ struct Job<'a> {
     model: &'a AnyModel,
     input: Input,
     lengths: Option<Vec<usize>>,
-    state_in: Option<StateReader<'a>>,
-    state_in_watch: Option<Watch>,
+    streams: Streams<'a>,
     state_out: Option<(StateWriter, AtomicFile)>,
     output: Option<AtomicFile>,
     verifier: Verifier<'a>,
@@ -106,24 +106,26 @@ impl<'a> Job<'a> {
         let Input { sequences, tokens, .. } = input;
         let lengths = args.lengths.as_ref().map(|path| npy::read_lengths(path, sequences, tokens)).transpose()?;
         let real_tokens = lengths.as_ref().map_or(sequences * tokens, |lengths| lengths.iter().sum());
+        let widest = if model.is_pooled() { width } else { width.max(output_width) };
         if stack.is_bidirectional() {
             let longest =
                 lengths.as_ref().and_then(|lengths| lengths.iter().copied().max()).unwrap_or(tokens.min(real_tokens));
             let what = "the number of values in one bidirectional sequence";
-            in_file(&input.name, || limits::at_most(what, (longest * width) as u64, MAX_UNSTREAMED_VALUES))?;
+            in_file(&input.name, || limits::at_most(what, (longest * widest) as u64, MAX_UNSTREAMED_VALUES))?;
         }
-        let state_in_watch = args.state_in.as_deref().map(Watch::start).transpose()?;
-        let state_in =
-            args.state_in.as_ref().map(|path| StateReader::open(stack, path)?.expect_streams(sequences)).transpose()?;
+        let streams = Streams::open(args, stack, sequences)?;
         let end_of = |sequence: usize| {
-            let before = state_in.as_ref().map_or(0, |file: &StateReader<'_>| file.tokens[sequence]);
-            before + lengths.as_ref().map_or(tokens, |lengths| lengths[sequence]) as u64
+            streams.saved_tokens(sequence) + lengths.as_ref().map_or(tokens, |lengths| lengths[sequence]) as u64
         };
         (0..sequences).try_for_each(|sequence| stack.check_context(sequence, end_of(sequence)))?;
 
         outputs::clean_up_on_interrupt();
-        let read_only: Vec<_> =
-            args.model.files()?.into_iter().chain(args.lengths.clone()).chain(args.engine.tuning.clone()).collect();
+        let read_only: Vec<_> = args
+            .model
+            .files()?
+            .into_iter()
+            .chain([&args.lengths, &args.stream_ids, &args.engine.tuning].into_iter().flatten().cloned())
+            .collect();
         let create = |path: &Option<PathBuf>, earlier: &Option<PathBuf>, other_input: &Option<PathBuf>| {
             let protected = read_only.iter().chain(other_input);
             path.as_ref().map(|path| outputs::create_over(path, earlier.as_deref(), protected)).transpose()
@@ -131,17 +133,17 @@ impl<'a> Job<'a> {
         let state_out = create(&args.state_out, &args.state_in, &args.input)?;
         let mut output = create(&args.output, &args.input, &args.state_in)?;
         let start = |mut file: AtomicFile| {
-            file.write(|to| StateWriter::new(stack, (0..sequences).map(end_of).collect(), to)).map(|new| (new, file))
+            file.write(|to| streams.start_file((0..sequences).map(end_of), to)).map(|new| (new, file))
         };
         let state_out = state_out.map(start).transpose()?;
-        let output_shape = input.output_shape(output_width);
+        let output_shape = input.output_shape(model);
         output.iter_mut().try_for_each(|file| file.write(|writer| npy::write_header(writer, &output_shape)))?;
 
         let (verified, window_values) = match args.verify {
             true => (usize::MAX, VERIFIED_WINDOW_VALUES),
             false => (usize::from(args.input.is_none()), WINDOW_VALUES),
         };
-        let window_tokens = window_values.div_ceil(stack.width()).min(WINDOW_VALUES.div_ceil(output_width));
+        let window_tokens = window_values.div_ceil(stack.width()).min(WINDOW_VALUES.div_ceil(width.max(output_width)));
         let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} tokens, {eta} left")
             .expect("a valid template");
         Ok(Self {
@@ -149,8 +151,7 @@ impl<'a> Job<'a> {
             model,
             input,
             lengths,
-            state_in,
-            state_in_watch,
+            streams,
             state_out,
             output,
             verifier: Verifier::new(model, verified),
@@ -170,11 +171,11 @@ impl<'a> Job<'a> {
     /// Of the files that are read bit by bit.
     fn check_unchanged(&self) -> Result<()> {
         self.input.check_unchanged()?;
-        self.state_in_watch.as_ref().map_or(Ok(()), Watch::check)
+        self.streams.check_unchanged()
     }
 
     fn has_state_files(&self) -> bool {
-        self.state_in.is_some() || self.state_out.is_some()
+        self.streams.has_file() || self.state_out.is_some()
     }
 
     /// As many whole sequences as fit in a window, or else one.
@@ -182,7 +183,8 @@ impl<'a> Job<'a> {
         let most = if self.has_state_files() { self.model.stack().states_within(WINDOW_VALUES) } else { usize::MAX };
         let mut tokens = 0;
         let fitting = (first..self.input.sequences).take(most.min(WINDOW_SEQUENCES)).take_while(|&sequence| {
-            tokens += self.length(sequence);
+            // Even an empty sequence has a pooled row.
+            tokens += self.length(sequence).max(self.model.is_pooled().into());
             tokens <= self.window_tokens
         });
         first..first + fitting.count().max(1)
@@ -191,9 +193,7 @@ impl<'a> Job<'a> {
     fn run_group(&mut self, group: Range<usize>) -> Result<()> {
         let first_length = self.length(group.start);
         let in_pieces = first_length > self.window_tokens && !self.model.stack().is_bidirectional();
-        let start_state = |sequence| {
-            self.state_in.as_ref().map_or_else(|| self.model.stack().new_state(), |file| file.read(sequence))
-        };
+        let start_state = |sequence| self.streams.saved(sequence)?.map_or_else(|| self.model.stack().new_state(), Ok);
         let needs_states = in_pieces || self.has_state_files();
         let mut states =
             needs_states.then(|| group.clone().map(start_state).collect::<Result<Vec<_>>>()).transpose()?;
@@ -225,7 +225,9 @@ impl<'a> Job<'a> {
             pieces.push((sequence, tokens, offsets[i]..offsets[i + 1]));
         }
         let rows = offsets[pieces.len()];
-        for (buffer, len) in [(&mut self.x, rows * input_width), (&mut self.y, rows * width)] {
+        let pooled = self.model.is_pooled();
+        let output_rows = if pooled { pieces.len() } else { rows };
+        for (buffer, len) in [(&mut self.x, rows * input_width), (&mut self.y, output_rows * width)] {
             buffer.try_reserve_exact(len.saturating_sub(buffer.len())).map_err(io::Error::from)?;
             buffer.resize(len, 0.0);
         }
@@ -239,17 +241,19 @@ impl<'a> Job<'a> {
         self.model.run(engine, (&self.x, &offsets), states, &mut self.y)?;
         self.computing += started.elapsed();
 
-        let shape = self.input.output_shape(width);
-        for (sequence, tokens, at) in pieces {
-            let (x, y) = (&self.x[values(&at, input_width)], &self.y[values(&at, width)]);
-            let first = self.input.row(sequence, tokens.start) * width;
+        let shape = self.input.output_shape(self.model);
+        for (i, (sequence, tokens, at)) in pieces.into_iter().enumerate() {
+            let (own, row) =
+                if pooled { (i..i + 1, sequence) } else { (at.clone(), self.input.row(sequence, tokens.start)) };
+            let (x, y, first) = (&self.x[values(&at, input_width)], &self.y[values(&own, width)], row * width);
             in_file(&self.input.name, || check_finite("the model overflowed: its output", y, first, &shape))?;
             if self.verifier.covers(sequence) {
-                let start = self.state_in.as_ref().map(|file| file.read(sequence)).transpose()?;
+                let start = self.streams.saved(sequence)?;
                 engine.install(|| self.verifier.compare(sequence, start.as_ref(), x, y))?;
             }
-            let padding = if tokens.end == self.length(sequence) { self.input.tokens - tokens.end } else { 0 };
-            if let Some(file) = &mut self.output {
+            let is_last = tokens.end == self.length(sequence);
+            let padding = if is_last && !pooled { self.input.tokens - tokens.end } else { 0 };
+            if let Some(file) = self.output.as_mut().filter(|_| is_last || !pooled) {
                 file.write(|writer| {
                     write_floats(writer, y)?;
                     Ok(io::copy(&mut io::repeat(0).take((padding * width * size_of::<f32>()) as u64), writer)?)

@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use bytemuck::Pod;
+
 use crate::{
     Error, Result,
     error::{check_len, whole_rows},
@@ -7,8 +9,8 @@ use crate::{
     ops::Offsets,
 };
 
-/// Sequences of tokens: `d_model` floats each for a [`Model`](crate::Model), or one `u32` id each,
-/// without the last axis, for a [`LanguageModel`](crate::LanguageModel). The output has the same layout.
+/// Sequences of tokens. A token is a vector of floats, as wide as the model's input, or else one `u32` id, and then
+/// there is no last axis. The output has the same layout, unless the model pools each sequence into one row.
 ///
 /// It is checked against the model when it is used.
 #[derive(Clone, Copy, Debug)]
@@ -22,18 +24,18 @@ pub struct Batch<'a, T = f32> {
 }
 
 impl<'a, T> Batch<'a, T> {
-    /// Sequences of equal length: `x` is `[sequences, tokens, d_model]`.
+    /// Sequences of equal length: `x` is `[sequences, tokens, width]`.
     pub fn new(x: &'a [T], sequences: usize, tokens: usize) -> Self {
         Self { x, sequences, offsets: Offsets::Even(tokens), lengths: None }
     }
 
-    /// Sequences padded at the end: `x` is `[lengths.len(), tokens, d_model]`. The padding is never
+    /// Sequences padded at the end: `x` is `[lengths.len(), tokens, width]`. The padding is never
     /// read, and comes out as zeros.
     pub fn padded(x: &'a [T], lengths: &'a [usize], tokens: usize) -> Self {
         Self { lengths: Some(lengths), ..Self::new(x, lengths.len(), tokens) }
     }
 
-    /// Sequences that lie end to end: `x` is `[tokens, d_model]`, and `cu_seqlens` has offsets from
+    /// Sequences that lie end to end: `x` is `[tokens, width]`, and `cu_seqlens` has offsets from
     /// 0 to `tokens`.
     pub fn packed(x: &'a [T], cu_seqlens: &'a [usize]) -> Self {
         Self { x, sequences: cu_seqlens.len().saturating_sub(1), offsets: Offsets::Listed(cu_seqlens), lengths: None }
@@ -52,6 +54,19 @@ impl<'a, T> Batch<'a, T> {
                     None => Ok(()),
                 }
             }
+        }
+    }
+
+    /// The same bits as another type of the same size.
+    pub(crate) fn cast<U: Pod>(self) -> Batch<'a, U>
+    where
+        T: Pod,
+    {
+        Batch {
+            x: bytemuck::cast_slice(self.x),
+            sequences: self.sequences,
+            offsets: self.offsets,
+            lengths: self.lengths,
         }
     }
 
@@ -83,5 +98,18 @@ impl<'a, T> Batch<'a, T> {
             },
             lengths: self.lengths.map(|lengths| &lengths[range]),
         }
+    }
+}
+
+impl Batch<'_, u32> {
+    /// Fails unless each real token of a checked batch is in the vocabulary.
+    pub(crate) fn check_ids(&self, vocab_size: usize) -> Result<()> {
+        for sequence in 0..self.sequences {
+            let ids = &self.x[self.real_rows(sequence)];
+            if let Some(token) = ids.iter().position(|&id| id as usize >= vocab_size) {
+                return Err(Error::TokenId { id: ids[token].into(), position: vec![sequence, token], vocab_size });
+            }
+        }
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ mod state;
 mod state_file;
 mod state_methods;
 mod vector;
+mod whole;
 
 pub use batch::Batch;
 pub use language::{LanguageModel, Output};
@@ -21,6 +22,8 @@ pub(crate) use loader::model_files;
 pub(crate) use reference::ReferenceState;
 pub(crate) use stack::Stack;
 pub use state::State;
+#[cfg(feature = "cli")]
+pub(crate) use state::index_ids;
 #[cfg(feature = "cli")]
 pub(crate) use state_file::{StateReader, StateWriter};
 pub use vector::Model;

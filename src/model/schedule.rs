@@ -56,8 +56,12 @@ pub(super) struct Widths {
 }
 
 impl Widths {
+    pub fn input_of(self, rows: Range<usize>) -> Range<usize> {
+        rows.start * self.input..rows.end * self.input
+    }
+
     /// Where the output for the given rows of the given sequences lies.
-    fn output_of(self, sequences: usize, rows: Range<usize>) -> Range<usize> {
+    pub fn output_of(self, sequences: usize, rows: Range<usize>) -> Range<usize> {
         if self.per_sequence { 0..sequences * self.output } else { rows.start * self.output..rows.end * self.output }
     }
 }
@@ -115,7 +119,7 @@ fn block_tokens(stack: &Stack, exec: Exec) -> usize {
 /// The blocks of one long sequence.
 pub(super) struct Blocks<'a> {
     crew: &'a Crew<'a>,
-    tokens: usize,
+    pub tokens: usize,
 }
 
 impl Blocks<'_> {
@@ -137,7 +141,7 @@ impl Blocks<'_> {
     pub fn stream<T: Task>(&self, task: &T, x: &[T::Value], y: &mut [f32], mut stream: &mut Stream) {
         let widths = task.widths();
         for (exec, rows) in self.iter() {
-            let x = &x[rows.start * widths.input..rows.end * widths.input];
+            let x = &x[widths.input_of(rows.clone())];
             let mut sequences = Sequences::new(1, Offsets::Even(rows.len()), Some(slice::from_mut(&mut stream)));
             task.run_block(exec, x, &mut y[widths.output_of(1, rows)], &mut sequences);
         }

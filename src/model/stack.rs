@@ -29,6 +29,8 @@ pub(crate) struct Stack {
     pub weights: Summary,
     /// Whether a state has the stream's last output, from which a language model predicts.
     pub keeps_last_hidden: bool,
+    /// The floats that a state has for pooling.
+    pub pooled_len: usize,
     /// The most tokens that a stream may have.
     pub context_length: Option<u64>,
     pub flops_per_token: usize,
@@ -40,8 +42,17 @@ impl Stack {
         let flops_per_token = blocks.iter().map(Block::flops_per_token).sum();
         let sizes = [blocks.len(), blocks[0].mixer.d_model(), flops_per_token, summary.bytes_per_token];
         let tuning_key = TuningKey::new(sizes);
-        let (keeps_last_hidden, context_length) = (false, None);
-        Self { blocks, final_norm, weights: summary, keeps_last_hidden, context_length, flops_per_token, tuning_key }
+        let (keeps_last_hidden, pooled_len, context_length) = (false, 0, None);
+        Self {
+            blocks,
+            final_norm,
+            weights: summary,
+            keeps_last_hidden,
+            pooled_len,
+            context_length,
+            flops_per_token,
+            tuning_key,
+        }
     }
 
     pub fn mixers(&self) -> impl Iterator<Item = &Mixer> {
@@ -138,7 +149,7 @@ impl Stack {
 
     /// Makes sure that running `batch` cannot fail, and changes no stream's content.
     pub(super) fn prepare<T>(&self, batch: Batch<'_, T>, streams: Option<&mut [&mut Stream]>) -> Result<()> {
-        if !self.has_caches() {
+        if !self.has_caches() && self.context_length.is_none() {
             return Ok(());
         }
         let lengths = || (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len());
@@ -156,7 +167,7 @@ impl Stack {
 
     pub fn new_state(&self) -> Result<State> {
         self.check_streams()?;
-        Ok(State { model: self.weights.fingerprint, stream: self.new_stream()? })
+        Ok(State { model: self.weights.fingerprint, id: None, stream: self.new_stream()? })
     }
 
     pub(super) fn new_stream(&self) -> Result<Stream> {
@@ -184,7 +195,7 @@ impl Stack {
     }
 
     fn last_hidden_len(&self) -> usize {
-        if self.keeps_last_hidden { self.width() } else { 0 }
+        if self.keeps_last_hidden { self.width() } else { self.pooled_len }
     }
 
     /// Takes one block of tokens through every layer; in place without `x`.

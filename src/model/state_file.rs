@@ -1,7 +1,7 @@
 //! State files, read and written one stream at a time. `docs/streams.md` has the format.
 //!
-//! States of a fixed size are version 1, with one tensor for them all. States that grow are version 2, with two
-//! tensors for each stream.
+//! States of a fixed size have one tensor for them all, and states that grow have two for each stream. A file is
+//! version 2 if its states grow or have ids, and otherwise version 1, which every release reads.
 
 use std::{
     borrow::Borrow,
@@ -17,7 +17,7 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::Stack;
+use super::{Stack, state::index_ids};
 use crate::{
     AttentionState, Error, Precision, Result, State,
     error::{check_finite, in_file, try_zeros},
@@ -30,24 +30,25 @@ use crate::{
 
 const FORMAT: &str = "linattn-state";
 
-fn format_version(stack: &Stack) -> &'static str {
-    if stack.has_caches() { "2" } else { "1" }
+fn format_version(stack: &Stack, has_ids: bool) -> &'static str {
+    if stack.has_caches() || has_ids { "2" } else { "1" }
 }
 
 fn model_id(stack: &Stack) -> String {
     format!("{:032x}", stack.weights.fingerprint)
 }
 
-/// In version 1: the name and shape of the tensor that has the plain form of each stream.
+/// For states of a fixed size: the name and shape of the tensor that has the plain form of each stream.
 fn all_values(stack: &Stack, streams: usize) -> (&'static str, Vec<usize>) {
-    if stack.keeps_last_hidden {
+    if stack.keeps_last_hidden || stack.pooled_len > 0 || !stack.mixers().all(|mixer| matches!(mixer, Mixer::Linear(_)))
+    {
         return ("values", vec![streams, stack.state_len()]);
     }
     let layer = AttentionState::plain_shape(stack.blocks[0].mixer.layout().state_dims());
     ("sums", [streams, stack.blocks.len()].into_iter().chain(layer).collect())
 }
 
-/// In version 2: the number of cached values that a stream of `tokens` has.
+/// For states that grow: the number of cached values that a stream of `tokens` has.
 fn cache_len(stack: &Stack, tokens: u64) -> usize {
     let of = |mixer: &Mixer| match mixer {
         Mixer::Softmax(mixer) => (mixer.operator.kept(tokens).end - mixer.operator.kept(tokens).start)
@@ -62,14 +63,23 @@ pub(crate) struct StateWriter {
     model: u128,
     half: bool,
     tokens: Vec<u64>,
+    /// Each id and a line feed.
+    ids: String,
     pushed: usize,
 }
 
 impl StateWriter {
     /// Starts a file to which states with exactly these numbers of `tokens` must be pushed.
-    pub fn new(stack: &Stack, tokens: Vec<u64>, writer: &mut impl Write) -> Result<Self> {
+    /// `ids` has one for each of them, or is empty.
+    pub fn new(stack: &Stack, tokens: Vec<u64>, ids: &[String], writer: &mut impl Write) -> Result<Self> {
         stack.check_streams()?;
         limits::at_most("the number of streams", tokens.len() as u64, limits::MAX_SEQUENCES as u64)?;
+        if !ids.is_empty() && ids.len() != tokens.len() {
+            let (named, all) = (ids.len(), tokens.len());
+            return Err(Error::invalid(format!("{named} of the {all} streams have an id; a file needs all or none")));
+        }
+        index_ids(ids)?;
+        let ids: String = ids.iter().flat_map(|id| [id, "\n"]).collect();
         let (half, mut tensors, mut end) = (stack.weights.precision == Precision::Fast, Vec::new(), 0);
         let mut add = |name: String, dtype: Dtype, shape: Vec<usize>| {
             let start = end;
@@ -90,8 +100,12 @@ impl StateWriter {
             add(name.into(), Dtype::F32, shape);
         }
         add("tokens".into(), Dtype::I64, vec![tokens.len()]);
+        if !ids.is_empty() {
+            add("ids".into(), Dtype::U8, vec![ids.len()]);
+        }
 
-        let about = [("format", FORMAT), ("format_version", format_version(stack)), ("model", &model_id(stack))];
+        let version = format_version(stack, !ids.is_empty());
+        let about = [("format", FORMAT), ("format_version", version), ("model", &model_id(stack))];
         let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
         let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
         // Sorted, so that equal states give equal files.
@@ -102,7 +116,7 @@ impl StateWriter {
         limits::at_most("the state file's header, in bytes,", header.len() as u64, limits::MAX_HEADER_BYTES)?;
         writer.write_all(&(header.len() as u64).to_le_bytes())?;
         writer.write_all(&header)?;
-        Ok(Self { model: stack.weights.fingerprint, half, tokens, pushed: 0 })
+        Ok(Self { model: stack.weights.fingerprint, half, tokens, ids, pushed: 0 })
     }
 
     pub fn push(&mut self, state: &State, writer: &mut impl Write) -> Result<()> {
@@ -145,12 +159,14 @@ impl StateWriter {
 
     pub fn finish(self, writer: &mut impl Write) -> Result<()> {
         assert_eq!(self.pushed, self.tokens.len());
-        Ok(self.tokens.iter().try_for_each(|count| writer.write_all(&count.to_le_bytes()))?)
+        self.tokens.iter().try_for_each(|count| writer.write_all(&count.to_le_bytes()))?;
+        Ok(writer.write_all(self.ids.as_bytes())?)
     }
 }
 
 fn write_all(stack: &Stack, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
-    let mut file = StateWriter::new(stack, states.iter().map(|state| state.borrow().tokens()).collect(), writer)?;
+    let ids: Vec<_> = states.iter().filter_map(|state| state.borrow().id.clone()).collect();
+    let mut file = StateWriter::new(stack, states.iter().map(|state| state.borrow().tokens()).collect(), &ids, writer)?;
     states.iter().try_for_each(|state| file.push(state.borrow(), writer))?;
     file.finish(writer)
 }
@@ -162,8 +178,8 @@ pub(super) fn save(stack: &Stack, states: &[impl Borrow<State>], path: &Path) ->
 }
 
 pub(super) fn to_bytes(stack: &Stack, states: &[impl Borrow<State>]) -> Result<Vec<u8>> {
-    // Enough for the header and for each stream's part of it.
-    const HEADER_BYTES: usize = 256;
+    // Enough for the header and for each stream's part of it, with its id.
+    const HEADER_BYTES: usize = 256 + limits::MAX_STREAM_ID_BYTES;
     let cached_bytes = if stack.weights.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
     let of = |state: &State| stack.state_len() * size_of::<f32>() + cache_len(stack, state.tokens()) * cached_bytes;
     let len = states.iter().map(|state| of(state.borrow()) + HEADER_BYTES).sum::<usize>() + HEADER_BYTES;
@@ -177,6 +193,8 @@ pub(crate) struct StateReader<'a> {
     file: SafetensorsFile,
     /// Of each stream.
     pub tokens: Vec<u64>,
+    /// Of each stream, or empty.
+    pub ids: Vec<String>,
 }
 
 /// Where one stream lies in a file.
@@ -195,7 +213,8 @@ impl<'a> StateReader<'a> {
     }
 
     pub(super) fn new(stack: &'a Stack, file: SafetensorsFile) -> Result<Self> {
-        let (version, expected) = (file.about("format_version"), format_version(stack));
+        let (version, expected) =
+            (file.about("format_version"), format_version(stack, file.header.info("ids").is_some()));
         if file.about("format") != FORMAT {
             return Err(Error::format("not a linattn state file"));
         }
@@ -210,7 +229,7 @@ impl<'a> StateReader<'a> {
 
         let streams = file.header.info("tokens").and_then(|info| info.shape.first().copied()).unwrap_or(0);
         limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
-        let mut reader = Self { stack, file, tokens: Vec::new() };
+        let mut reader = Self { stack, file, tokens: Vec::new(), ids: Vec::new() };
         let (info, mut counts) = (reader.info("tokens", &[Dtype::I64], &[streams])?, try_zeros::<[u8; 8]>(streams)?);
         reader.file.source.read_at(reader.file.offset(info), counts.as_flattened_mut())?;
         for (stream, tokens) in counts.into_iter().map(i64::from_le_bytes).enumerate() {
@@ -222,7 +241,24 @@ impl<'a> StateReader<'a> {
                 reader.place(stream, streams)?;
             }
         }
+        reader.ids = reader.read_ids()?;
         Ok(reader)
+    }
+
+    fn read_ids(&self) -> Result<Vec<String>> {
+        let Some(info) = self.file.header.info("ids") else { return Ok(Vec::new()) };
+        let (len, streams) = (info.data_offsets.1 - info.data_offsets.0, self.tokens.len());
+        let most = streams as u64 * (limits::MAX_STREAM_ID_BYTES as u64 + 1);
+        limits::at_most("the size of the streams' ids, in bytes,", len as u64, most)?;
+        let mut bytes = try_zeros(len)?;
+        self.file.source.read_at(self.file.offset(self.info("ids", &[Dtype::U8], &[len])?), &mut bytes)?;
+        let lines = str::from_utf8(&bytes).ok().map(|text| text.split_terminator('\n'));
+        let Some(lines) = lines.filter(|lines| lines.clone().count() == streams) else {
+            return Err(Error::format(format!("the tensor \"ids\" is not {streams} lines of UTF-8")));
+        };
+        let ids: Vec<_> = lines.map(String::from).collect();
+        index_ids(&ids)?;
+        Ok(ids)
     }
 
     /// A tensor that must have this shape and one of these types.
@@ -262,6 +298,7 @@ impl<'a> StateReader<'a> {
         let (mut state, mut values) = (self.stack.new_state()?, try_zeros(self.stack.state_len())?);
         place.values.read_floats(place.first_value, &mut values)?;
         state.stream.import(&values, tokens);
+        state.id = self.ids.get(stream).cloned();
 
         let mut done = 0;
         for (cache, stored) in state.stream.caches_mut().zip(place.cache.iter().cycle()) {

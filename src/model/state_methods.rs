@@ -13,7 +13,7 @@ macro_rules! state_methods {
                 self.save_states(&[state], path)
             }
 
-            /// Saves many streams in one file, as [`save_state`](Self::save_state) does.
+            /// Saves many streams in one file, with their [ids](State::id), as [`save_state`](Self::save_state) does.
             pub fn save_states(&self, states: &[impl Borrow<State>], path: impl AsRef<Path>) -> Result<()> {
                 save(&self.stack, states, path.as_ref())
             }

@@ -1,21 +1,23 @@
-//! Models that take vectors and give vectors.
+//! Models of the type `linattn`.
 
 use std::{borrow::BorrowMut, fmt, slice};
 
-use super::{
-    Batch, Stack, State,
-    schedule::{self, Blocks, Task, Widths},
-};
+use super::{Batch, Stack, State, schedule, whole::Whole};
 use crate::{
-    Config, Engine, Mode, Precision, Result, Tensors,
+    Config, Engine, Error, Mode, Precision, Result, Tensors,
     error::{check_finite, check_len, try_zeros},
-    exec::Exec,
-    nn::{self, Mixer, Role, Sequences, Stream},
-    ops::Offsets,
+    nn::{
+        self, Mixer, Stream,
+        ends::{Ends, Token},
+    },
     weights::LoadOptions,
 };
 
-/// A multi-head attention layer, or a stack of residual blocks around such layers.
+/// A multi-head attention layer, or a stack of residual blocks around such layers. Its [`Config`] may add an input
+/// layer and positions before them, and pooling and a head after them.
+///
+/// The output has a row of [`Config::output_width`] values for each token. With pooling it has one for each sequence:
+/// the result for all that its stream has had so far, or zeros if that is nothing.
 ///
 /// It never changes, so many threads can share one. Feeding a stream through any mix of
 /// [`advance`](Self::advance) and [`step`](Self::step) agrees with [`forward`](Self::forward), up to
@@ -25,6 +27,7 @@ use crate::{
 pub struct Model {
     config: Config,
     pub(crate) stack: Stack,
+    pub(super) ends: Ends,
 }
 
 impl Model {
@@ -43,7 +46,10 @@ impl Model {
     }
 
     pub(super) fn build(config: &Config, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<Self> {
-        Ok(Self { config: config.clone(), stack: Stack::new(config.build(tensors, options, seed)?) })
+        let (layers, ends) = config.build(tensors, options, seed)?;
+        let pooled_len = ends.pooling.map_or(0, |pooling| pooling.state_len(config.d_model));
+        let context_length = config.ends.learned_positions().map(|length| length as u64);
+        Ok(Self { config: config.clone(), stack: Stack { pooled_len, context_length, ..Stack::new(layers) }, ends })
     }
 
     /// The arithmetic that it runs in.
@@ -58,7 +64,7 @@ impl Model {
 
     /// The FLOPs of one token's matrix products and recurrence, without what chunking adds.
     pub fn flops_per_token(&self) -> usize {
-        self.stack.flops_per_token
+        self.stack.flops_per_token + self.ends.flops_per_token()
     }
 
     /// A hash of the config and the weights. Models with the same one accept each other's states.
@@ -68,14 +74,26 @@ impl Model {
 
     /// Runs each sequence from its start.
     pub fn forward(&self, engine: &Engine, batch: Batch<'_>) -> Result<Vec<f32>> {
-        let mut y = try_zeros(batch.x.len())?;
+        let mut y = try_zeros(self.output_len(batch)?)?;
         self.forward_into(engine, batch, &mut y).map(|()| y)
     }
 
-    /// [`forward`](Self::forward) into a buffer as long as the input.
+    /// [`forward`](Self::forward) into the caller's buffer.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_>, y: &mut [f32]) -> Result<()> {
         self.check_batch(batch, y)?;
-        engine.tuned_for(self.stack.tuning_key).run(self.work(batch), |exec| schedule::run(self, exec, batch, None, y))
+        self.run(engine, batch, None, y)
+    }
+
+    /// [`forward`](Self::forward) for a model whose input is an embedding.
+    pub fn forward_ids(&self, engine: &Engine, batch: Batch<'_, u32>) -> Result<Vec<f32>> {
+        let mut y = try_zeros(self.output_len(batch)?)?;
+        self.forward_ids_into(engine, batch, &mut y).map(|()| y)
+    }
+
+    /// [`forward_ids`](Self::forward_ids) into the caller's buffer.
+    pub fn forward_ids_into(&self, engine: &Engine, batch: Batch<'_, u32>, y: &mut [f32]) -> Result<()> {
+        self.check_batch(batch, y)?;
+        self.run(engine, batch, None, y)
     }
 
     /// The state of a stream that has not begun. A bidirectional model has none.
@@ -88,11 +106,11 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        let mut y = try_zeros(batch.x.len())?;
+        let mut y = try_zeros(self.output_len(batch)?)?;
         self.advance_into(engine, batch, states, &mut y).map(|()| y)
     }
 
-    /// [`advance`](Self::advance) into a buffer as long as the input.
+    /// [`advance`](Self::advance) into the caller's buffer.
     pub fn advance_into<S>(&self, engine: &Engine, batch: Batch<'_>, states: &mut [S], y: &mut [f32]) -> Result<()>
     where
         S: BorrowMut<State> + Send,
@@ -100,6 +118,30 @@ impl Model {
         self.check_batch(batch, y)?;
         self.check_finite(batch)?;
         self.run_streams(engine, batch, &mut self.stack.streams(batch.sequences, states)?, y)
+    }
+
+    /// [`advance`](Self::advance) for a model whose input is an embedding.
+    pub fn advance_ids<S>(&self, engine: &Engine, batch: Batch<'_, u32>, states: &mut [S]) -> Result<Vec<f32>>
+    where
+        S: BorrowMut<State> + Send,
+    {
+        let mut y = try_zeros(self.output_len(batch)?)?;
+        self.advance_ids_into(engine, batch, states, &mut y).map(|()| y)
+    }
+
+    /// [`advance_ids`](Self::advance_ids) into the caller's buffer.
+    pub fn advance_ids_into<S>(
+        &self,
+        engine: &Engine,
+        batch: Batch<'_, u32>,
+        states: &mut [S],
+        y: &mut [f32],
+    ) -> Result<()>
+    where
+        S: BorrowMut<State> + Send,
+    {
+        self.check_batch(batch, y)?;
+        self.run(engine, batch, Some(&mut self.stack.streams(batch.sequences, states)?), y)
     }
 
     /// Continues checked streams, whatever the input holds.
@@ -110,16 +152,25 @@ impl Model {
         streams: &mut [&mut Stream],
         y: &mut [f32],
     ) -> Result<()> {
-        engine
-            .tuned_for(self.stack.tuning_key)
-            .run(self.work(batch), |exec| schedule::run(self, exec, batch, Some(streams), y))
+        self.run(engine, batch, Some(streams), y)
     }
 
-    /// Continues a stream by one token of `d_model` values.
+    fn run<T: Token>(
+        &self,
+        engine: &Engine,
+        batch: Batch<'_, T>,
+        streams: Option<&mut [&mut Stream]>,
+        y: &mut [f32],
+    ) -> Result<()> {
+        let engine = engine.tuned_for(self.stack.tuning_key);
+        engine.run(self.work(batch), |exec| schedule::run(&Whole::new(self), exec, batch, streams, y))
+    }
+
+    /// Continues a stream by one token of [`Config::input_width`] values.
     ///
     /// It stays on the calling thread unless that is in the engine's pool: see [`Engine::install`].
     pub fn step(&self, engine: &Engine, x: &[f32], state: &mut State) -> Result<Vec<f32>> {
-        let mut y = vec![0.0; x.len()];
+        let mut y = vec![0.0; self.config.output_width()];
         self.step_into(engine, x, state, &mut y).map(|()| y)
     }
 
@@ -129,11 +180,11 @@ impl Model {
         self.check_batch(batch, y)?;
         self.check_finite(batch)?;
         let (engine, mut streams) = (engine.tuned_for(self.stack.tuning_key), self.stack.streams(1, states)?);
-        engine.run_here(self.work(batch), |exec| schedule::run(self, exec, batch, Some(&mut streams), y))
+        engine.run_here(self.work(batch), |exec| schedule::run(&Whole::new(self), exec, batch, Some(&mut streams), y))
     }
 
     /// Continues many streams by one token each, which share each pass over the weights. `x` is
-    /// `[states.len(), d_model]`.
+    /// `[states.len(), input width]`.
     pub fn step_many<S>(&self, engine: &Engine, x: &[f32], states: &mut [S]) -> Result<Vec<f32>>
     where
         S: BorrowMut<State> + Send,
@@ -149,7 +200,7 @@ impl Model {
         self.advance_into(engine, Batch::new(x, states.len(), 1), states, y)
     }
 
-    fn work(&self, batch: Batch<'_>) -> usize {
+    fn work<T>(&self, batch: Batch<'_, T>) -> usize {
         nn::work(batch.tokens(), self.flops_per_token())
     }
 
@@ -164,7 +215,7 @@ impl Model {
     }
 
     fn check_finite(&self, batch: Batch<'_>) -> Result<()> {
-        let width = self.config.d_model;
+        let width = self.config.input_width();
         (0..batch.sequences).try_for_each(|stream| {
             let rows = batch.real_rows(stream);
             let check = |what: &str| {
@@ -175,46 +226,23 @@ impl Model {
         })
     }
 
-    fn check_batch(&self, batch: Batch<'_>, y: &[f32]) -> Result<()> {
-        batch.check(self.config.d_model)?;
-        check_len("the output", y.len(), &[batch.x.len()])
-    }
-}
-
-impl Task for Model {
-    type Value = f32;
-
-    fn stack(&self) -> &Stack {
-        &self.stack
-    }
-
-    fn widths(&self) -> Widths {
-        Widths { input: self.config.d_model, output: self.config.d_model, per_sequence: false }
-    }
-
-    fn run_block(&self, exec: Exec, x: &[f32], y: &mut [f32], sequences: &mut Sequences) {
-        self.stack.forward(exec, Some(x), y, sequences);
-    }
-
-    fn run_long(&self, blocks: &Blocks<'_>, x: &[f32], y: &mut [f32], mut stream: &mut Stream) {
-        let (stack, width) = (&self.stack, self.config.d_model);
-        if !stack.is_bidirectional() {
-            return blocks.stream(self, x, y, stream);
+    /// Checks a batch, and gives the number of values in its output.
+    pub(super) fn output_len<T: Token>(&self, batch: Batch<'_, T>) -> Result<usize> {
+        let vocab_size = self.config.vocab_size();
+        if T::IS_ID != vocab_size.is_some() {
+            return Err(Error::invalid(match T::IS_ID {
+                true => "this model takes vectors, not token ids",
+                false => "this model takes token ids, not vectors; use forward_ids or advance_ids",
+            }));
         }
-        // Each layer must see every key before any query, so the output holds the stream between layers.
-        for (layer, block) in stack.blocks.iter().enumerate() {
-            for role in [Role::Keys, Role::Queries] {
-                for (exec, rows) in blocks.iter() {
-                    let (at, streams) = (rows.start * width..rows.end * width, Some(slice::from_mut(&mut stream)));
-                    let mut sequences =
-                        Sequences { layer, role, ..Sequences::new(1, Offsets::Even(rows.len()), streams) };
-                    block.forward(exec, (layer == 0).then(|| &x[at.clone()]), &mut y[at.clone()], &mut sequences);
-                    if role == Role::Queries && layer + 1 == stack.blocks.len() {
-                        stack.final_norm.iter().for_each(|norm| norm.apply_in_place(exec, &mut y[at.clone()]));
-                    }
-                }
-            }
-        }
+        batch.check(self.config.input_width())?;
+        vocab_size.map_or(Ok(()), |vocab_size| batch.cast().check_ids(vocab_size))?;
+        let rows = if self.config.is_pooled() { batch.sequences } else { batch.rows() };
+        Ok(rows.saturating_mul(self.config.output_width()))
+    }
+
+    fn check_batch<T: Token>(&self, batch: Batch<'_, T>, y: &[f32]) -> Result<()> {
+        check_len("the output", y.len(), &[self.output_len(batch)?])
     }
 }
 

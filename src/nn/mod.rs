@@ -3,6 +3,7 @@
 mod block;
 mod convolution;
 mod elementwise;
+pub(crate) mod ends;
 pub(crate) mod ffn;
 mod linear;
 pub(crate) mod mixer;

@@ -9,7 +9,7 @@ pub(crate) struct Stream {
     /// How many tokens it has had, and so the position of the next.
     pub tokens: u64,
     pub layers: Vec<LayerState>,
-    /// A language model's hidden row for the last token, or zeros before the first. Otherwise empty.
+    /// A language model's hidden row for the last token, or a pooled model's running result. Zeros at first.
     pub last_hidden: Buffer,
 }
 

@@ -6,6 +6,7 @@ pub(super) mod gated_deltanet;
 pub(super) mod gla;
 mod layer;
 pub(super) mod linear_attn;
+pub(super) mod single;
 mod softmax;
 
 use layer::Layer;

@@ -2,6 +2,7 @@
 
 mod layers;
 mod mixers;
+mod whole;
 
 use linattn_kernels::reference::widen;
 
@@ -9,13 +10,15 @@ use self::{
     layers::{Rows, combine, ffn, linear, norm},
     mixers::Memory,
 };
-use super::{Batch, LanguageModel, Model, Stack, State};
+use super::{Batch, LanguageModel, Stack, State};
 use crate::{Norm, Placement, Result, error::try_zeros, exec::memory, nn::Mixer};
 
 /// The reference's own state of a stream.
 pub(crate) struct ReferenceState {
     tokens: u64,
     layers: Vec<Memory>,
+    /// What a model with pooling has made of its rows so far.
+    pooled: Vec<f64>,
 }
 
 impl ReferenceState {
@@ -25,7 +28,7 @@ impl ReferenceState {
         let stream = state.map(|state| &state.stream).or(fresh.as_ref()).expect("one of the two is there");
         check_room(stack, stream.tokens, 0, 0)?;
         let layers = stack.mixers().zip(&stream.layers).map(|(mixer, state)| Memory::new(mixer, state, stream.tokens));
-        Ok(Self { tokens: stream.tokens, layers: layers.collect() })
+        Ok(Self { tokens: stream.tokens, layers: layers.collect(), pooled: widen(&stream.last_hidden) })
     }
 }
 
@@ -39,23 +42,6 @@ fn check_room(stack: &Stack, tokens: u64, rows: usize, outputs: usize) -> Result
     let working = rows as u64 * (2 * stack.scratch_per_token() + 3 * outputs) as u64;
     let values = 2 * stack.state_len() as u64 + stack.mixers().map(cached).sum::<u64>() + working;
     memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
-}
-
-impl Model {
-    /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
-    /// with it. It is far slower.
-    pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
-        let width = self.stack.width();
-        batch.check(width)?;
-        each_sequence(&self.stack, batch, [width; 2], |x, state| self.advance_reference(x, state))
-    }
-
-    /// Continues one sequence.
-    pub(crate) fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
-        let width = self.stack.width();
-        check_room(&self.stack, 0, x.len() / width, width)?;
-        Ok(stack(&self.stack, x.chunks(width).map(widen).collect(), state).concat())
-    }
 }
 
 impl LanguageModel {
