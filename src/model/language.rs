@@ -176,14 +176,7 @@ impl LanguageModel {
 
     pub(super) fn check_batch(&self, batch: Batch<'_, u32>) -> Result<()> {
         batch.check(1)?;
-        let vocab_size = self.vocab_size();
-        for sequence in 0..batch.sequences {
-            let ids = &batch.x[batch.real_rows(sequence)];
-            if let Some(token) = ids.iter().position(|&id| id as usize >= vocab_size) {
-                return Err(Error::TokenId { id: ids[token].into(), position: vec![sequence, token], vocab_size });
-            }
-        }
-        Ok(())
+        batch.check_ids(self.vocab_size())
     }
 
     /// The batch has been checked.
