@@ -1,4 +1,4 @@
-"""Models of vectors, and the streams that every kind of model has."""
+"""Models of the type "linattn", and the streams that every kind of model has."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _linattn
-from ._arrays import Array, Integers, counts, float32, same_type
+from ._arrays import Array, Integers, counts, float32, integers, same_kind, same_type
 from ._pickles import PICKLE_VERSION, check_pickle_version
 from ._source import Source, Weights, recall, remember
 
@@ -36,8 +36,20 @@ class State:
         """How many tokens the stream has had."""
         return self._native.tokens()
 
+    @property
+    def id(self) -> str | None:
+        """The name that tells this stream from the others in a state file, if it has been given one.
+
+        The streams that are saved in one file must all have different ids, or all have none.
+        """
+        return self._native.id()
+
+    @id.setter
+    def id(self, id: str) -> None:
+        self._native.set_id(id)
+
     def copy(self) -> State:
-        """An independent stream with the same past."""
+        """An independent stream with the same past and the same id."""
         return State(self._model, self._native.copy())
 
     __copy__ = copy
@@ -51,7 +63,8 @@ class State:
         [self._native] = self._model._native.states_from_bytes(data)
 
     def __repr__(self) -> str:
-        return f"<linattn.State after {self.tokens} tokens>"
+        name = "" if self.id is None else f" {self.id!r}"
+        return f"<linattn.State{name} after {self.tokens} tokens>"
 
 
 States = TypeVar("States", State, Sequence[State])
@@ -115,19 +128,22 @@ class BaseModel:
 
     @property
     def d_model(self) -> int:
-        """The width of a token's vector."""
+        """The width of a token's vector inside the model."""
         return self._native.d_model()
 
-    def new_state(self) -> State:
-        """A stream that has not begun. A bidirectional model has none."""
-        return State(self, self._native.new_state())
+    def new_state(self, id: str | None = None) -> State:
+        """A stream that has not begun, perhaps with an `id`. A bidirectional model has no streams."""
+        state = State(self, self._native.new_state())
+        if id is not None:
+            state.id = id
+        return state
 
     def save_state(self, state: State, path: PathLike) -> None:
         """Saves a stream. An existing file is replaced atomically, or left as it was."""
         self.save_states([state], path)
 
     def save_states(self, states: Sequence[State], path: PathLike) -> None:
-        """Saves many streams in one file."""
+        """Saves many streams in one file, with their ids."""
         self._native.save_states(natives(states), path)
 
     def load_state(self, path: PathLike) -> State:
@@ -154,17 +170,47 @@ class BaseModel:
 
 
 class Model(BaseModel):
-    """An attention layer or a stack of blocks, from `load`. Results have the shape, kind and type of `x`."""
+    """An attention layer or a stack of blocks, perhaps with an input layer, positions, pooling and a head. See `load`.
+
+    Results have the kind and type of `x`, or are float32 if `x` holds token ids. They have a row of `output_width`
+    for each token. With pooling they have one for each sequence: the result for all that its stream has had so far,
+    or zeros if that is nothing.
+    """
+
+    @property
+    def input_width(self) -> int:
+        """The values that a token of input has: 1 for a token id."""
+        return self._native.ends()[0]
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of token ids, or None if the model takes vectors."""
+        return self._native.ends()[1]
+
+    @property
+    def output_width(self) -> int:
+        """The values in a row of output."""
+        return self._native.ends()[2]
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the output has a row for each sequence, and not for each token."""
+        return self._native.ends()[3]
+
+    def _run(self, x: Any, layout: Ragged, states: list[_linattn.State] | None) -> Any:
+        if self.vocab_size is None:
+            return same_type(self._native.run(float32("x", x), layout, states), x)
+        return same_kind(self._native.run_embedded(integers("x", x), layout, states), x)
 
     def forward(self, x: Array, lengths: Integers | None = None, *, cu_seqlens: Integers | None = None) -> Array:
         """Runs each sequence from its start.
 
         Args:
-            x: [tokens, d_model] or [batch, tokens, d_model].
+            x: [tokens, input_width] or [batch, tokens, input_width]. Token ids have no last axis.
             lengths: [batch]. What follows a sequence's end is not read, and comes out as zeros.
             cu_seqlens: Offsets from 0 to `tokens`, which divide one row of tokens into sequences.
         """
-        y: Array = same_type(self._native.run(float32("x", x), ragged(lengths, cu_seqlens), None), x)
+        y: Array = self._run(x, ragged(lengths, cu_seqlens), None)
         return y
 
     def advance(
@@ -181,11 +227,16 @@ class Model(BaseModel):
         Returns the output and the new states. With `inplace`, those are the given ones, changed.
         """
         state, changed = to_advance(state, inplace)
-        return same_type(self._native.run(float32("x", x), ragged(lengths, cu_seqlens), changed), x), state
+        return self._run(x, ragged(lengths, cu_seqlens), changed), state
 
     def step(self, x: Array, state: States, *, inplace: bool = False) -> tuple[Array, States]:
-        """`advance` by one token: `x` is [d_model] for one stream, and [streams, d_model] for a list."""
+        """`advance` by one token: `x` is [input_width] or an id for one stream. For a list it has a row for each."""
         state, changed = to_advance(state, inplace)
-        native, tokens = self._native, float32("x", x)
-        y = native.run(one_token_each("x", tokens, state, (native.d_model(),)), (None, None), changed)
-        return same_type(y.reshape(tokens.shape), x), state
+        native = self._native
+        inputs, vocab_size, outputs, _ = native.ends()
+        shape = (outputs,) if isinstance(state, State) else (len(changed), outputs)
+        if vocab_size is not None:
+            y = native.run_embedded(one_token_each("x", integers("x", x), state, ()), (None, None), changed)
+            return same_kind(y.reshape(shape), x), state
+        y = native.run(one_token_each("x", float32("x", x), state, (inputs,)), (None, None), changed)
+        return same_type(y.reshape(shape), x), state

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use linattn::{Batch, LanguageModel, Loader, Output};
+use linattn::{Batch, Config, LanguageModel, Loader, Output};
 use numpy::prelude::*;
 use pyo3::prelude::*;
 
@@ -43,6 +43,14 @@ impl State {
         Ok(this.try_borrow().map_err(state_in_use)?.0.tokens())
     }
 
+    fn id(this: &Bound<'_, Self>) -> PyResult<Option<String>> {
+        Ok(this.try_borrow().map_err(state_in_use)?.0.id().map(String::from))
+    }
+
+    fn set_id(this: &Bound<'_, Self>, id: &str) -> PyResult<()> {
+        this.try_borrow_mut().map_err(state_in_use)?.0.set_id(id).map_err(raise)
+    }
+
     pub fn copy(this: &Bound<'_, Self>) -> PyResult<Self> {
         let state = &this.try_borrow().map_err(state_in_use)?.0;
         detached(this.py(), || state.try_clone()).map(Self)
@@ -65,6 +73,8 @@ type Ragged<'py> = (Option<Array<'py, i64>>, Option<Array<'py, i64>>);
 
 /// How an input's tokens divide into sequences.
 struct Layout {
+    /// `[tokens]` or `[batch, tokens]`.
+    axes: Vec<usize>,
     rows: usize,
     tokens: usize,
     lengths: Option<Vec<usize>>,
@@ -72,7 +82,6 @@ struct Layout {
 }
 
 impl Layout {
-    /// `axes` is `[tokens]` or `[batch, tokens]`.
     fn new(axes: &[usize], (lengths, cu_seqlens): Ragged<'_>) -> PyResult<Self> {
         let (rows, tokens) = if let [rows, tokens] = *axes { (rows, tokens) } else { (1, axes[0]) };
         let (lengths, cu_seqlens) = (counts("lengths", lengths)?, counts("cu_seqlens", cu_seqlens)?);
@@ -80,7 +89,25 @@ impl Layout {
             return Err(invalid("cu_seqlens needs a batch of one, and no lengths"));
         }
         lengths.iter().try_for_each(|lengths| check_shape("lengths", &[lengths.len()], &[rows]))?;
-        Ok(Self { rows, tokens, lengths, cu_seqlens })
+        Ok(Self { axes: axes.into(), rows, tokens, lengths, cu_seqlens })
+    }
+
+    fn of_ids(axes: &[usize], ragged: Ragged<'_>) -> PyResult<Self> {
+        if !matches!(axes.len(), 1 | 2) {
+            return Err(invalid(format!("ids: expected shape [tokens] or [batch, tokens], found {axes:?}")));
+        }
+        Self::new(axes, ragged)
+    }
+
+    /// The axes of an output with a row for each sequence.
+    fn sequence_axes(&self) -> Vec<usize> {
+        let packed = self.cu_seqlens.as_ref().map(|offsets| vec![offsets.len().saturating_sub(1)]);
+        packed.unwrap_or_else(|| self.axes[..self.axes.len() - 1].to_vec())
+    }
+
+    fn output_shape(&self, config: &Config) -> Vec<usize> {
+        let axes = if config.is_pooled() { self.sequence_axes() } else { self.axes.clone() };
+        [axes, vec![config.output_width()]].concat()
     }
 
     fn batch<'a, T>(&'a self, x: &'a [T]) -> Batch<'a, T> {
@@ -107,7 +134,14 @@ impl Model {
     pub fn language(&self) -> PyResult<&LanguageModel> {
         match &self.0 {
             Kind::Language(model) => Ok(model),
-            Kind::Vectors(_) => Err(invalid("this model takes vectors, not token ids")),
+            Kind::Vectors(_) => Err(invalid("this model is not a language model")),
+        }
+    }
+
+    fn plain(&self) -> PyResult<&linattn::Model> {
+        match &self.0 {
+            Kind::Vectors(model) => Ok(model),
+            Kind::Language(_) => Err(invalid("this model is a language model")),
         }
     }
 }
@@ -134,6 +168,17 @@ impl Model {
             }
         })
         .map(Self)
+    }
+
+    #[staticmethod]
+    fn check_config(json: &str) -> PyResult<()> {
+        Config::from_json(json).map(drop).map_err(raise)
+    }
+
+    /// The input's width, the vocabulary's size if the input is ids, the output's width, and whether it is pooled.
+    fn ends(&self) -> PyResult<(usize, Option<usize>, usize, bool)> {
+        let config = self.plain()?.config();
+        Ok((config.input_width(), config.vocab_size(), config.output_width(), config.is_pooled()))
     }
 
     fn precision(&self) -> String {
@@ -173,8 +218,8 @@ impl Model {
         ragged: Ragged<'py>,
         states: Option<States<'py>>,
     ) -> PyResult<Array<'py, f32>> {
-        let Kind::Vectors(model) = &self.0 else { return Err(invalid("this model takes token ids, not vectors")) };
-        let (py, width) = (x.py(), self.d_model());
+        let model = self.plain()?;
+        let (py, width) = (x.py(), model.config().input_width());
         let layout = match x.shape() {
             [axes @ .., last] if *last == width && matches!(axes.len(), 1 | 2) => Layout::new(axes, ragged)?,
             found => {
@@ -182,11 +227,31 @@ impl Model {
                 return Err(invalid(format!("x: expected shape {expected}, found {found:?}")));
             }
         };
-        let (values, (out, mut y)) = (dense("x", &x)?, empty(py, x.shape())?);
+        let (values, (out, mut y)) = (dense("x", &x)?, empty(py, &layout.output_shape(model.config()))?);
         let (batch, y) = (layout.batch(values.as_slice()?), y.as_slice_mut()?);
         match states {
             None => compute(py, |engine| model.forward_into(engine, batch, y)),
             Some(states) => changing(&states, |all| compute(py, |engine| model.advance_into(engine, batch, all, y))),
+        }?;
+        Ok(out)
+    }
+
+    /// `run` for a model whose input is an embedding.
+    fn run_embedded<'py>(
+        &self,
+        ids: Array<'py, i64>,
+        ragged: Ragged<'py>,
+        states: Option<States<'py>>,
+    ) -> PyResult<Array<'py, f32>> {
+        let (py, model, layout) = (ids.py(), self.plain()?, Layout::of_ids(ids.shape(), ragged)?);
+        let ids = layout.narrow(dense("ids", &ids)?.as_slice()?)?;
+        let (out, mut y) = empty(py, &layout.output_shape(model.config()))?;
+        let (batch, y) = (layout.batch(&ids), y.as_slice_mut()?);
+        match states {
+            None => compute(py, |engine| model.forward_ids_into(engine, batch, y)),
+            Some(states) => {
+                changing(&states, |all| compute(py, |engine| model.advance_ids_into(engine, batch, all, y)))
+            }
         }?;
         Ok(out)
     }
@@ -199,15 +264,10 @@ impl Model {
         output: &str,
     ) -> PyResult<Array<'py, f32>> {
         let (py, model, axes) = (ids.py(), self.language()?, ids.shape().to_vec());
-        if !matches!(axes.len(), 1 | 2) {
-            return Err(invalid(format!("ids: expected shape [tokens] or [batch, tokens], found {axes:?}")));
-        }
-        let layout = Layout::new(&axes, ragged)?;
-        let packed = layout.cu_seqlens.as_ref().map(|offsets| vec![offsets.len().saturating_sub(1)]);
-        let sequences = packed.unwrap_or_else(|| axes[..axes.len() - 1].to_vec());
+        let layout = Layout::of_ids(&axes, ragged)?;
         let (output, mut shape, width) = match output {
             "logits" => (Output::Logits, axes, Some(model.vocab_size())),
-            "last_logits" => (Output::LastLogits, sequences, Some(model.vocab_size())),
+            "last_logits" => (Output::LastLogits, layout.sequence_axes(), Some(model.vocab_size())),
             "hidden" => (Output::Hidden, axes, Some(model.d_model())),
             "log_likelihoods" => (Output::LogLikelihoods, axes, None),
             _ => {
