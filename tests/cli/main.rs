@@ -14,6 +14,7 @@ mod language;
 mod redirects;
 mod results;
 mod speed;
+mod tasks;
 #[cfg(feature = "text")]
 mod text;
 
