@@ -3,6 +3,7 @@
     pip install "dask[array,distributed]"
     python examples/dask_forward.py my-model x.npy y.npy [--scheduler tcp://HOST:8786]
 
+x.npy holds vectors, [batch, tokens, width], or token ids, [batch, tokens].
 Each worker must find the model under the same path or hub name.
 """
 
@@ -19,10 +20,18 @@ import linattn
 SEQUENCES_PER_TASK = 4
 
 
-def forward(model: linattn.Model, x: Any) -> Any:
-    """`model.forward` over a Dask array of shape [batch, tokens, d_model]."""
-    whole_sequences = x.rechunk({1: -1, 2: -1})
-    return whole_sequences.map_blocks(model.forward, meta=np.empty((0, 0, 0), x.dtype))
+def forward(model: linattn.Model | linattn.LanguageModel, x: Any) -> Any:
+    """`model.forward` over a Dask array of vectors, [batch, tokens, width], or of token ids, [batch, tokens]."""
+    x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
+    # A batch without sequences tells the output's type, and its other axes.
+    empty = model.forward(np.zeros((0, *x.shape[1:]), x.dtype))
+    return x.map_blocks(
+        model.forward,
+        chunks=(x.chunks[0], *empty.shape[1:]),
+        drop_axis=list(range(empty.ndim, x.ndim)),
+        new_axis=list(range(x.ndim, empty.ndim)),
+        meta=empty,
+    )
 
 
 def main() -> None:
@@ -33,7 +42,7 @@ def main() -> None:
     parser.add_argument("--scheduler", help="by default, two worker processes on this machine")
     args = parser.parse_args()
 
-    x = da.from_array(np.load(args.input), chunks=(SEQUENCES_PER_TASK, -1, -1))
+    x = da.from_array(np.load(args.input), chunks={0: SEQUENCES_PER_TASK})
     y = forward(linattn.load(args.model), x)
     with ExitStack() as stack:
         cluster = args.scheduler or stack.enter_context(

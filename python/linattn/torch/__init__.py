@@ -1,4 +1,4 @@
-"""Runs the attention layers of an existing PyTorch model on linattn's kernels."""
+"""Runs the attention layers of an existing PyTorch model on linattn's kernels, or exports the whole model."""
 
 import warnings
 from types import ModuleType
@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from . import _loftr, _transformers
+from ._export import export
 
-__all__ = ["Acceleration", "accelerate"]
+__all__ = ["Acceleration", "accelerate", "export"]
 
 _NONE_KNOWN = (
     "the model has none that it knows, which are the gated delta, KDA and Mamba-2 layers of transformers 5.15 or later "
