@@ -156,13 +156,14 @@ impl TextModel {
             let (prompt, sampling) = options.apply(&self.0, prompt)?;
             self.0.generate_prompt(engine, state, &prompt, &sampling)
         })?;
-        Ok(Generation { pieces, process: process::id() })
+        Ok(Generation { pieces: pieces.into(), process: process::id() })
     }
 }
 
 #[pyclass(module = "linattn._linattn")]
 pub struct Generation {
-    pieces: text::Generation,
+    /// Boxed, since it needs a stricter alignment than Python gives its objects.
+    pieces: Box<text::Generation>,
     /// The process that has the threads of the engine in `pieces`.
     process: u32,
 }
