@@ -55,20 +55,20 @@ pub(super) trait Blocks {
     }
 
     /// `root` is what the names of the backbone's tensors start with.
-    fn ends(&self, _weights: &mut Weights<'_>, _root: &str) -> Result<Ends> {
-        Ok(Ends::PLAIN)
+    fn adjustments(&self, _weights: &mut Weights<'_>, _root: &str) -> Result<Adjustments> {
+        Ok(Adjustments::PLAIN)
     }
 }
 
 /// What some architectures do before the blocks and after the head.
 #[derive(Clone)]
-pub(crate) struct Ends {
+pub(crate) struct Adjustments {
     pub embedding_scale: f32,
     pub embedding_norm: Option<Norm>,
     pub logit_scale: f32,
 }
 
-impl Ends {
+impl Adjustments {
     pub(super) const PLAIN: Self = Self { embedding_scale: 1.0, embedding_norm: None, logit_scale: 1.0 };
 }
 
@@ -87,7 +87,7 @@ pub(crate) struct LanguageParts {
     /// `[vocab_size, d_model]`, like the head, which may be the same matrix.
     pub embeddings: Arc<Linear>,
     pub head: Arc<Linear>,
-    pub ends: Ends,
+    pub adjustments: Adjustments,
     pub layers: Layers,
     pub context_length: Option<u64>,
     pub bos_token_id: Option<u32>,
@@ -139,7 +139,7 @@ impl LanguageConfig {
             let root = roots.into_iter().find(|root| weights.has(&format!("{root}{}", decoder.embeddings)));
             let root = root.unwrap_or(roots[0]);
             let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
-            let ends = decoder.blocks.ends(&mut weights, root)?;
+            let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
             let blocks = (0..decoder.n_layers)
                 .filter(|&index| decoder.blocks.starts_block(index))
@@ -154,7 +154,7 @@ impl LanguageConfig {
                 model_type,
                 embeddings,
                 head,
-                ends,
+                adjustments,
                 layers,
                 context_length,
                 bos_token_id,

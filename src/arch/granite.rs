@@ -4,7 +4,7 @@
 //! embeddings. Only RMSNorms read that stream, and they give the same if their eps is divided by its square.
 
 use super::{
-    Blocks, Decoder, Ends, Fields, attention,
+    Adjustments, Blocks, Decoder, Fields, attention,
     decoder::{LayerType, layer_count, layer_types},
     feed_forward::{self, RoutedExperts},
     mamba2::{MambaFields, MambaLayer},
@@ -23,7 +23,7 @@ use crate::{
 struct Granite {
     d_model: usize,
     stream_eps: f32,
-    ends: Ends,
+    adjustments: Adjustments,
     layer_types: Vec<LayerType>,
     mamba: MambaLayer,
     softmax: SoftmaxAttention,
@@ -51,10 +51,10 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     let granite = Granite {
         d_model,
         stream_eps: (f64::from(eps) / (residual * residual)) as f32,
-        ends: Ends {
+        adjustments: Adjustments {
             embedding_scale: (fields.factor("embedding_multiplier")? / residual) as f32,
             logit_scale: fields.factor("logits_scaling")?.recip() as f32,
-            ..Ends::PLAIN
+            ..Adjustments::PLAIN
         },
         layer_types: layer_types(fields, n_layers, |_| false)?,
         mamba: mamba(fields, d_model, eps)?,
@@ -110,8 +110,8 @@ impl Blocks for Granite {
         Norm::rms(&weights.gain(module, self.d_model)?, self.stream_eps)
     }
 
-    fn ends(&self, _: &mut Weights<'_>, _: &str) -> Result<Ends> {
-        Ok(self.ends.clone())
+    fn adjustments(&self, _: &mut Weights<'_>, _: &str) -> Result<Adjustments> {
+        Ok(self.adjustments.clone())
     }
 }
 

@@ -19,8 +19,8 @@ mod qwen3_5;
 mod rope;
 
 pub use config::{BlockConfig, Config, MlpKind, NormKind};
+pub(crate) use decoder::{Adjustments, LanguageConfig, LanguageParts};
 use decoder::{Blocks, Decoder};
-pub(crate) use decoder::{Ends, LanguageConfig, LanguageParts};
 use fields::Fields;
 use serde::{Deserialize, de::DeserializeOwned};
 

@@ -5,7 +5,7 @@ use std::{borrow::BorrowMut, fmt, sync::Arc};
 use super::{Batch, Stack, State, predict::Prediction, schedule};
 use crate::{
     Engine, Error, Linear, Precision, Result,
-    arch::{Ends, LanguageParts},
+    arch::{Adjustments, LanguageParts},
     error::{check_len, try_zeros, volume},
     exec::{Exec, Scratch},
     nn::{Stream, Target, work},
@@ -49,17 +49,25 @@ pub struct LanguageModel {
     /// `[vocab_size, d_model]`, like the head, which may be the same matrix.
     pub(super) embeddings: Arc<Linear>,
     pub(super) head: Arc<Linear>,
-    pub(super) ends: Ends,
+    pub(super) adjustments: Adjustments,
     pub(super) bos_token_id: Option<u32>,
     pub(super) eos_token_ids: Vec<u32>,
 }
 
 impl LanguageModel {
     pub(super) fn new(parts: LanguageParts) -> Self {
-        let LanguageParts { model_type, embeddings, head, ends, layers, context_length, bos_token_id, eos_token_ids } =
-            parts;
+        let LanguageParts {
+            model_type,
+            embeddings,
+            head,
+            adjustments,
+            layers,
+            context_length,
+            bos_token_id,
+            eos_token_ids,
+        } = parts;
         let stack = Arc::new(Stack { keeps_last_hidden: true, context_length, ..Stack::new(layers) });
-        Self { model_type, stack, embeddings, head, ends, bos_token_id, eos_token_ids }
+        Self { model_type, stack, embeddings, head, adjustments, bos_token_id, eos_token_ids }
     }
 
     /// The config's `model_type`.
@@ -178,14 +186,7 @@ impl LanguageModel {
 
     pub(super) fn check_batch(&self, batch: Batch<'_, u32>) -> Result<()> {
         batch.check(1)?;
-        let vocab_size = self.vocab_size();
-        for sequence in 0..batch.sequences {
-            let ids = &batch.x[batch.real_rows(sequence)];
-            if let Some(token) = ids.iter().position(|&id| id as usize >= vocab_size) {
-                return Err(Error::TokenId { id: ids[token].into(), position: vec![sequence, token], vocab_size });
-            }
-        }
-        Ok(())
+        batch.check_ids(self.vocab_size())
     }
 
     /// The batch has been checked.

@@ -44,14 +44,14 @@ impl Task for Prediction<'_> {
         exec.map_rows(&mut hidden, width, |tokens, rows| {
             let table = &model.embeddings.weights;
             rows.chunks_mut(width).zip(&ids[tokens]).for_each(|(row, &id)| table.unpack_row(id as usize, row));
-            scale(rows, model.ends.embedding_scale);
-            model.ends.embedding_norm.iter().for_each(|norm| norm.write(exec, None, rows));
+            scale(rows, model.adjustments.embedding_scale);
+            model.adjustments.embedding_norm.iter().for_each(|norm| norm.write(exec, None, rows));
         });
         model.stack.forward(exec, None, &mut hidden, sequences);
         if self.output == Output::Hidden {
             y.copy_from_slice(&hidden);
         }
-        scale(&mut hidden, model.ends.logit_scale);
+        scale(&mut hidden, model.adjustments.logit_scale);
         if self.output == Output::Logits {
             model.head.write(exec, &hidden, Target::Overwrite(y));
         }

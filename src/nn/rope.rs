@@ -25,7 +25,7 @@ impl Rope {
     }
 
     /// For each token: the cosines, and then the sines.
-    pub(super) fn table(&self, exec: Exec, sequences: &mut Sequences) -> Scratch {
+    fn table(&self, exec: Exec, sequences: &mut Sequences) -> Scratch {
         let pairs = self.frequencies.len();
         let (width, flops_per_row) = (2 * pairs, pairs * FLOPS_PER_ANGLE);
         sequences.map(exec, (width, sequences.rows() * flops_per_row), |sequence, table| {
@@ -41,14 +41,14 @@ impl Rope {
         })
     }
 
-    /// Turns every head of q and of k.
+    /// Turns every head of q and of k, either of which may be empty.
     pub(super) fn apply(&self, exec: Exec, sequences: &mut Sequences, head_dim: usize, q_and_k: [&mut [f32]; 2]) {
         let angles = self.table(exec, sequences);
-        q_and_k.into_iter().for_each(|x| self.rotate(exec, &angles, head_dim, x));
+        q_and_k.into_iter().filter(|x| !x.is_empty()).for_each(|x| self.rotate(exec, &angles, head_dim, x));
     }
 
     /// Turns every head of `x`, which has a row for each row of `table`.
-    pub(super) fn rotate(&self, exec: Exec, table: &[f32], head_dim: usize, x: &mut [f32]) {
+    fn rotate(&self, exec: Exec, table: &[f32], head_dim: usize, x: &mut [f32]) {
         let table = MatRef::new(table, 2 * self.frequencies.len());
         let width = x.len() / table.rows();
         exec.map_rows(x, width, |rows, x| exec.kernels.rotate(table.slice_rows(rows), head_dim, MatMut::new(x, width)));

@@ -17,7 +17,7 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
     super::read(fields, 21, recurrent)
 }
 
-fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
+pub(super) fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     let layout = sized_heads(fields, 6, 256, 2.0)?;
     let value_heads = layout.value_heads;
     let (taps, gated) = (conv_taps(fields, true)?, fields.flag("use_gate", true)?);

@@ -9,6 +9,7 @@ mod layer;
 pub(super) mod linear_attn;
 pub(super) mod retnet;
 pub(super) mod rwkv7;
+pub(super) mod single;
 mod softmax;
 
 use layer::Layer;

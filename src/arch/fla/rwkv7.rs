@@ -6,7 +6,7 @@ use serde::Deserialize;
 use crate::{
     Error, Norm, Result,
     arch::{
-        Blocks, Decoder, Ends, Fields,
+        Adjustments, Blocks, Decoder, Fields,
         attention::{check_groups, check_layout},
         decoder::layer_count,
     },
@@ -100,9 +100,9 @@ impl Blocks for Rwkv {
         layer_norm(weights, module, self.d_model, self.eps)
     }
 
-    fn ends(&self, weights: &mut Weights<'_>, root: &str) -> Result<Ends> {
+    fn adjustments(&self, weights: &mut Weights<'_>, root: &str) -> Result<Adjustments> {
         let norm = self.normalizes_embeddings.then(|| self.norm(weights, &format!("{root}layers.0.pre_norm")));
-        Ok(Ends { embedding_norm: norm.transpose()?, ..Ends::PLAIN })
+        Ok(Adjustments { embedding_norm: norm.transpose()?, ..Adjustments::PLAIN })
     }
 }
 

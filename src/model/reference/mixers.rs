@@ -23,7 +23,7 @@ impl Memory {
     /// The mixer's output for the tokens from `position` on. `first_values` passes between RWKV-7's layers.
     pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64, first_values: &mut Option<Rows>) -> Rows {
         match mixer {
-            Mixer::Linear(mixer) => self.linear_attention(mixer, x),
+            Mixer::Linear(mixer) => self.linear_attention(mixer, x, position),
             Mixer::Gla(mixer) => self.gla(mixer, x),
             Mixer::DeltaNet(mixer) => self.delta_net(mixer, x),
             Mixer::GatedDeltaNet(mixer) => self.gated_delta_net(mixer, x),
@@ -35,8 +35,11 @@ impl Memory {
         }
     }
 
-    fn linear_attention(&mut self, mixer: &LinearMixer, x: &Rows) -> Rows {
+    fn linear_attention(&mut self, mixer: &LinearMixer, x: &Rows, position: u64) -> Rows {
         let [mut q, mut k, v] = [&mixer.q_proj, &mixer.k_proj, &mixer.v_proj].map(|weights| linear(weights, x));
+        if let Some(rope) = &mixer.rope {
+            [q, k] = [q, k].map(|x| rotate(rope, &x, mixer.layout.shape.key_dim, position));
+        }
         if let Some(features) = &mixer.features {
             let width = mixer.layout.shape.key_dim;
             (q, k) = (feature_layer(&features.q, q, width), feature_layer(&features.k, k, width));

@@ -3,6 +3,7 @@
 mod layers;
 mod memory;
 mod mixers;
+mod whole;
 
 use linattn_kernels::reference::widen;
 
@@ -10,7 +11,7 @@ use self::{
     layers::{Rows, combine, linear, map, norm},
     memory::Memory,
 };
-use super::{Batch, LanguageModel, Model, Stack, State};
+use super::{Batch, LanguageModel, Stack, State};
 use crate::{
     Norm, Result,
     error::try_zeros,
@@ -22,6 +23,8 @@ use crate::{
 pub(crate) struct ReferenceState {
     tokens: u64,
     layers: Vec<Memory>,
+    /// What a model with pooling has made of its rows so far.
+    pooled: Vec<f64>,
 }
 
 impl ReferenceState {
@@ -32,7 +35,7 @@ impl ReferenceState {
         check_room(stack, stream.tokens, 0, 0)?;
         let layers =
             stack.blocks.iter().zip(&stream.layers).map(|(block, state)| Memory::new(block, state, stream.tokens));
-        Ok(Self { tokens: stream.tokens, layers: layers.collect() })
+        Ok(Self { tokens: stream.tokens, layers: layers.collect(), pooled: widen(&stream.last_hidden) })
     }
 }
 
@@ -46,23 +49,6 @@ fn check_room(stack: &Stack, tokens: u64, rows: usize, outputs: usize) -> Result
     let working = rows as u64 * (2 * stack.scratch_per_token() + 3 * outputs) as u64;
     let values = 2 * stack.state_len() as u64 + stack.mixers().map(cached).sum::<u64>() + working;
     exec::memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
-}
-
-impl Model {
-    /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
-    /// with it. It is far slower.
-    pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
-        let width = self.stack.width();
-        batch.check(width)?;
-        each_sequence(&self.stack, batch, [width; 2], |x, state| self.advance_reference(x, state))
-    }
-
-    /// Continues one sequence.
-    pub(crate) fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
-        let width = self.stack.width();
-        check_room(&self.stack, 0, x.len() / width, width)?;
-        Ok(stack(&self.stack, x.chunks(width).map(widen).collect(), state).concat())
-    }
 }
 
 impl LanguageModel {
@@ -79,8 +65,12 @@ impl LanguageModel {
         check_room(&self.stack, state.tokens + ids.len() as u64, ids.len(), self.vocab_size())?;
         let x = ids.iter().map(|&id| layers::weight_row(&self.embeddings, id as usize)).collect();
         let scale = |x: &Rows, factor: f32| map(x, |_, x| x * f64::from(factor));
-        let x = self.ends.embedding_norm.iter().fold(scale(&x, self.ends.embedding_scale), |x, first| norm(first, &x));
-        Ok(scale(&linear(&self.head, &stack(&self.stack, x, state)), self.ends.logit_scale).concat())
+        let x = self
+            .adjustments
+            .embedding_norm
+            .iter()
+            .fold(scale(&x, self.adjustments.embedding_scale), |x, first| norm(first, &x));
+        Ok(scale(&linear(&self.head, &stack(&self.stack, x, state)), self.adjustments.logit_scale).concat())
     }
 }
 
