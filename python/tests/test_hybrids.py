@@ -23,12 +23,13 @@ STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings
 LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = STRETCH | {"rope_type": "yarn"}
 MAMBA = {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 20, "conv_kernel": 3, "chunk_size": 32}
+MAMBA |= {"num_attention_heads": None, "num_key_value_heads": None}
 GRANITE = DENSE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 24, "num_local_experts": 0}
 GRANITE |= {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 20, "mamba_chunk_size": 32, "logits_scaling": 2}
 GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.4, "rms_norm_eps": 0.01}
 NEMOTRON = DENSE | {"mamba_num_heads": 6, "mamba_head_dim": 8, "n_groups": 3, "ssm_state_size": 20, "chunk_size": 32}
 NEMOTRON |= {"n_routed_experts": 8, "moe_intermediate_size": 12, "moe_shared_expert_intermediate_size": 20}
-ROUTING = {"n_group": 4, "topk_group": 2, "moe_latent_size": 10, "routed_scaling_factor": 2.5, "mlp_bias": True}
+ROUTING = {"n_group": 4, "topk_group": 2, "moe_latent_size": 16, "routed_scaling_factor": 2.5, "mlp_bias": True}
 OLMO = DENSE | QWEN | {"pad_token_id": 0, "eos_token_id": 1}
 
 MODELS = [

@@ -42,9 +42,9 @@ pub(in crate::cli) struct BenchArgs {
     /// projection:ROWSxINPUTSxOUTPUTS. May be repeated [default: a usual set, unless there is a model]
     #[arg(long, value_name = "SHAPE")]
     shape: Vec<Shape>,
-    /// The length of the sequence that a model reads
-    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u16).range(2..))]
-    tokens: u16,
+    /// The length of the sequence that a model reads [default: 1024, or the model's context length if that is less]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..))]
+    tokens: Option<u16>,
     /// The number of such sequences
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
@@ -109,7 +109,10 @@ pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
     let usual = if args.sweep.is_some() { &USUAL_SHAPES[2..3] } else { &USUAL_SHAPES };
     let usual: Vec<_> = usual.iter().map(|shape| shape.parse().expect("a valid shape")).collect();
     let shapes = if args.shape.is_empty() && model.is_none() { &usual } else { &args.shape };
-    let mut batches: Vec<_> = model.iter().map(|model| (model, args.batch.into(), args.tokens.into())).collect();
+    let tokens = |model: &AnyModel| {
+        args.tokens.map_or(model.stack().context_length.unwrap_or(1024).min(1024) as usize, usize::from)
+    };
+    let mut batches: Vec<_> = model.iter().map(|model| (model, args.batch.into(), tokens(model))).collect();
     if let Some(model) = model.as_ref().filter(|model| !model.stack().is_bidirectional() && args.sweep.is_none()) {
         batches.extend([(model, 1, 1), (model, 64, 1)]);
     }
