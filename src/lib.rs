@@ -60,3 +60,7 @@ pub use weights::{Quantization, Tensors};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct ReadmeExamples;
+
+#[cfg(all(doctest, feature = "text"))]
+#[doc = include_str!("../docs/rust.md")]
+struct RustPageExamples;
