@@ -29,6 +29,8 @@ pub(crate) struct Stack {
     pub weights: Summary,
     /// Whether a state has the stream's last output, from which a language model predicts.
     pub keeps_last_hidden: bool,
+    /// The floats that a state has for pooling.
+    pub pooled_len: usize,
     /// The most tokens that a stream may have.
     pub context_length: Option<u64>,
     pub flops_per_token: usize,
@@ -40,8 +42,17 @@ impl Stack {
         let flops_per_token = blocks.iter().map(Block::flops_per_token).sum();
         let sizes = [blocks.len(), blocks[0].mixer.d_model(), flops_per_token, summary.bytes_per_token];
         let tuning_key = TuningKey::new(sizes);
-        let (keeps_last_hidden, context_length) = (false, None);
-        Self { blocks, final_norm, weights: summary, keeps_last_hidden, context_length, flops_per_token, tuning_key }
+        let (keeps_last_hidden, pooled_len, context_length) = (false, 0, None);
+        Self {
+            blocks,
+            final_norm,
+            weights: summary,
+            keeps_last_hidden,
+            pooled_len,
+            context_length,
+            flops_per_token,
+            tuning_key,
+        }
     }
 
     pub fn mixers(&self) -> impl Iterator<Item = &Mixer> {
@@ -72,8 +83,8 @@ impl Stack {
         // With this many rows, a product hides the fetching of its weights.
         const ROWS: usize = 32;
         const MOST_TOKENS: usize = 4096;
-        let sparsity = |ffn: &Ffn| if let Ffn::Experts(ffn) = ffn { ffn.experts.len() / ffn.top_k } else { 1 };
-        let sparsity = self.blocks.iter().filter_map(Block::ffn).map(sparsity).max().unwrap_or(1);
+        let sparsity = |ffn: &Ffn| if let Ffn::Experts(ffn) = ffn { ffn.experts.len() / ffn.router.top_k } else { 1 };
+        let sparsity = self.blocks.iter().flat_map(Block::ffns).map(sparsity).max().unwrap_or(1);
         let tokens = (ROWS * sparsity.max(exec.threads).max(8)).min(MOST_TOKENS);
         (self.is_large() || sparsity > 1).then_some(tokens)
     }
@@ -85,9 +96,8 @@ impl Stack {
     /// About the most floats of scratch memory that a token needs at once.
     pub(super) fn scratch_per_token(&self) -> usize {
         let of = |block: &Block| {
-            let layout = block.mixer.layout();
-            let mixer = 2 * (layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width());
-            mixer.max(block.ffn().map_or(0, Ffn::scratch_per_token))
+            let mixer = block.mixer.scratch_per_token();
+            block.ffns().map(Ffn::scratch_per_token).fold(mixer, usize::max)
         };
         3 * self.width() + self.blocks.iter().map(of).max().unwrap_or(0)
     }
@@ -138,7 +148,7 @@ impl Stack {
 
     /// Makes sure that running `batch` cannot fail, and changes no stream's content.
     pub(super) fn prepare<T>(&self, batch: Batch<'_, T>, streams: Option<&mut [&mut Stream]>) -> Result<()> {
-        if !self.has_caches() {
+        if !self.has_caches() && self.context_length.is_none() {
             return Ok(());
         }
         let lengths = || (0..batch.sequences).map(|sequence| batch.real_rows(sequence).len());
@@ -156,14 +166,17 @@ impl Stack {
 
     pub fn new_state(&self) -> Result<State> {
         self.check_streams()?;
-        Ok(State { model: self.weights.fingerprint, stream: self.new_stream()? })
+        Ok(State { model: self.weights.fingerprint, id: None, stream: self.new_stream()? })
     }
 
     pub(super) fn new_stream(&self) -> Result<Stream> {
         self.check_room_for_states(1)?;
         let mut arena = Arena::new(self.state_len());
-        let layers =
-            self.mixers().map(|mixer| mixer.new_state(self.weights.precision, &mut arena)).collect::<Result<_>>()?;
+        let layers = self
+            .blocks
+            .iter()
+            .map(|block| block.new_state(self.weights.precision, &mut arena))
+            .collect::<Result<_>>()?;
         Ok(Stream { tokens: 0, layers, last_hidden: memory::buffer("a state", self.last_hidden_len())? })
     }
 
@@ -174,7 +187,7 @@ impl Stack {
 
     /// The number of floats in the plain form of a state's fixed-size part.
     pub fn state_len(&self) -> usize {
-        self.mixers().map(Mixer::state_len).sum::<usize>() + self.last_hidden_len()
+        self.blocks.iter().map(Block::state_len).sum::<usize>() + self.last_hidden_len()
     }
 
     /// How many states fit in this many floats. One that grows may be of any size.
@@ -184,7 +197,7 @@ impl Stack {
     }
 
     fn last_hidden_len(&self) -> usize {
-        if self.keeps_last_hidden { self.width() } else { 0 }
+        if self.keeps_last_hidden { self.width() } else { self.pooled_len }
     }
 
     /// Takes one block of tokens through every layer; in place without `x`.
