@@ -62,6 +62,10 @@ pub use weights::{Quantization, Tensors};
 #[doc = include_str!("../README.md")]
 struct ReadmeExamples;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/language-models.md")]
+struct LanguageModelsPageExamples;
+
 #[cfg(all(doctest, feature = "text"))]
 #[doc = include_str!("../docs/rust.md")]
 struct RustPageExamples;
