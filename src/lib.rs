@@ -61,3 +61,11 @@ pub use weights::{Quantization, Tensors};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct ReadmeExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/language-models.md")]
+struct LanguageModelsPageExamples;
+
+#[cfg(all(doctest, feature = "text"))]
+#[doc = include_str!("../docs/rust.md")]
+struct RustPageExamples;
