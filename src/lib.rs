@@ -63,6 +63,10 @@ pub use weights::{Quantization, Tensors};
 struct ReadmeExamples;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/own-model.md")]
+struct OwnModelPageExamples;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/language-models.md")]
 struct LanguageModelsPageExamples;
 
