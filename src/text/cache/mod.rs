@@ -17,6 +17,9 @@ use crate::{Engine, LanguageModel, State};
 /// A long run of tokens without markers gets a snapshot this often.
 const INTERVAL: usize = 1024;
 
+/// The most tokens that lie between a marker, or the end of a prompt, and the snapshot before it.
+const MOST_READ_AGAIN: usize = 32;
+
 struct Snapshot {
     ids: Vec<u32>,
     state: State,
@@ -96,8 +99,15 @@ impl PrefixCache {
         let last_of_runs = markers.chunk_by(|a, b| b - a <= 2).map(|run| run[run.len() - 1]);
         let places = last_of_runs.chain((0..ids.len()).step_by(INTERVAL)).chain([ids.len()]);
         let mut places: Vec<_> = places.map(|place| place - place % self.chunk).filter(|&place| place > read).collect();
-        places.sort_unstable_by(|a, b| b.cmp(a));
-        places.dedup();
+        places.sort_unstable();
+        // Each place ends a pass through the model, so one that is close to the last is not worth its time.
+        let mut last = read;
+        places.retain(|&place| {
+            let is_far = place > last && (last == 0 || place - last + self.chunk > MOST_READ_AGAIN);
+            last = if is_far { place } else { last };
+            is_far
+        });
+        places.reverse();
         places
     }
 
