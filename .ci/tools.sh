@@ -10,8 +10,11 @@ ARM_TARGET=aarch64-unknown-linux-gnu
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/linattn-ci
 CASES=${LINATTN_CASES:-../shared/cases}
 
+# Nobody debugs these builds, and they are quicker without.
+export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+
 step() {
-    printf '\n=== %s\n' "$*"
+    printf '\n=== %(%T)T %s\n' -1 "$*"
 }
 
 need_packages() {
