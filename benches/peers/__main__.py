@@ -64,8 +64,8 @@ def main() -> None:
     print("| workload |", " | ".join(CONTENDERS), "| over the fastest peer | of peak |")
     print("|---|" + "--:|" * (len(CONTENDERS) + 2))
     for name, workload in chosen.items():
-        if workload.kind == "rwkv7" and not os.environ.get("GGML_LIB_DIR"):
-            print(f"| {name} | skipped: only ggml has this operator |")
+        if workload.kind == "rwkv7" and (not os.environ.get("GGML_LIB_DIR") or workload.head_dim % 64):
+            print(f"| {name} | skipped: only ggml has this operator, for heads of 64, 128 and so on |")
             continue
         results[name] = times = measure(workload, args.threads, args.rounds)
         cells = " | ".join(milliseconds(times[who]) if who in times else "not run" for who in CONTENDERS)

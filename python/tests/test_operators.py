@@ -160,7 +160,7 @@ def test_a_bad_setting_changes_nothing(setting, value):
     assert (linattn.backend(), linattn.get_num_threads()) == before
 
 
-@pytest.mark.parametrize("width", [24, 100])
+@pytest.mark.parametrize("width", [24, 130])
 def test_dplr_attention_in_pieces_and_with_shared_keys(width):
     # The wider state runs in chunks.
     q, k, v = qkv(key_dim=width, value_dim=width)

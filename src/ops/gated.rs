@@ -19,8 +19,8 @@ use crate::{
 /// Tokens that a head takes at a time. Each turn copies its state into the kernels' layout and back.
 const WINDOW_TOKENS: usize = 256;
 
-/// The values in a state that stays in the first-level cache. With a rank-1 transition, it runs fastest token by token.
-const SMALL_DPLR_STATE: usize = 64 * 96;
+/// With a rank-1 transition, a state of up to this many values runs fastest token by token.
+const SMALL_DPLR_STATE: usize = 128 * 128;
 
 /// Gated linear attention, as in GLA, RetNet, DeltaNet, Gated DeltaNet, Mamba-2 and ONNX's `LinearAttention`.
 /// [`Gates::with_rank_one`] makes it the operator of RWKV-7.
@@ -194,11 +194,14 @@ impl GatedAttention {
         let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
         // The products of so small a state save less than staging a chunk costs.
         let is_small = match gates.rank_one {
-            Some(_) => key_dim * value_dim <= SMALL_DPLR_STATE && std::env::var_os("DPLR_CHUNK").is_none(),
+            Some(_) => key_dim * value_dim <= SMALL_DPLR_STATE,
             None => key_dim.max(value_dim) <= PANEL,
         };
         let crossover = if is_small { usize::MAX } else { exec.crossover };
         let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
+        // A state that is never copied can take short turns, in which all the heads read memory in order.
+        let is_in_place = is_small && gates.rank_one.is_some();
+        let window_tokens = if is_in_place { PANEL } else { WINDOW_TOKENS }.next_multiple_of(rule.chunk);
         if let Some(inputs) = lone_token(task, gates) {
             let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
             return exec.kernels.gated_step(rule, inputs, (initial, MatMut::new(values, value_dim)), out, &mut scratch);
@@ -213,7 +216,6 @@ impl GatedAttention {
             let shape = StateShape { key_dim, value_dim: columns.len() };
             let scratch_len = if gates.rank_one.is_some() { dplr_scratch_len } else { gated_scratch_len };
             let mut scratch = Scratch::new(scratch_len(shape, rule.chunk.min(task.keys.len())));
-            let window_tokens = WINDOW_TOKENS.next_multiple_of(rule.chunk);
             let mut scores = task
                 .shares_keys()
                 .then(|| Scratch::new(SharedScores::len(window_tokens.min(task.keys.len()), rule.chunk)));

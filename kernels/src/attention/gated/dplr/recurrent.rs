@@ -3,8 +3,8 @@
 
 use super::Chunk;
 use crate::{
-    MatMut, PANEL,
-    attention::{Lookahead, Upcoming, gated::after, lookahead::STATE_AHEAD},
+    MatMut, MatRef, PANEL,
+    attention::lookahead::STATE_AHEAD,
     simd::{Simd, vectorize},
     tile::{load_row, store_row},
 };
@@ -14,7 +14,7 @@ use crate::{
 pub(super) fn scan<S: Simd>(s: S, chunk: &Chunk<'_>, state: &mut MatMut<'_>, out: &mut MatMut<'_>) {
     let mut col = 0;
     while col < state.cols() {
-        col += match (state.cols() - col).div_ceil(S::LANES) {
+        col += match (state.cols() - col) / S::LANES {
             4.. if const { S::TILE_VECTORS >= 4 } => strip::<S, 4>(s, chunk, col, state, out),
             2.. => strip::<S, 2>(s, chunk, col, state, out),
             _ => strip::<S, 1>(s, chunk, col, state, out),
@@ -22,7 +22,7 @@ pub(super) fn scan<S: Simd>(s: S, chunk: &Chunk<'_>, state: &mut MatMut<'_>, out
     }
 }
 
-/// Takes `N` vectors of columns through all the tokens, and returns their width.
+/// Takes `N` vectors of columns through all the tokens, and returns their width. Only a lone vector may be short.
 #[inline(never)]
 fn strip<S: Simd, const N: usize>(
     s: S,
@@ -32,18 +32,15 @@ fn strip<S: Simd, const N: usize>(
     out: &mut MatMut<'_>,
 ) -> usize {
     vectorize!(s, {
-        let (inputs, tokens) = (chunk.inputs, chunk.a.rows());
-        let mut upcoming = [Upcoming::NONE; 7];
-        if col == 0 && tokens > 1 {
-            let next = [inputs.q, inputs.k, inputs.v, chunk.a, chunk.b, out.as_ref()].map(Some).map(after);
-            upcoming[..6].copy_from_slice(&next);
-            upcoming[6] = after(inputs.decay);
-        }
-        let mut lookahead = Lookahead::new(upcoming, tokens);
+        // A constant width takes the tests for a short vector out of the loops.
+        let width = if N == 1 { S::LANES.min(state.cols() - col) } else { N * S::LANES };
+        let mut state = state.reborrow().split_cols(col).1.split_cols(width).0;
+        let mut out = out.reborrow().split_cols(col).1.split_cols(width).0;
+        let (v, tokens) = (chunk.inputs.v.slice_cols(col..col + width), chunk.a.rows());
 
         let mut read = [s.floor(); N];
         for (row, &a) in chunk.a.row(0).iter().enumerate() {
-            let values = &state.row(row)[col..];
+            let values = state.row(row);
             for (n, value) in load_row::<S, N>(s, values).into_iter().enumerate() {
                 if (n * S::LANES).is_multiple_of(PANEL) {
                     s.prefetch(values.as_ptr().wrapping_add(n * S::LANES + STATE_AHEAD));
@@ -52,11 +49,9 @@ fn strip<S: Simd, const N: usize>(
             }
         }
         for token in 0..tokens - 1 {
-            lookahead.advance(s);
-            read = step::<S, N, false>(s, chunk, (token, col), read, state, out);
+            read = step::<S, N, false>(s, (chunk, v), token, read, &mut state, &mut out);
         }
-        lookahead.advance(s);
-        step::<S, N, true>(s, chunk, (tokens - 1, col), read, state, out);
+        step::<S, N, true>(s, (chunk, v), tokens - 1, read, &mut state, &mut out);
     });
     N * S::LANES
 }
@@ -66,8 +61,8 @@ fn strip<S: Simd, const N: usize>(
 #[inline(always)]
 fn step<S: Simd, const N: usize, const LAST: bool>(
     s: S,
-    chunk: &Chunk<'_>,
-    (token, col): (usize, usize),
+    (chunk, v): (&Chunk<'_>, MatRef<'_>),
+    token: usize,
     mut read: [S::V; N],
     state: &mut MatMut<'_>,
     out: &mut MatMut<'_>,
@@ -76,29 +71,50 @@ fn step<S: Simd, const N: usize, const LAST: bool>(
     let (q, k) = (&inputs.q.row(token)[..rows], &inputs.k.row(token)[..rows]);
     let (gates, b) = (&chunk.gates.row(token)[..rows], &chunk.b.row(token)[..rows]);
     let next_a = &chunk.a.row(token + usize::from(!LAST))[..rows];
-    let v = load_row::<S, N>(s, &inputs.v.row(token)[col..]);
+    let written = load_row::<S, N>(s, v.row(token));
     let (mut answer, mut next_read) = ([s.floor(); N], [s.floor(); N]);
     for read in &mut read {
         *read = s.sub(*read, s.floor());
     }
-    for row in 0..rows {
-        let line = &mut state.row(row)[col..];
-        let mut values = load_row::<S, N>(s, line);
-        for n in 0..N {
-            let written = if LAST { s.mul_add(s.splat(k[row]), v[n], s.floor()) } else { s.mul(s.splat(k[row]), v[n]) };
-            values[n] = s.mul_add(values[n], s.splat(gates[row]), s.mul_add(s.splat(b[row]), read[n], written));
-            if LAST {
-                values[n] = s.sub(values[n], s.floor());
-            } else {
-                next_read[n] = s.mul_add(s.splat(next_a[row]), values[n], next_read[n]);
+    for first in (0..rows).step_by(PANEL) {
+        // The next chunk comes from memory, and the next tokens into the nearest cache. A few lines at a time hide
+        // behind the arithmetic, where a burst would stall it.
+        for input in [inputs.q, inputs.k, chunk.a, chunk.b, v, out.as_ref()] {
+            if first < input.cols() {
+                s.prefetch(address(input, token + chunk.a.rows(), first));
+                s.prefetch_near(address(input, token + 2, first));
             }
-            answer[n] = s.mul_add(s.splat(q[row]), values[n], answer[n]);
         }
-        store_row(s, line, values);
+        if let Some(decay) = inputs.decay {
+            s.prefetch(address(decay, token + decay.rows(), first));
+        }
+        for row in first..rows.min(first + PANEL) {
+            let line = state.row(row);
+            let mut values = load_row::<S, N>(s, line);
+            for n in 0..N {
+                let key = s.splat(k[row]);
+                let new = if LAST { s.mul_add(key, written[n], s.floor()) } else { s.mul(key, written[n]) };
+                values[n] = s.mul_add(values[n], s.splat(gates[row]), s.mul_add(s.splat(b[row]), read[n], new));
+                if LAST {
+                    values[n] = s.sub(values[n], s.floor());
+                } else {
+                    next_read[n] = s.mul_add(s.splat(next_a[row]), values[n], next_read[n]);
+                }
+                answer[n] = s.mul_add(s.splat(q[row]), values[n], answer[n]);
+            }
+            store_row(s, line, values);
+        }
     }
     for answer in &mut answer {
         *answer = s.mul_flushed(s.sub(*answer, s.floor()), s.splat(chunk.scale));
     }
-    store_row(s, &mut out.row(token)[col..], answer);
+    store_row(s, out.row(token), answer);
     next_read
+}
+
+/// It may lie past the matrix, and is only for fetching.
+#[inline(always)]
+fn address(matrix: MatRef<'_>, row: usize, col: usize) -> *const f32 {
+    let (first, stride) = matrix.raw();
+    first.wrapping_add(row * stride + col)
 }
