@@ -2,11 +2,24 @@
 
 use std::borrow::Cow;
 
-/// Python's `json` writes `NaN`, `Infinity` and `-Infinity`, which are not JSON. This makes them
-/// numbers of the same length: zero, and ones that are too large for an `f32`.
+/// Python's `json` writes these, which are not JSON. Each comes with a number of the same length.
+const INFINITY: (&str, &str) = ("Infinity", "1.00e300");
+#[cfg(feature = "text")]
+const NAN: (&str, &str) = ("NaN", "0  ");
+
+/// For readers that have no use for NaNs and infinities.
+#[cfg(feature = "text")]
 pub(crate) fn without_non_finite(json: &str) -> Cow<'_, str> {
-    const WORDS: [(&str, &str); 2] = [("NaN", "0  "), ("Infinity", "1.00e300")];
-    if !WORDS.iter().any(|(word, _)| json.contains(word)) {
+    replace_words(json, &[NAN, INFINITY])
+}
+
+/// Infinities become numbers that are infinite as an `f32`. A NaN stays an error.
+pub(crate) fn without_infinities(json: &str) -> Cow<'_, str> {
+    replace_words(json, &[INFINITY])
+}
+
+fn replace_words<'a>(json: &'a str, words: &[(&str, &str)]) -> Cow<'a, str> {
+    if !words.iter().any(|(word, _)| json.contains(word)) {
         return json.into();
     }
     let (mut mended, mut in_string, mut escaped) = (json.to_owned(), false, false);
@@ -16,7 +29,7 @@ pub(crate) fn without_non_finite(json: &str) -> Cow<'_, str> {
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
             b'N' | b'I' if !in_string => {
-                if let Some((word, number)) = WORDS.iter().find(|(word, _)| json[at..].starts_with(word)) {
+                if let Some((word, number)) = words.iter().find(|(word, _)| json[at..].starts_with(word)) {
                     mended.replace_range(at..at + word.len(), number);
                 }
             }

@@ -24,7 +24,7 @@ use decoder::{Blocks, Decoder};
 use fields::Fields;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{Error, Norm, Result, json::without_non_finite, nn::Block, weights::Summary};
+use crate::{Error, Norm, Result, json::without_infinities, nn::Block, weights::Summary};
 
 type Read = fn(&mut Fields) -> Result<Decoder>;
 
@@ -66,7 +66,7 @@ struct Kind {
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let text = without_non_finite(text.trim_start_matches('\u{feff}'));
+    let text = without_infinities(text.trim_start_matches('\u{feff}'));
     let mut json = serde_json::Deserializer::from_str(&text);
     let parsed = serde_path_to_error::deserialize(&mut json).map_err(|error| config_error("", error))?;
     json.end().map_err(|error| Error::format(format!("not a valid config: {error}")))?;

@@ -125,3 +125,18 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         assert_fails(crate::family::member(name).with(fields).load(), &[words]);
     }
 }
+
+#[test]
+fn a_bare_infinity_is_read_but_a_nan_is_not() {
+    let (checkpoint, folder) = (crate::family::member("mamba2"), tempfile::tempdir().unwrap());
+    checkpoint.write(folder.path());
+    let load = |field: &str| {
+        let config = checkpoint.config.to_string().replacen('{', &format!("{{{field}, "), 1);
+        std::fs::write(folder.path().join("config.json"), config).unwrap();
+        linattn::LanguageModel::load(folder.path())
+    };
+    let unlimited = load(r#""time_step_limit": [0.0, Infinity]"#).unwrap();
+    assert_eq!(unlimited.fingerprint(), checkpoint.load().unwrap().fingerprint());
+    assert_fails(load(r#""layer_norm_epsilon": Infinity"#), &["layer_norm_epsilon"]);
+    assert_fails(load(r#""layer_norm_epsilon": NaN"#), &["not a valid config"]);
+}

@@ -145,7 +145,8 @@ fn every_architecture_resumes_from_a_file_when_quantised_too() {
 #[test]
 fn files_of_version_2_still_open() {
     let fast = Checkpoint::new("llama").load_with(Loader::new().quantize("q8_0".parse().unwrap())).unwrap();
-    for (model, name) in models().iter().zip(MODEL_TYPES).chain([(&fast, "llama-q8_0")]) {
+    for (model, name) in all_models().zip(MODEL_TYPES.into_iter().chain(FAMILY)).chain([(fast, "llama-q8_0")]) {
+        let model = &model;
         let path = format!("{}/tests/fixtures/{name}-state-v2.safetensors", env!("CARGO_MANIFEST_DIR"));
         let states = model.load_states(path).unwrap();
         assert!(states.iter().map(|state| state.tokens() as usize).eq(LENGTHS));
