@@ -29,7 +29,8 @@ CONTENDERS = {"ONNX Runtime": with_onnx, "PyTorch": with_torch, "ggml": with_ggm
 
 def measure(workload: Workload, threads: int, rounds: int) -> dict[str, float]:
     inputs = make_inputs(workload)
-    runs = {name: run for name, module in CONTENDERS.items() if (run := module.prepare(workload, inputs, threads))}
+    names = ["ggml", "linattn"] if workload.kind == "rwkv7" else list(CONTENDERS)
+    runs = {name: run for name in names if (run := CONTENDERS[name].prepare(workload, inputs, threads))}
     expected = np.ravel(next(iter(runs.values()))()).copy()
     for name, run in runs.items():
         error = np.abs(np.ravel(run()) - expected).max() / np.abs(expected).max()

@@ -43,9 +43,7 @@ class Graph:
         return lambda: session.run(None, feeds)[0]
 
 
-def prepare(w: Workload, t: Inputs, threads: int, int8: bool = False) -> Run | None:
-    if w.kind == "rwkv7":
-        return None
+def prepare(w: Workload, t: Inputs, threads: int, int8: bool = False) -> Run:
     g = Graph()
     packed = {n: a.reshape(w.batch, w.tokens, -1) for n, a in t.items() if n in ("q", "k", "v", "x", "decay", "beta")}
     fused: dict[str, Any] = {"domain": "com.microsoft", "q_num_heads": w.heads, "kv_num_heads": w.heads, "outputs": 2}
