@@ -40,13 +40,9 @@ impl Task for Prediction<'_> {
 
     fn run_block(&self, exec: Exec, ids: &[u32], y: &mut [f32], sequences: &mut Sequences) {
         let (model, width) = (self.model, self.model.d_model());
-        let mut hidden = Scratch::new(ids.len() * width);
-        exec.map_rows(&mut hidden, width, |tokens, rows| {
-            let table = &model.embeddings.weights;
-            rows.chunks_mut(width).zip(&ids[tokens]).for_each(|(row, &id)| table.unpack_row(id as usize, row));
-            scale(rows, model.adjustments.embedding_scale);
-            model.adjustments.embedding_norm.iter().for_each(|norm| norm.write(exec, None, rows));
-        });
+        let mut hidden = model.embeddings.look_up(exec, ids);
+        scale(&mut hidden, model.adjustments.embedding_scale);
+        model.adjustments.embedding_norm.iter().for_each(|norm| norm.apply_in_place(exec, &mut hidden));
         model.stack.forward(exec, None, &mut hidden, sequences);
         if self.output == Output::Hidden {
             y.copy_from_slice(&hidden);

@@ -58,15 +58,7 @@ impl Ends {
             None if self.positions.is_none() => return None,
             None => Scratch::copy_of(bytemuck::cast_slice(x)),
             Some(InputLayer::Projection(linear)) => linear.apply(exec, bytemuck::cast_slice(x)),
-            Some(InputLayer::Embedding(table)) => {
-                let (ids, mut hidden): (&[u32], _) = (bytemuck::cast_slice(x), Scratch::new(x.len() * width));
-                exec.map_rows(&mut hidden, width, |tokens, rows| {
-                    for (row, &id) in rows.chunks_mut(width).zip(&ids[tokens]) {
-                        table.weights.unpack_row(id as usize, row);
-                    }
-                });
-                hidden
-            }
+            Some(InputLayer::Embedding(table)) => table.look_up(exec, bytemuck::cast_slice(x)),
         };
         if let Some(positions) = &self.positions {
             for sequence in 0..sequences.count {

@@ -86,6 +86,15 @@ impl Linear {
         y
     }
 
+    /// As a table of embeddings: the row of weights for each of `ids`, which have been checked.
+    pub(crate) fn look_up(&self, exec: Exec, ids: &[u32]) -> Scratch {
+        let (width, mut y) = (self.inputs(), Scratch::new(ids.len() * self.inputs()));
+        exec.map_rows(&mut y, width, |tokens, rows| {
+            rows.chunks_mut(width).zip(&ids[tokens]).for_each(|(row, &id)| self.weights.unpack_row(id as usize, row));
+        });
+        y
+    }
+
     /// Puts `self(x)` in `y`.
     pub(crate) fn write(&self, exec: Exec, x: &[f32], y: Target<'_>) {
         let job = match y {
