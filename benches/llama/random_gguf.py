@@ -60,6 +60,8 @@ SHAPES: dict[str, Qwen | Granite] = {
     # Four of 35B-A3B's 40 layers and a tenth of its vocabulary, so that the head keeps its share.
     "qwen-a3b-tenth": Qwen(4, 2048, 512, 16, 2, 32, experts=256, tied=False, vocab=24832),
     "granite-350m": Granite(),
+    # Little but Qwen3.5's vocabulary, so that the time of sampling stands out.
+    "qwen-vocabulary": Qwen(1, 256, 256, 8, 2, 16),
 }
 
 

@@ -1,4 +1,4 @@
-//! Kernels that turn on a plain sum over a row: log-sum-exp, and division by the sum.
+//! Kernels that turn on a plain sum over a row: sums of exponentials, and division by the sum.
 
 use crate::{
     Kernels, MatMut, PANEL,
@@ -28,6 +28,16 @@ impl Kernels {
         })
     }
 
+    /// The largest value that is not a NaN, or −∞ if there is none.
+    pub fn largest(self, x: &[f32]) -> f32 {
+        dispatch!(self, |s| largest(s, x))
+    }
+
+    /// `Σ exp(scale · (x − top))` over the values above `floor`. None is above `top`, and `scale` is positive.
+    pub fn sum_exp_above(self, x: &[f32], floor: f32, top: f32, scale: f32) -> f32 {
+        dispatch!(self, |s| sum_of(s, x, Term::ExpBetween { floor, top, scale }))
+    }
+
     /// Divides each row of `x` by its own `divisor`.
     pub fn divide_rows(self, divisor: Divisor, mut x: MatMut<'_>) {
         dispatch!(self, |s| for row in 0..x.rows() {
@@ -55,6 +65,7 @@ enum Term {
     Magnitude,
     Square,
     ExpBelow(f32),
+    ExpBetween { floor: f32, top: f32, scale: f32 },
 }
 
 impl Term {
@@ -65,6 +76,10 @@ impl Term {
             Self::Magnitude => s.abs(x),
             Self::Square => s.mul(x, x),
             Self::ExpBelow(largest) => exp_nonpositive(s, s.sub(x, s.splat(largest))),
+            Self::ExpBetween { floor, top, scale } => {
+                let weight = exp_nonpositive(s, s.mul(s.sub(x, s.splat(top)), s.splat(scale)));
+                s.select_lt(s.splat(floor), x, weight, s.zero())
+            }
         }
     }
 }

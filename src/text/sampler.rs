@@ -34,7 +34,7 @@ pub struct Logprobs {
 impl Logprobs {
     pub(crate) fn new(kernels: Kernels, logits: &[f32], id: u32, alternatives: usize) -> Self {
         let total = kernels.log_sum_exp(logits);
-        let mut top = likeliest(logits, &maxima(logits), alternatives);
+        let mut top = likeliest(logits, &maxima(kernels, logits), alternatives);
         top.sort_unstable_by(likelier_first(logits));
         let top = top.into_iter().map(|id| (id as u32, logits[id] - total));
         Self { id, logprob: logits[id as usize] - total, top: top.collect() }
@@ -42,15 +42,8 @@ impl Logprobs {
 }
 
 /// The largest logit of each block.
-fn maxima(logits: &[f32]) -> Vec<f32> {
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let of_block = |block: &[f32]| {
-        // Lane by lane, so that the loop vectorises.
-        let ((rows, rest), mut lanes) = (block.as_chunks::<32>(), [f32::NEG_INFINITY; 32]);
-        rows.iter().for_each(|row| lanes.iter_mut().zip(row).for_each(|(lane, &logit)| *lane = larger(*lane, logit)));
-        lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
-    };
-    logits.chunks(BLOCK).map(of_block).collect()
+fn maxima(kernels: Kernels, logits: &[f32]) -> Vec<f32> {
+    logits.chunks(BLOCK).map(|block| kernels.largest(block)).collect()
 }
 
 /// Of equal logits, the lowest id counts as likeliest.
@@ -89,11 +82,10 @@ impl Weights<'_> {
 
     /// The running total of the weights, block by block.
     fn totals(&self, floor: f32) -> Vec<f64> {
-        let (mut total, mut scaled) = (0.0, [0.0; BLOCK]);
+        let mut total = 0.0;
         let add = |(block, &largest): (&[f32], _)| {
             if self.log_weight(largest, floor) > NEGLIGIBLE {
-                scaled.iter_mut().zip(block).for_each(|(to, &logit)| *to = self.log_weight(logit, floor));
-                total += f64::from(self.kernels.log_sum_exp(&scaled[..block.len()]).exp());
+                total += f64::from(self.kernels.sum_exp_above(block, floor, self.top, self.scale));
             }
             total
         };
@@ -148,7 +140,7 @@ impl Sampler {
     }
 
     fn draw_filtered(&mut self, kernels: Kernels, logits: &mut [f32]) -> Result<usize> {
-        let (Sampling { temperature, top_k, top_p, min_p, .. }, mut maxima) = (&self.settings, maxima(logits));
+        let (Sampling { temperature, top_k, top_p, min_p, .. }, mut maxima) = (&self.settings, maxima(kernels, logits));
         let best = likeliest(logits, &maxima, 1)[0];
         let top = logits[best];
         if top == f32::NEG_INFINITY {

@@ -26,6 +26,20 @@ fn log_sum_exp_keeps_a_nan_and_skips_minus_infinity() {
 }
 
 #[test]
+fn the_largest_value_and_the_weights_above_a_floor_match_the_reference() {
+    on_every_backend(150, |kernels, random| {
+        let (cols, scale) = (size(random, 600), random.pick(&[0.1, 1.0, 30.0]));
+        let x = Matrix::random(random, 1, cols, 5.0);
+        let (wide, x) = (x.wide_row(0), x.view().row(0));
+        let (top, floor) = (kernels.largest(x), random.pick(&[f32::NEG_INFINITY, x[0], x[cols - 1]]));
+        assert_eq!(top, x.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+        let above = wide.iter().filter(|&&value| value > floor.into());
+        let expected: f64 = above.map(|value| (f64::from(scale) * (value - f64::from(top))).exp()).sum();
+        assert_close(&[kernels.sum_exp_above(x, floor, top, scale)], &[expected], 1e-5 * expected);
+    });
+}
+
+#[test]
 fn division_matches_the_reference() {
     on_every_backend(100, |kernels, random| {
         let (rows, cols, limit) = (size(random, 4), size(random, 150), random.pick(&[0.0, 1e-9, 1.0]));
