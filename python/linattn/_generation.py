@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     presence_penalty: float | None
+    frequency_penalty: float | None
     repetition_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None

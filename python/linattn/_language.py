@@ -196,6 +196,7 @@ class LanguageModel(BaseModel):
             top_p: Draws from only the likeliest tokens that together have this probability.
             min_p: Draws from only the tokens that have this share of the likeliest one's probability.
             presence_penalty: Is taken from the logit of each token that has been generated.
+            frequency_penalty: Is taken from a token's logit once for each time that it has been generated.
             repetition_penalty: Above 1, makes the tokens of the prompt and the text less likely.
             seed: By default a fresh one.
             stop: One or more strings at which the text ends. They are left out of it.

@@ -27,6 +27,7 @@ struct Options {
     top_p: Option<f32>,
     min_p: Option<f32>,
     presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
     repetition_penalty: Option<f32>,
     seed: Option<u64>,
     stop: Vec<String>,
@@ -48,6 +49,7 @@ impl Options {
         let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
         let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
         let sampling = self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
+        let sampling = self.frequency_penalty.into_iter().fold(sampling, Sampling::with_frequency_penalty);
         let sampling = self.repetition_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
         let sampling = self.seed.into_iter().fold(sampling, Sampling::with_seed);
         let sampling = self.logprobs.into_iter().fold(sampling, Sampling::with_logprobs);

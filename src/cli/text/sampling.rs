@@ -8,7 +8,7 @@ use crate::text::Sampling;
 pub(super) struct SamplingArgs {
     /// Stop after this many tokens, if the end token has not come [default: 256 for generate]
     #[arg(long, value_name = "N")]
-    pub max_tokens: Option<usize>,
+    max_tokens: Option<usize>,
     /// Divide the logits by this; 0 always takes the likeliest token [default: 1, or the model's own in a conversation]
     #[arg(long, value_name = "T", value_parser = checked(Sampling::with_temperature))]
     temperature: Option<f32>,
@@ -27,6 +27,9 @@ pub(super) struct SamplingArgs {
     /// Take this from the logit of each token that has been generated
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = checked(Sampling::with_presence_penalty))]
     presence_penalty: Option<f32>,
+    /// Take this from a token's logit once for each time that it has been generated
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = checked(Sampling::with_frequency_penalty))]
+    frequency_penalty: Option<f32>,
     /// Above 1, make the tokens of the prompt and the text less likely
     #[arg(long, value_name = "X", value_parser = checked(Sampling::with_repetition_penalty))]
     repetition_penalty: Option<f32>,
@@ -59,6 +62,7 @@ impl SamplingArgs {
         let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
         let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
         let sampling = self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
+        let sampling = self.frequency_penalty.into_iter().fold(sampling, Sampling::with_frequency_penalty);
         let sampling = self.repetition_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
         self.seed.into_iter().fold(self.stop.iter().fold(sampling, Sampling::with_stop), Sampling::with_seed)
     }
