@@ -193,6 +193,14 @@ impl Engine {
 
     /// Runs `work` on a thread of the engine's pool.
     pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let (mut work, mut result) = (Some(work), None);
+        self.install_dyn(&mut || result = Some(super::call_once(&mut work)));
+        result.expect("the work has run")
+    }
+
+    /// Not generic, so that rayon's code is compiled once.
+    #[inline(never)]
+    fn install_dyn(&self, work: &mut (dyn FnMut() + Send)) {
         match &self.threads {
             Threads::Ambient if !self.is_in_pool() => rayon::scope(|_| work()),
             Threads::Own(pool, _) => pool.install(work),

@@ -96,8 +96,8 @@ impl Exec {
         (range, granule): (Range<usize>, usize),
         parts: usize,
         data: T,
-        cut: &(impl Fn(T, usize) -> (T, T) + Sync),
-        run: &(impl Fn(Self, Range<usize>, T) + Sync),
+        cut: &(dyn Fn(T, usize) -> (T, T) + Sync),
+        run: &(dyn Fn(Self, Range<usize>, T) + Sync),
     ) {
         let parts = parts.min(range.len().div_ceil(granule)).max(1);
         let inner = Self { threads: (self.threads / parts).max(1), ..self };
@@ -109,8 +109,8 @@ impl Exec {
         (range, granule): (Range<usize>, usize),
         parts: usize,
         data: T,
-        cut: &(impl Fn(T, usize) -> (T, T) + Sync),
-        run: &(impl Fn(Range<usize>, T) + Sync),
+        cut: &(dyn Fn(T, usize) -> (T, T) + Sync),
+        run: &(dyn Fn(Range<usize>, T) + Sync),
     ) {
         if parts == 1 {
             return run(range, data);
@@ -126,6 +126,13 @@ impl Exec {
 
     /// Runs both, at once if there are threads.
     pub fn join(self, a: impl FnOnce() + Send, b: impl FnOnce() + Send) {
+        let (mut a, mut b) = (Some(a), Some(b));
+        self.join_dyn(&mut || call_once(&mut a), &mut || call_once(&mut b));
+    }
+
+    /// Not generic, so that the code of forking is compiled once and not for every caller.
+    #[inline(never)]
+    fn join_dyn(self, a: &mut (dyn FnMut() + Send), b: &mut (dyn FnMut() + Send)) {
         match self.forks {
             _ if self.threads == 1 => {
                 a();
@@ -201,4 +208,9 @@ impl Exec {
             }
         });
     }
+}
+
+/// Lets `work` stand behind a `dyn FnMut`, which needs no allocation.
+fn call_once<T>(work: &mut Option<impl FnOnce() -> T>) -> T {
+    work.take().expect("work is run once")()
 }
