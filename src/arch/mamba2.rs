@@ -30,6 +30,11 @@ pub(super) struct MambaFields {
 }
 
 pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
+    if ["norm_eps", "D_has_hdim", "A_init_range"].iter().any(|name| fields.peek(name).is_some()) {
+        return Err(Error::format(
+            "this mamba2 is flash-linear-attention's, and only that of transformers is supported",
+        ));
+    }
     fields.choice("hidden_act", &[("silu", ()), ("swish", ())])?;
     // Published configs have these, which transformers does not read.
     fields.ignore(&["intermediate_size", "norm_before_gate", "rms_norm", "time_step_init_scheme", "time_step_scale"]);

@@ -55,6 +55,10 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     for (old, new) in
         [("mamba_n_groups", "n_groups"), ("mamba_d_conv", "conv_kernel"), ("mamba_dt_limit", "time_step_limit")]
     {
+        // As in transformers, the old name wins.
+        if fields.peek(old).is_some() {
+            fields.ignore(&[new]);
+        }
         fields.rename(old, new);
     }
     // They concern kernels, training and the draft layers. transformers reads none of the last two rows.

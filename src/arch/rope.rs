@@ -67,6 +67,9 @@ pub(super) struct Positions {
 pub(super) fn read(fields: &mut Fields, head_dim: usize, share: Option<f64>, context_length: u64) -> Result<Positions> {
     let mut context_length = fields.context_length(context_length)?;
     // Before its version 5, transformers had `rope_scaling`, and the next two fields beside it.
+    if fields.peek("rope_scaling").is_some_and(|old| old.as_object().is_some_and(|old| old.is_empty())) {
+        fields.ignore(&["rope_scaling"]);
+    }
     let (old, new) = (fields.take::<Option<Parameters>>("rope_scaling")?, fields.take("rope_parameters")?);
     let parameters: Parameters = old.flatten().or(new.flatten()).unwrap_or_default();
     let theta = parameters.rope_theta.or(fields.take("rope_theta")?.flatten()).unwrap_or(10_000.0);

@@ -38,6 +38,8 @@ pub(super) struct Declared {
     pub start: Option<Choice>,
     /// All that end a generation, which only a GGUF file and an RWKV vocabulary know.
     pub ends: Option<Choice>,
+    /// Whether a generation config may add to those.
+    pub adds_configured_ends: bool,
     /// The tokens that it calls its first and last, whether or not it adds them.
     pub bos: Option<u32>,
     pub eos: Option<Choice>,
@@ -69,7 +71,9 @@ impl TextTokens {
         let eos = configured("eos_token_id", model.eos_token_ids())?;
 
         let declared = &tokenizer.declared;
+        let adds_to_declared = declared.adds_configured_ends && eos.source == GENERATION_CONFIG && eos.ids != [FLA_EOS];
         let end = match (&declared.ends, &declared.eos) {
+            (Some(ends), _) if adds_to_declared => Choice::new(eos.ids.into_iter().chain(ends.ids.clone()), eos.source),
             (Some(ends), _) => ends.clone(),
             (None, Some(own)) if eos.ids.is_empty() || eos.ids == [FLA_EOS] && own.ids != [FLA_EOS] => {
                 let markers = eos.ids.into_iter().filter(|&id| tokenizer.is_special(id));

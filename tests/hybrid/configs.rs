@@ -69,6 +69,21 @@ fn a_field_that_changes_the_maths_changes_the_fingerprint() {
 }
 
 #[test]
+fn fields_that_the_library_passes_over_change_no_logit() {
+    let theta = json!({"rope_parameters": {"rope_theta": 500}});
+    for (checkpoint, fields) in [
+        (Checkpoint::new("llama").with(theta), json!({"rope_scaling": {}})),
+        (crate::family::member("rwkv7"), json!({"decay_low_rank_dim": null, "gate_low_rank_dim": null})),
+    ] {
+        let logits = |checkpoint: &Checkpoint| {
+            let batch = linattn::Batch::new(&[3, 1, 4], 1, 3);
+            checkpoint.load().unwrap().forward(&crate::common::engine(), batch, linattn::Output::Logits).unwrap()
+        };
+        assert_eq!(logits(&checkpoint), logits(&checkpoint.with(fields)));
+    }
+}
+
+#[test]
 fn other_fields_are_refused_by_name() {
     for (model_type, fields) in [
         ("llama", json!({"hidden_act": "gelu"})),
@@ -112,6 +127,8 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
     for (name, fields, words) in [
         ("mamba2", json!({"time_step_limit": [0.2, 0.1]}), "time_step_limit"),
         ("mamba2", json!({"n_groups": 4}), "n_groups 4"),
+        ("mamba2", json!({"norm_eps": 1e-5, "norm_before_gate": true}), "flash-linear-attention"),
+        ("nemotron", json!({"mamba_dt_limit": [0.2, 0.1], "time_step_limit": [0, 1]}), "time_step_limit"),
         ("granite", json!({"residual_multiplier": 0}), "residual_multiplier"),
         ("granite", json!({"position_embedding_type": "alibi"}), "alibi"),
         ("nemotron", json!({"hybrid_override_pattern": "-M*-"}), "first layer"),

@@ -59,6 +59,17 @@ fn the_config_names_the_marker_and_leaves_the_blank_line_as_text() {
 }
 
 #[test]
+fn the_generation_config_adds_end_tokens() {
+    let folder = tempdir().unwrap();
+    Checkpoint::new("gla", json!({})).write(folder.path(), Dtype::F32);
+    fs::write(folder.path().join("rwkv_vocab_v20230424.txt"), VOCABULARY).unwrap();
+    for (ids, expected) in [(json!([9, 0]), &[0, 9][..]), (json!(2), &[0])] {
+        fs::write(folder.path().join("generation_config.json"), json!({"eos_token_id": ids}).to_string()).unwrap();
+        assert_eq!(TextModel::load(folder.path()).unwrap().end_token_ids(), expected);
+    }
+}
+
+#[test]
 fn a_damaged_line_is_named() {
     for line in ["14 'ab' 3", "14 ab 2", "x 'c' 1", r"14 '\q' 1", r"14 b'\u0100' 1", "14 '' 0"] {
         assert_fails(load(&format!("{VOCABULARY}{line}"), None), &["rwkv_vocab", "line 14"]);

@@ -22,6 +22,8 @@ fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {
     let rope = rope::plain(10_000.0, layout.shape.key_dim)?;
 
     Recurrent::new(projected, move |layer| {
+        // fla's model does not pass `use_short_conv` on to its layers.
+        let taps = taps.filter(|_| layer.weights.has(&layer.name("q_conv1d")));
         let activation = if taps.is_some() { Pointwise::SILU } else { Pointwise::IDENTITY };
         let ([q_proj, k_proj, v_proj], conv) = layer.qkv(taps, [activation; 3])?;
         let (g_proj, norm) = layer.gate_and_norm(gated, affine)?;

@@ -10,6 +10,7 @@ use crate::{
         attention::{check_groups, check_layout},
         decoder::layer_count,
     },
+    limits,
     nn::{Block, Ffn, LowRank, Mixer, Pointwise, TokenShift, ffn::Mlp, mixer::Rwkv7},
     ops::HeadLayout,
     weights::Weights,
@@ -20,8 +21,8 @@ struct Rwkv {
     d_ff: usize,
     eps: f32,
     layout: HeadLayout,
-    /// Of the low-rank projections of w, v, a and g.
-    ranks: [usize; 4],
+    /// Of the low-rank projections of w, v, a and g. For a null, fla picks one, which the weights show.
+    ranks: [Option<usize>; 4],
     key_divisor: Divisor,
     normalizes_embeddings: bool,
 }
@@ -38,12 +39,12 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
         eps: fields.eps("norm_eps", 1e-5)?,
         layout: heads(fields, d_model)?,
         ranks: [
-            fields.size("decay_low_rank_dim", 64)?,
-            fields.size("v_low_rank_dim", 16)?,
-            fields.size("a_low_rank_dim", 64)?,
-            fields.size("gate_low_rank_dim", 128)?,
+            fields.optional_size("decay_low_rank_dim", Some(64))?,
+            fields.optional_size("v_low_rank_dim", Some(16))?,
+            fields.optional_size("a_low_rank_dim", Some(64))?,
+            fields.optional_size("gate_low_rank_dim", Some(128))?,
         ],
-        // fla's fused norm has an eps, and PyTorch's has none.
+        // fla's fused norm adds an eps under its root. PyTorch's only keeps the length above 1e-12, as ours does.
         key_divisor: Divisor::Length(if fields.flag("fuse_norm", true)? { 1e-6 } else { 0.0 }),
         normalizes_embeddings: fields.flag("norm_first", true)?,
     };
@@ -114,8 +115,11 @@ impl Rwkv {
     fn time_mixing(&self, weights: &mut Weights<'_>, at: &str, is_first: bool) -> Result<Mixer> {
         let Self { d_model, layout, ranks: [w_rank, v_rank, a_rank, g_rank], .. } = *self;
         let (heads, key_dim, values) = (layout.value_heads, layout.shape.key_dim, layout.value_width());
-        let mut lora = |name: &str, rank, activation, outputs| -> Result<_> {
-            let down = weights.linear(&format!("{at}.{name}_lora.lora.0"), [rank, d_model])?;
+        let mut lora = |name: &str, rank: Option<usize>, activation, outputs| -> Result<_> {
+            let down = format!("{at}.{name}_lora.lora.0");
+            let stored = weights.shape(&format!("{down}.weight")).and_then(|shape| shape.first().copied());
+            let rank = rank.or(stored).unwrap_or_default().clamp(1, limits::MAX_WIDTH);
+            let down = weights.linear(&down, [rank, d_model])?;
             Ok(LowRank { down, activation, up: weights.linear(&format!("{at}.{name}_lora.lora.2"), [outputs, rank])? })
         };
         Ok(Mixer::Rwkv7(Box::new(Rwkv7 {

@@ -199,6 +199,7 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
         metadata.get::<f64>(&format!("general.sampling.{key}")).ok().flatten()
     };
     Ok(Declared {
+        adds_configured_ends: false,
         sampling: Some(Sampling::recommended(recommended)),
         start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
         ends: Some(Choice::new(ends.into_iter().flatten().chain(markers), SOURCE)),

@@ -108,7 +108,8 @@ impl Tokenizer {
     fn id_of(&self, token: &str) -> Option<u32> {
         let by_text = || self.pipeline.token_to_id(&token.bytes().map(bytes::char_of).collect::<String>());
         let is_world = matches!(self.pipeline.get_model(), Vocabulary::World(_));
-        self.pipeline.token_to_id(token).or_else(|| is_world.then(by_text)?)
+        let by_spelling = self.pipeline.token_to_id(token);
+        if is_world { by_spelling.filter(|&id| self.is_special(id)).or_else(by_text) } else { by_spelling }
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -92,7 +92,13 @@ pub(super) fn read(vocabulary: &str, config: &Settings) -> Result<Tokenizer> {
     let between_texts = Choice::new([END_OF_TEXT], "the RWKV vocabulary");
     // A config says whether texts start with it.
     let start = (!config.exists()).then(|| between_texts.clone());
-    let declared = Declared { bos: Some(END_OF_TEXT), start, ends: Some(between_texts), ..Declared::default() };
+    let declared = Declared {
+        bos: Some(END_OF_TEXT),
+        start,
+        ends: Some(between_texts),
+        adds_configured_ends: true,
+        ..Declared::default()
+    };
     Ok(Tokenizer::new(pipeline, declared, None))
 }
 
