@@ -100,6 +100,7 @@ def test_completions_take_ids_stops_and_echo(client, folder):
     [echoed] = create(model="m", prompt=VERSE * 2, max_tokens=0, echo=True, logprobs=1).choices
     assert echoed.text == VERSE * 2 and echoed.logprobs.token_logprobs[0] is None
     assert_close(echoed.logprobs.token_logprobs[1:], lm.log_likelihoods(lm.encode(VERSE * 2))[1:])
+    assert echoed.logprobs.text_offset[-1] == len(echoed.text) - len(echoed.logprobs.tokens[-1])
     chunks = create(model="m", prompt=VERSE, temperature=0, echo=True, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == VERSE + text
 
@@ -122,6 +123,8 @@ def test_a_response_format_is_enforced(client):
     for choice in client.chat.completions.create(model="m", messages=HELLO, response_format=wanted, n=4).choices:
         answer = json.loads(choice.message.content)
         assert answer["tribe"] in ("Levi", "Dan") and 1 <= answer["sons"] <= 12 and choice.finish_reason == "stop"
+    with pytest.raises(openai.BadRequestError, match="stop string"):
+        client.chat.completions.create(model="m", messages=HELLO, response_format=wanted, stop="\n")
     wanted["json_schema"]["schema"] = {"$ref": f"http://127.0.0.1:{client.port}/health"}
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         client.chat.completions.create(model="m", messages=HELLO, response_format=wanted)

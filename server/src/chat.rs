@@ -91,7 +91,7 @@ impl Request {
 pub(crate) async fn create(State(server): Shared, body: Body) -> Result<Response> {
     let (options, work, prompt_tokens) = read(&server, body, |server, body: Value| {
         let (options, mut request): (Options, Request) = (parse(&body)?, parse(&body)?);
-        server.check_jobs(options.choices()?)?;
+        server.check_jobs("n", options.choices()?)?;
         let logprobs = (request.logprobs == Some(true)).then(|| request.top_logprobs.unwrap_or(0));
         let tools: Arc<[Value]> = request.take_tools()?.into();
         let prompt = server.encode("messages", Input::Chat(request.into_variables(&options, &tools)?), 1)?;

@@ -49,7 +49,7 @@ fn prepare(server: &Server, body: Value) -> Result<Prepared> {
         return Err(ApiError::invalid("suffix", "suffix is not supported"));
     }
     let (inputs, echoes) = (request.prompt.into_list("prompt", true)?, request.echo == Some(true));
-    server.check_jobs(inputs.len() * options.choices()?)?;
+    server.check_jobs(if inputs.len() > 1 { "prompt" } else { "n" }, inputs.len() * options.choices()?)?;
     let (mut tasks, mut prompts) = (Vec::new(), Vec::new());
     for input in inputs {
         let given = if let Input::Text { text, .. } = &input { Some(text.clone()) } else { None };
@@ -72,7 +72,14 @@ pub(crate) async fn create(State(server): Shared, body: Body) -> Result<Response
                 // Nothing predicts the first token.
                 let tokens =
                     iter::once((prompts[index].ids[0], None)).chain(scores.into_iter().map(|own| (own.id, Some(own))));
-                choices[index].echoed_logprobs = choices[index].logprobs(&server, tokens);
+                let (choice, Echo { ids, text }) = (&mut choices[index], &prompts[index]);
+                let is_hidden = |&&id: &&u32| {
+                    let text = text.as_deref().unwrap_or_default().as_bytes();
+                    let token = server.vocabulary().tokens.get(id as usize);
+                    token.is_some_and(|(spelling, is_special)| *is_special && !text.starts_with(spelling))
+                };
+                choice.hidden_tokens = ids.iter().take_while(is_hidden).count();
+                choice.echoed_logprobs = choice.logprobs(&server, tokens);
             }
         }
     }
@@ -89,6 +96,8 @@ struct TextChoice {
     echoed_logprobs: Value,
     /// The characters of the tokens so far.
     offset: usize,
+    /// Start tokens that are still to come. The text does not have them.
+    hidden_tokens: usize,
 }
 
 impl TextChoice {
@@ -111,7 +120,11 @@ impl TextChoice {
             let (own, top) = (logprobs.as_ref().map(|own| own.logprob), logprobs.as_ref().map(alternatives));
             let row = [spelling(id).into(), own.into(), top.into(), self.offset.into()];
             columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
-            self.offset += server.token_bytes(id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+            if self.hidden_tokens > 0 {
+                self.hidden_tokens -= 1;
+            } else {
+                self.offset += server.token_bytes(id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+            }
         }
         let [tokens, token_logprobs, top_logprobs, text_offset] = columns;
         json!({"tokens": tokens, "token_logprobs": token_logprobs, "top_logprobs": top_logprobs, "text_offset": text_offset})

@@ -74,10 +74,16 @@ impl Grammars {
 
 impl Grammar {
     /// While the model thinks, it may write anything, but may not end.
-    pub fn constraint(&self, is_thinking: bool) -> Constraint {
+    pub fn constraint(&self, is_thinking: bool) -> Result<Constraint> {
+        if is_thinking && self.end_of_thinking.is_none() {
+            return Err(ApiError::invalid(
+                PARAM,
+                "this model has no single token that ends its thinking; turn thinking off",
+            ));
+        }
         let (mut matcher, ends) = (self.matcher.deep_clone(), self.ends.clone());
         let mut awaited = self.end_of_thinking.filter(|_| is_thinking);
-        Box::new(move |last, logits| {
+        Ok(Box::new(move |last, logits| {
             let failed = |error: &dyn ToString| format!("response_format could not be enforced: {}", error.to_string());
             if awaited.is_none() {
                 last.into_iter().try_for_each(|id| matcher.consume_token(id)).map_err(|error| failed(&error))?;
@@ -92,6 +98,6 @@ impl Grammar {
                 .filter(|(id, _)| !allowed.is_allowed(*id))
                 .for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
             Ok(())
-        })
+        }))
     }
 }

@@ -18,7 +18,7 @@ use std::{future::Future, io, net::TcpListener, sync::Arc};
 
 use axum::serve::ListenerExt;
 pub use backend::{Backend, Constraint, Event, Events, Input, Job, Load, Logprobs, Prompt, Sampling, Task, Vocabulary};
-pub use routes::{MAX_BODY_BYTES, Settings};
+pub use routes::Settings;
 
 /// Threads for templates, tokenising and grammars. The model's threads need the cores.
 const BLOCKING_THREADS: usize = 2;

@@ -106,12 +106,15 @@ impl Options {
         }
         let grammar =
             self.response_format.as_ref().map(|format| server.grammars.compile(server, format)).transpose()?.flatten();
+        if grammar.is_some() && !sampling.stop.is_empty() {
+            return Err(ApiError::invalid("stop", "a stop string could end the reply before its JSON is whole"));
+        }
         let task = |choice: usize| {
             let seed = self.seed.map(|seed| seed.cast_unsigned().wrapping_add(choice as u64));
-            let constraint = grammar.as_ref().map(|grammar| grammar.constraint(is_thinking));
-            Task::Generate(prompt.clone(), Sampling { seed, ..sampling.clone() }, constraint)
+            let constraint = grammar.as_ref().map(|grammar| grammar.constraint(is_thinking)).transpose()?;
+            Ok(Task::Generate(prompt.clone(), Sampling { seed, ..sampling.clone() }, constraint))
         };
-        Ok((0..self.choices()?).map(task).collect())
+        (0..self.choices()?).map(task).collect()
     }
 }
 

@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// The largest body of a request.
-pub const MAX_BODY_BYTES: usize = 8 << 20;
+const MAX_BODY_BYTES: usize = 8 << 20;
 
 /// The time in which a body must arrive.
 const BODY_TIME: Duration = Duration::from_secs(30);
@@ -197,10 +197,10 @@ impl Server {
     }
 
     /// Refuses a request that needs more places than there are in all.
-    pub fn check_jobs(&self, jobs: usize) -> Result<()> {
+    pub fn check_jobs(&self, param: &'static str, jobs: usize) -> Result<()> {
         match self.settings.places {
             places if jobs > places => {
-                Err(ApiError::invalid("n", format!("the request makes {jobs} jobs, but the queue holds {places}")))
+                Err(ApiError::invalid(param, format!("the request makes {jobs} jobs, but the queue holds {places}")))
             }
             _ => Ok(()),
         }

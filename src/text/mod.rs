@@ -13,7 +13,6 @@ mod embed;
 #[cfg(feature = "text")]
 mod generation;
 #[cfg(feature = "text")]
-#[cfg(feature = "text")]
 mod loader;
 #[cfg(feature = "text")]
 mod model;

@@ -3,7 +3,7 @@
 use std::{f64::consts::LN_2, iter::Sum, slice};
 
 use super::{TextModel, batcher::of_item, model::check_text};
-use crate::{Batch, Engine, Output, Result, error::check_finite, limits};
+use crate::{Batch, Engine, Error, Output, Result, error::check_finite, limits};
 
 /// Documents are packed until they have this many tokens, which bounds the memory for their ids.
 const BATCH_TOKENS: usize = 1 << 20;
@@ -77,8 +77,15 @@ impl TextModel {
         }
         let mut scores = Vec::with_capacity(documents.len());
         while let rest @ [first, ..] = &documents[scores.len()..] {
+            let done = scores.len();
+            let among_all = |error| match error {
+                Error::ContextLength { sequence, tokens, limit } => {
+                    Error::ContextLength { sequence: done + sequence, tokens, limit }
+                }
+                other => other,
+            };
             if first.as_ref().len() > LONG_DOCUMENT_BYTES {
-                scores.push(self.score_long(engine, first.as_ref())?);
+                scores.push(self.score_long(engine, first.as_ref()).map_err(among_all)?);
                 continue;
             }
             let (mut ids, mut offsets) = (Vec::new(), vec![0]);
@@ -89,7 +96,10 @@ impl TextModel {
                 ids.extend(self.encode(document)?);
                 offsets.push(ids.len());
             }
-            let each = self.model().forward(engine, Batch::packed(&ids, &offsets), Output::LogLikelihoods)?;
+            let each = self
+                .model()
+                .forward(engine, Batch::packed(&ids, &offsets), Output::LogLikelihoods)
+                .map_err(among_all)?;
             for (document, bounds) in rest.iter().zip(offsets.windows(2)) {
                 let mut score = Score::of(document.as_ref());
                 score.add(each[bounds[0]..bounds[1]].get(self.unscored()..).unwrap_or_default())?;

@@ -118,7 +118,9 @@ fn a_stopped_job_goes_on_where_it_stopped() {
     folder.fails(&resumed, 1, &["not the input"]);
     fs::write(folder.path("a.jsonl"), good.concat()).unwrap();
     folder.fails(&to_file, 1, &["--resume"]);
-    folder.fails(&format!("{resumed} --stop x"), 1, &["same model and options"]);
+    for option in ["--stop x", "--format text"] {
+        folder.fails(&format!("{resumed} {option}"), 1, &["same model and options"]);
+    }
 
     // The frozen file of version 1 says the same as the new one.
     let progress = fs::read(folder.path("out.progress")).unwrap();
@@ -128,4 +130,25 @@ fn a_stopped_job_goes_on_where_it_stopped() {
     folder.succeeds(&resumed);
     assert_eq!(fs::read_to_string(folder.path("out")).unwrap(), folder.succeeds(command));
     assert!(!folder.path("out.progress").exists() && !folder.path("out.partial").exists());
+}
+
+#[test]
+fn an_input_is_never_taken_for_the_partial_results() {
+    let folder = with_rows("");
+    fs::write(folder.path("out.partial"), "Amen.\n").unwrap();
+    folder.fails("generate --input out.partial --max-tokens 1 --output out", 1, &["replace an input"]);
+    assert_eq!(fs::read(folder.path("out.partial")).unwrap(), b"Amen.\n");
+}
+
+#[cfg(unix)]
+#[test]
+fn results_collect_beside_the_file_that_a_link_names() {
+    let folder = with_rows("{\"prompt\": \"a\"}\n{\"messages\": [{\"role\": \"user\"}]}\n");
+    fs::write(folder.path("real"), "old").unwrap();
+    std::os::unix::fs::symlink("real", folder.path("link")).unwrap();
+    let command = "generate --input a.jsonl --max-tokens 1 --output link";
+    folder.fails(command, 1, &["line 2"]);
+    assert!(folder.path("real.partial").exists());
+    folder.succeeds(&format!("{command} --skip-bad --resume"));
+    assert!(folder.path("link").is_symlink() && fs::read_to_string(folder.path("real")).unwrap().contains("line"));
 }

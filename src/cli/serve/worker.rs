@@ -138,7 +138,7 @@ impl Worker {
         self.generations.extract_if(|_, events| events.is_abandoned()).for_each(|(job, _)| self.batcher.cancel(job));
         self.readings.retain(|(_, events)| !events.is_abandoned());
         self.generate();
-        // The next turn may come at once, so it must find this one's reply already read.
+        // The next turn may come at once and end the background work, so that gets its first step now.
         if self.batcher.is_idle() && self.batcher.has_work() && self.readings.is_empty() {
             self.generate();
         }

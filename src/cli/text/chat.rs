@@ -80,6 +80,10 @@ impl Chat {
             let rate = f64::from(tokens - 1) / started.elapsed().as_secs_f64();
             writeln!(stdout, "{}{tokens} tokens, {rate:.0} a second{}\n", self.style(DIM), self.style(PLAIN))?;
         }
+        // The reply is read for the next turn while the user reads it too.
+        while self.is_terminal && self.batcher.has_work() && !self.is_interrupted.load(Relaxed) {
+            self.batcher.step();
+        }
         Ok(reply)
     }
 }

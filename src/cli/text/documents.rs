@@ -21,7 +21,7 @@ use crate::{
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES as usize + BYTE_ORDER_MARK.len();
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(super) enum Format {
     Text,
     Jsonl,

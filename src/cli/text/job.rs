@@ -156,10 +156,12 @@ impl<'a> Job<'a> {
             .extend(args.output.iter().filter(|_| work.vector_len().is_some()).map(|path| with_suffix(path, ".tsv")));
         let (lm, Reader { fields, context, keep, .. }) = (model.model(), reader);
         let job = format!(
-            "{} {} {:?} {fields:?} {context:?} {keep:?} {}",
+            "{} {} {} {:?} {:?} {fields:?} {context:?} {keep:?} {}",
             lm.fingerprint(),
             lm.precision(),
+            tokenizer_hash(model),
             W::COLUMNS,
+            args.format,
             work.settings()
         );
         let (results, progress) =
@@ -199,6 +201,15 @@ impl<'a> Job<'a> {
             .finish(&work.vector_len().map(|width| npy::fixed_header([rows as usize, width])).unwrap_or_default())?;
         Ok([rows, skipped])
     }
+}
+
+/// Of the vocabulary, the start and end tokens and the chat template.
+fn tokenizer_hash(model: &TextModel) -> String {
+    let mut hash = Xxh3::new();
+    let spellings = (0..model.model().vocab_size() as u32).filter_map(|id| model.tokenizer.spelling(id));
+    let rest = format!("{:?} {:?} {:?}", model.start_token_ids(), model.end_token_ids(), model.chat_template());
+    spellings.chain([rest]).for_each(|part| hash.update((part + "\0").as_bytes()));
+    digest(&hash)
 }
 
 fn digest(hash: &Xxh3) -> String {

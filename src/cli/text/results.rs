@@ -9,7 +9,12 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, cli::outputs, error::in_file, files::AtomicFile};
+use crate::{
+    Error, Result,
+    cli::outputs,
+    error::in_file,
+    files::{AtomicFile, FileId},
+};
 
 const FORMAT: &str = "linattn-progress 1";
 
@@ -55,9 +60,15 @@ impl Results {
             }
             return Ok((Self::Direct(checked.remove(0)), fresh));
         }
+        // A link is followed, as for every other output. A partial file must be on its target's file system.
+        let real = |(file, target): (&AtomicFile, &PathBuf)| match file.pending() {
+            Some((_, real)) if target.is_symlink() => real.into(),
+            _ => target.clone(),
+        };
+        let targets: Vec<PathBuf> = checked.iter().zip(&targets).map(real).collect();
         drop(checked);
 
-        let path = with_suffix(first, ".progress");
+        let path = with_suffix(&targets[0], ".progress");
         let progress = in_file(&path, || match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(fresh),
             _ if !resumes => Err(Error::invalid("a job was stopped here; go on with --resume, or delete this file")),
@@ -71,6 +82,9 @@ impl Results {
         let open = |(target, &bytes): (&PathBuf, &u64)| {
             let path = with_suffix(target, ".partial");
             in_file(&path, || {
+                if FileId::at(&path).is_some_and(|own| inputs.iter().any(|input| FileId::at(input) == Some(own))) {
+                    return Err(Error::invalid("the results are collected here, which would replace an input"));
+                }
                 let mut file = File::options().write(true).create(true).truncate(false).open(&path)?;
                 file.try_lock().map_err(|_| Error::invalid("another job is writing here"))?;
                 if file.metadata()?.len() < bytes {
@@ -112,11 +126,10 @@ impl Results {
         })?;
         drop(partials);
         for target in targets.iter().rev() {
-            // A link is followed, and the old file's mode is kept, as for every other output.
-            let (partial, real) = (with_suffix(target, ".partial"), target.canonicalize().unwrap_or(target.clone()));
+            let partial = with_suffix(target, ".partial");
             in_file(target, || {
-                real.metadata().into_iter().try_for_each(|old| fs::set_permissions(&partial, old.permissions()))?;
-                Ok(fs::rename(&partial, &real)?)
+                target.metadata().into_iter().try_for_each(|old| fs::set_permissions(&partial, old.permissions()))?;
+                Ok(fs::rename(&partial, target)?)
             })?;
         }
         Ok(fs::remove_file(with_suffix(&targets[0], ".progress"))?)

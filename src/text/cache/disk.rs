@@ -88,6 +88,10 @@ impl Folder {
         let (state, mut checksum) = (self.model.states_to_bytes(&[state])?, Xxh3::new());
         [&count[..], &ids, &state].iter().for_each(|part| checksum.update(part));
         let parts = [MAGIC, &checksum.digest128().to_le_bytes(), &count, &ids, &state];
+        // One that cannot fit would push out all the others first.
+        if parts.iter().map(|part| part.len() as u64).sum::<u64>() > self.budget {
+            return Ok(());
+        }
         let mut file = AtomicFile::create(&self.file(key))?;
         file.write(|writer| Ok(parts.iter().try_for_each(|part| writer.write_all(part))?))?;
         file.commit()

@@ -114,7 +114,10 @@ impl PrefixCache {
     /// `state` has read exactly `ids`, which are whole chunks.
     pub fn insert(&mut self, ids: &[u32], state: &State) {
         let Some(key) = self.keys(ids).pop().filter(|key| !self.snapshots.contains_key(key)) else { return };
-        if let Some(Ok(state)) = (self.state_bytes <= self.budget).then(|| state.try_clone()) {
+        // One that cannot fit would push out all the others first.
+        let pages = state.stream.caches().flat_map(|cache| cache.pages()).map(size_of_val).sum::<usize>();
+        let fits = self.state_bytes + (pages + size_of_val(ids)) as u64 <= self.budget;
+        if let Some(Ok(state)) = fits.then(|| state.try_clone()) {
             let snapshot = Arc::new(Snapshot { ids: ids.into(), state });
             #[cfg(feature = "serve")]
             self.disk.iter().for_each(|disk| disk.store(key, &snapshot));
