@@ -59,13 +59,13 @@ impl Task for Prediction<'_> {
             if self.output == Output::LogLikelihoods && !own.is_empty() {
                 // Each token is predicted from the row before it, and the first from the stream.
                 own.rotate_right(width);
-                stream.into_iter().for_each(|stream| stream.last_hidden.swap_with_slice(&mut own[..width]));
+                stream.into_iter().for_each(|stream| stream.readout.swap_with_slice(&mut own[..width]));
                 continue;
             }
             let mut last = own.rchunks(width).next();
             if let Some(stream) = stream {
-                last.inspect(|last| stream.last_hidden.copy_from_slice(last));
-                last = Some(&stream.last_hidden);
+                last.inspect(|last| stream.readout.copy_from_slice(last));
+                last = Some(&stream.readout);
             }
             if self.output == Output::LastLogits {
                 y[sequence * width..][..width].copy_from_slice(last.expect("every stream has had a token"));

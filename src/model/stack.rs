@@ -177,7 +177,7 @@ impl Stack {
             .iter()
             .map(|block| block.new_state(self.weights.precision, &mut arena))
             .collect::<Result<_>>()?;
-        Ok(Stream { tokens: 0, layers, last_hidden: memory::buffer("a state", self.last_hidden_len())? })
+        Ok(Stream { tokens: 0, layers, readout: memory::buffer("a state", self.readout_len())? })
     }
 
     /// Fails unless the fixed-size parts of this many states fit in memory.
@@ -187,7 +187,7 @@ impl Stack {
 
     /// The number of floats in the plain form of a state's fixed-size part.
     pub fn state_len(&self) -> usize {
-        self.blocks.iter().map(Block::state_len).sum::<usize>() + self.last_hidden_len()
+        self.blocks.iter().map(Block::state_len).sum::<usize>() + self.readout_len()
     }
 
     /// How many states fit in this many floats. One that grows may be of any size.
@@ -196,7 +196,7 @@ impl Stack {
         if self.has_caches() { 1 } else { floats / self.state_len() }
     }
 
-    fn last_hidden_len(&self) -> usize {
+    fn readout_len(&self) -> usize {
         if self.keeps_last_hidden { self.width() } else { self.pooled_len }
     }
 

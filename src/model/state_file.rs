@@ -134,8 +134,8 @@ impl StateWriter {
             check_finite(&what, &values, 0, &[values.len()])?;
             write_floats(writer, &values)?;
         }
-        check_finite(&what, &state.stream.last_hidden, 0, &[state.stream.last_hidden.len()])?;
-        write_floats(writer, &state.stream.last_hidden)?;
+        check_finite(&what, &state.stream.readout, 0, &[state.stream.readout.len()])?;
+        write_floats(writer, &state.stream.readout)?;
 
         for cache in state.stream.caches() {
             if cache.shape.half != self.half {

@@ -86,7 +86,7 @@ impl Ends {
         for (sequence, pooled) in pooled.chunks_mut(width).enumerate() {
             let (rows, tokens) = (sequences.rows_of(sequence), tokens_so_far(sequences, sequence));
             let state = match &mut sequences.streams {
-                Some(streams) => &mut streams[sequence].last_hidden[..],
+                Some(streams) => &mut streams[sequence].readout[..],
                 None => {
                     spare.fill(0.0);
                     &mut spare[..]

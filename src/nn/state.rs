@@ -10,7 +10,7 @@ pub(crate) struct Stream {
     pub tokens: u64,
     pub layers: Vec<LayerState>,
     /// What a language model's head reads for the last token, or a pooled model's running result. Zeros at first.
-    pub last_hidden: Buffer,
+    pub readout: Buffer,
 }
 
 /// Only softmax attention's state grows with the stream.
@@ -104,13 +104,13 @@ impl Stream {
         };
         let mut arena = Arena::new(self.layers.iter().map(len).sum());
         let layers = self.layers.iter().map(|layer| layer.try_clone(&mut arena)).collect::<Result<_>>()?;
-        Ok(Self { tokens: self.tokens, layers, last_hidden: memory::copy("a state", &self.last_hidden)? })
+        Ok(Self { tokens: self.tokens, layers, readout: memory::copy("a state", &self.readout)? })
     }
 
     pub fn reset(&mut self) {
         self.tokens = 0;
         self.layers.iter_mut().for_each(LayerState::reset);
-        self.last_hidden.fill(0.0);
+        self.readout.fill(0.0);
     }
 
     pub fn caches(&self) -> impl Iterator<Item = &KvCache> {
@@ -135,8 +135,8 @@ impl Stream {
 
     /// Replaces all that has a fixed size with its plain form: that of each layer, and then the last hidden row.
     pub fn import(&mut self, plain: &[f32], tokens: u64) {
-        let last_hidden = self.layers.iter_mut().fold(plain, |plain, layer| layer.import(plain, tokens));
-        self.last_hidden.copy_from_slice(last_hidden);
+        let readout = self.layers.iter_mut().fold(plain, |plain, layer| layer.import(plain, tokens));
+        self.readout.copy_from_slice(readout);
         self.tokens = tokens;
     }
 }

@@ -7,12 +7,7 @@ use super::Storage;
 type Block = [f32; 32];
 
 impl Storage {
-    /// Whether [`encode`](Self::encode) can write this type.
-    pub const fn can_encode(self) -> bool {
-        !self.is_quantized() || matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1)
-    }
-
-    /// Rounds `values`, which are whole blocks, into `bytes`.
+    /// Rounds `values`, which are whole blocks, into `bytes`. The K and IQ types cannot be written.
     ///
     /// A value that is not finite, or is too large for the type, makes its block's scale not finite.
     pub fn encode(self, values: &[f32], bytes: &mut [u8]) {

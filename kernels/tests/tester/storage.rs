@@ -92,7 +92,7 @@ fn packing_finds_what_is_not_finite() {
     for &storage in Storage::ALL {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].repeat(5) {
             let mut weights = Weights::random(random, storage, 19, 301);
-            if storage.can_encode() {
+            if storage.block_len() <= 32 && storage != Storage::Iq4Nl {
                 let at = random.between(0, weights.values.len() - 1);
                 weights.values[at] = bad;
                 storage.encode(&weights.values, &mut weights.bytes);

@@ -35,7 +35,7 @@ impl ReferenceState {
         check_room(stack, stream.tokens, 0, 0)?;
         let layers =
             stack.blocks.iter().zip(&stream.layers).map(|(block, state)| Memory::new(block, state, stream.tokens));
-        Ok(Self { tokens: stream.tokens, layers: layers.collect(), pooled: widen(&stream.last_hidden) })
+        Ok(Self { tokens: stream.tokens, layers: layers.collect(), pooled: widen(&stream.readout) })
     }
 }
 
