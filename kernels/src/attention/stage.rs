@@ -111,12 +111,17 @@ fn map_rows<S: Simd>(s: S, feature_map: Activation, from: MatRef<'_>, to: &mut [
             && cols == width
             && done + 4 <= from.rows()
         {
-            let (from, to) = (from.slice_rows(done..done + 4).first_rows::<4>(), &mut to[done * width..][..4 * width]);
+            let from = from.slice_rows(done..done + 4).first_rows::<4>();
+            let (upper, lower) = to[done * width..][..4 * width].split_at_mut(2 * width);
+            let ((first, second), (third, fourth)) = (upper.split_at_mut(width), lower.split_at_mut(width));
+            let mut to = [first, second, third, fourth];
             for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
-                let rows =
-                    [s.load(&from[0][at..]), s.load(&from[1][at..]), s.load(&from[2][at..]), s.load(&from[3][at..])];
-                for (row, mapped) in F.apply(Four(s), rows).into_iter().enumerate() {
-                    s.store(&mut to[row * width + at..], mapped);
+                // A bounds check between the stores would pull the four chains apart again.
+                let to = to.each_mut().map(|row| &mut row[at..at + S::LANES]);
+                let rows = [0, 1, 2, 3].map(|row| &from[row][at..at + S::LANES]);
+                let rows = [s.load(rows[0]), s.load(rows[1]), s.load(rows[2]), s.load(rows[3])];
+                for (to, mapped) in to.into_iter().zip(F.apply(Four(s), rows)) {
+                    s.store(to, mapped);
                 }
             }
             done += 4;
