@@ -28,18 +28,21 @@ need_packages() {
     "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
-# Makes `cargo` the pinned one, with a build folder of its own.
+# Makes `cargo` the pinned one, with a build folder of its own. It can build for Arm, and for any targets that are given.
 use_pinned_rust() {
-    local prefix=$TOOLS/rust-$PINNED_RUST
+    local prefix=$TOOLS/rust-$PINNED_RUST targets=("$ARM_TARGET" "$@") packages=() target
     if command -v micromamba >/dev/null; then
-        [[ -x $prefix/bin/cargo && -d $prefix/lib/rustlib/$ARM_TARGET ]] ||
-            micromamba create -y -q -p "$prefix" -c conda-forge "rust=$PINNED_RUST" "rust-std-$ARM_TARGET=$PINNED_RUST"
+        [[ -x $prefix/bin/cargo ]] || micromamba create -y -q -p "$prefix" -c conda-forge "rust=$PINNED_RUST"
+        for target in "${targets[@]}"; do
+            [[ -d $prefix/lib/rustlib/$target ]] || packages+=("rust-std-$target=$PINNED_RUST")
+        done
+        ((${#packages[@]} == 0)) || micromamba install -y -q -p "$prefix" -c conda-forge "${packages[@]}"
         # The prefix also has a C compiler, which must not take the place of the system's.
         mkdir -p "$prefix/rust-only"
         ln -sf "$prefix"/bin/{cargo,rustc,rustdoc} "$prefix/rust-only"
         export PATH=$prefix/rust-only:$PATH
     else
-        rustup toolchain install "$PINNED_RUST" --profile minimal --target "$ARM_TARGET"
+        rustup toolchain install "$PINNED_RUST" --profile minimal "${targets[@]/#/--target=}"
         export RUSTUP_TOOLCHAIN=$PINNED_RUST
     fi
     export CARGO_TARGET_DIR=target/pinned

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::{Commit, Hub, Reply, Server, WEIGHTS, mock::sha256};
+use super::{Commit, Hub, Reply, Server, WEIGHTS};
 use crate::{assert_exit, common::files::listing};
 
 const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
@@ -37,7 +37,7 @@ fn the_cache_has_the_layout_of_huggingface_hub() {
     let commit = Commit::of_built_in();
     let hub = Hub::of(commit.clone());
     hub.assert_scores(hub.score("owner/name"));
-    let blob = format!("blobs/{}", sha256(&commit.files[WEIGHTS]));
+    let blob = format!("blobs/{}", super::mock::sha256(&commit.files[WEIGHTS]));
     assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), commit.id);
     assert_eq!(fs::read_link(hub.snapshot(WEIGHTS)).unwrap().to_str().unwrap(), format!("../../{blob}"));
     assert!(hub.cached(&format!(".no_exist/{}/generation_config.json", commit.id)).is_file());
