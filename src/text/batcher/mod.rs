@@ -222,7 +222,13 @@ impl Batcher {
             ids.extend(&job.ids[job.read..][..*piece]);
             offsets.push(ids.len());
         }
-        let len = pieces.len() * model.vocab_size();
+        // Most passes over a long prompt draw nothing, and need not read the head's weights.
+        let draws =
+            self.running.iter().zip(pieces).any(|((job, _), &piece)| piece == job.unread() && !job.is_background);
+        let (output, len) = match draws {
+            true => (Output::LastLogits, pieces.len() * model.vocab_size()),
+            false => (Output::Hidden, ids.len() * model.d_model()),
+        };
         if self.logits.len() < len {
             self.logits = try_zeros(len)?;
         }
@@ -230,13 +236,7 @@ impl Batcher {
         if states.is_empty() {
             return Ok(());
         }
-        model.advance_into(
-            &self.engine,
-            Batch::packed(&ids, &offsets),
-            Output::LastLogits,
-            &mut states,
-            &mut self.logits[..len],
-        )
+        model.advance_into(&self.engine, Batch::packed(&ids, &offsets), output, &mut states, &mut self.logits[..len])
     }
 
     /// Moves each job on by its piece, and draws for those that have read all that they have.
