@@ -83,7 +83,7 @@ pub(crate) fn router(backend: Arc<dyn Backend>, settings: Settings) -> Router {
         .route("/v1/models/{*name}", get(model))
         .route("/metrics", get(metrics))
         .route("/health", get(health))
-        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route").with_code("unknown_url"))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route; there are /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models").with_code("unknown_url"))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")
         })

@@ -43,6 +43,14 @@ impl ModelArgs {
         self.model.is_some()
     }
 
+    /// Whether it is no file and has spaces, which a name on the hub cannot have.
+    #[cfg(feature = "text")]
+    pub fn looks_like_text(&self) -> bool {
+        self.model
+            .as_ref()
+            .is_some_and(|model| !model.exists() && model.iter().count() == 1 && model.to_string_lossy().contains(' '))
+    }
+
     /// Without the folders that it lies in.
     #[cfg(feature = "serve")]
     pub fn name(&self) -> String {

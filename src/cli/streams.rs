@@ -135,7 +135,7 @@ fn read_ids(path: &Path, sequences: usize) -> Result<Vec<String>> {
 fn lines(bytes: &[u8], sequences: usize) -> Result<Vec<String>> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| Error::format("the ids are neither UTF-8 text nor an .npy file"))?;
-    let lines = text.trim_start_matches('\u{feff}').trim_end().lines().map(str::trim);
+    let lines = text.trim_end().lines().map(|line| line.trim_start_matches('\u{feff}').trim());
     if let Some(blank) = lines.clone().position(str::is_empty) {
         return Err(Error::format(format!("line {} is blank, but each line must have an id", blank + 1)));
     }

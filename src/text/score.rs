@@ -53,9 +53,9 @@ impl Score {
         (-self.log_likelihood / self.tokens as f64).exp()
     }
 
-    /// Unlike the perplexity, it compares models whose tokenizers differ. It is NaN without bytes.
+    /// Unlike the perplexity, it compares models whose tokenizers differ. It is NaN without tokens.
     pub fn bits_per_byte(&self) -> f64 {
-        -self.log_likelihood / LN_2 / self.bytes as f64
+        if self.tokens == 0 { f64::NAN } else { -self.log_likelihood / LN_2 / self.bytes as f64 }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io::BufReader,
+    io,
     path::Path,
 };
 
@@ -25,7 +25,7 @@ pub(crate) fn shard_names(index: &Path) -> Result<Vec<String>> {
     in_file(index, || {
         let (file, len) = open(index)?;
         limits::at_most("the index's size in bytes", len, limits::MAX_HEADER_BYTES)?;
-        let Index { weight_map } = serde_json::from_reader(BufReader::new(file))
+        let Index { weight_map } = serde_json::from_str(io::read_to_string(file)?.trim_start_matches('\u{feff}'))
             .map_err(|error| Error::format(format!("not a valid index of shards: {error}")))?;
         let names: BTreeSet<_> = weight_map.into_values().collect();
         match names.iter().find(|name| Path::new(name).file_name().is_none_or(|last| last != name.as_str())) {

@@ -66,7 +66,9 @@ fn a_continuation_is_scored_token_by_token() {
 
 #[test]
 fn a_bad_row_stops_the_job_or_is_skipped_on_request() {
-    let folder = with_rows("\"And\"\n{\"prompt\": 5}\n{\"messages\": [{\"role\": \"user\"}]}\n{\"prompt\": \"Then\"}");
+    let folder = with_rows(
+        "\"And\"\n{\"prompt\": 5}\n{\"messages\": [{\"role\": \"user\", \"content\": \"\"}]}\n{\"prompt\": \"Then\"}",
+    );
     let command = "generate --input a.jsonl --greedy --max-tokens 6 --json --logprobs 1";
     folder.fails(command, 1, &["a.jsonl", "line 2", "\"prompt\""]);
     let output = folder.command(&[], &format!("{command} --skip-bad")).output().unwrap();
@@ -106,7 +108,8 @@ fn embeddings_come_with_their_lines() {
 fn a_stopped_job_goes_on_where_it_stopped() {
     // With one stream, a batch has eight rows. The bad one stops the second batch.
     let good: Vec<_> = (0..12).map(|row| format!("\"{row}. And\"\n")).collect();
-    let folder = with_rows(&format!("{}{{\"messages\": [{{\"role\": \"user\"}}]}}\n", good[..11].concat()));
+    let folder =
+        with_rows(&format!("{}{{\"messages\": [{{\"role\": \"user\", \"content\": \"\"}}]}}\n", good[..11].concat()));
     let command = "generate --input a.jsonl --greedy --max-tokens 2 --streams 1";
     let [to_file, resumed] = ["--output out", "--output out --resume"].map(|flags| format!("{command} {flags}"));
     folder.fails(&to_file, 1, &["line 12"]);
@@ -143,7 +146,7 @@ fn an_input_is_never_taken_for_the_partial_results() {
 #[cfg(unix)]
 #[test]
 fn results_collect_beside_the_file_that_a_link_names() {
-    let folder = with_rows("{\"prompt\": \"a\"}\n{\"messages\": [{\"role\": \"user\"}]}\n");
+    let folder = with_rows("{\"prompt\": \"a\"}\n{\"messages\": [{\"role\": \"user\", \"content\": \"\"}]}\n");
     fs::write(folder.path("real"), "old").unwrap();
     std::os::unix::fs::symlink("real", folder.path("link")).unwrap();
     let command = "generate --input a.jsonl --max-tokens 1 --output link";
@@ -151,4 +154,13 @@ fn results_collect_beside_the_file_that_a_link_names() {
     assert!(folder.path("real.partial").exists());
     folder.succeeds(&format!("{command} --skip-bad --resume"));
     assert!(folder.path("link").is_symlink() && fs::read_to_string(folder.path("real")).unwrap().contains("line"));
+}
+
+#[test]
+fn common_slips_are_named() {
+    let folder = with_rows("{\"messages\": \"[]\"}\n");
+    folder.fails("generate --input a.jsonl", 1, &["line 1", "must be a list"]);
+    fs::write(folder.path("packed"), b"\x1f\x8b\x08").unwrap();
+    folder.fails("score packed", 1, &["compressed"]);
+    folder.fails("chat", 1, &["name one"]);
 }

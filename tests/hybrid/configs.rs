@@ -1,10 +1,6 @@
 //! Folders as they are published, and fields that are not supported.
 
-use std::fs;
-
-use linattn::LanguageModel;
 use serde_json::json;
-use tempfile::tempdir;
 
 use crate::{
     checkpoint::{Checkpoint, D_FF, EXPERTS, WIDTH, ids},
@@ -73,6 +69,7 @@ fn fields_that_the_library_passes_over_change_no_logit() {
     let theta = json!({"rope_parameters": {"rope_theta": 500}});
     for (checkpoint, fields) in [
         (Checkpoint::new("llama").with(theta), json!({"rope_scaling": {}})),
+        (crate::family::member("retnet"), json!({"use_short_conv": true})),
         (crate::family::member("rwkv7"), json!({"decay_low_rank_dim": null, "gate_low_rank_dim": null})),
     ] {
         let logits = |checkpoint: &Checkpoint| {
@@ -112,6 +109,11 @@ fn other_fields_are_refused_by_name() {
 #[test]
 #[cfg(unix)]
 fn a_model_that_cannot_fit_is_refused_before_it_is_read() {
+    use std::fs;
+
+    use linattn::LanguageModel;
+    use tempfile::tempdir;
+
     // 400 billion weights are within the limit. The file is a hole, so it takes no space.
     let (folder, bytes) = (tempdir().unwrap(), 1_600_000_000_000u64);
     Checkpoint::new("llama").write(folder.path());

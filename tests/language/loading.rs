@@ -140,6 +140,7 @@ fn shards_load_as_one_file_does() {
     let (checkpoint, folder) = (Checkpoint::new("gla", json!({})), tempdir().unwrap());
     let (tensors, path) = (checkpoint.tensors.values().cloned().collect::<Vec<_>>(), |name| folder.path().join(name));
     write_shards(folder.path(), &checkpoint, &[&tensors[..1], &tensors[1..9], &tensors[9..]]);
+    fs::write(path(INDEX), format!("\u{feff}{}", fs::read_to_string(path(INDEX)).unwrap())).unwrap();
     for name in ["", "config.json", INDEX, "model-2-of-3.safetensors"] {
         assert!(LanguageModel::is_at(path(name)).unwrap());
         assert_eq!(LanguageModel::load(path(name)).unwrap().fingerprint(), fingerprint(&checkpoint));

@@ -162,3 +162,12 @@ fn embeddings_pool_the_hidden_states() {
             .for_each(|(got, expected)| assert_close(&got[row * 96..][..96], &expected, 1e-6));
     }
 }
+
+#[test]
+fn a_template_may_have_any_line_ends_but_a_message_needs_content() {
+    let conversation = Conversation::new().with_message("user", "Hi");
+    let [lf, crlf, cr] = ["\n", "\r\n", "\r"]
+        .map(|end| with_template(&TEMPLATE.replace('\n', end)).apply_chat_template(&conversation).unwrap());
+    assert_eq!([&crlf, &cr], [&lf; 2]);
+    assert_fails(Conversation::from_json(r#"[{"role": "user", "text": "Hi"}]"#), &["message 0", "content"]);
+}

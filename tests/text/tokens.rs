@@ -45,7 +45,7 @@ fn adding(ids: &[u32]) -> (&'static str, Value) {
 #[test]
 fn the_tokenizer_decides_the_start_token() {
     let config = |fields| ("tokenizer_config.json", fields);
-    let cases: [(&[_], &[u32]); 8] = [
+    let cases: [(&[_], &[u32]); 9] = [
         (&[], &[1]),
         (&[("generation_config.json", json!({"bos_token_id": 5}))], &[5]),
         (&[adding(&[7])], &[7]),
@@ -60,6 +60,7 @@ fn the_tokenizer_decides_the_start_token() {
         ),
         (&[config(json!({"bos_token": "<s>"}))], &[]),
         (&[config(json!({"bos_token": null, "add_bos_token": true}))], &[]),
+        (&[config(json!({"bos_token": "<S>", "add_bos_token": true}))], &[1]),
     ];
     for (files, start) in cases {
         let model = load(json!({}), files);

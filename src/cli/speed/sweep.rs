@@ -18,7 +18,7 @@ pub(super) fn sweep(engine: &Engine, workload: &mut Workload<'_>, size: Size, ro
     lines.extend(curve.0.iter().map(|&(value, took)| format!("{value:12}{:10.3}{:8.1}", took * 1e3, gflops(took))));
     lines.push(match gain {
         Some(gain) => format!("use {flag} {fastest}: it gains {gain}"),
-        None => format!("keep {flag} {own}: no gain from another"),
+        None => format!("keep {flag} {own}: no gain from another was confirmed"),
     });
     let points =
         curve.0.iter().map(|&(value, took)| json!({"value": value, "median_seconds": took, "gflops": gflops(took)}));

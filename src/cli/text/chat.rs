@@ -14,7 +14,7 @@ use rustyline::{DefaultEditor, error::ReadlineError};
 
 use super::{TokenizerArgs, generate::without_commands, sampling::SamplingArgs};
 use crate::{
-    Result,
+    Error, Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
     text::{Batcher, Conversation, Sampling, TextModel},
 };
@@ -110,6 +110,9 @@ fn read_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
 }
 
 pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
+    if !args.model.is_given() && !args.tokenizer.is_given() {
+        return Err(Error::invalid("the built-in model cannot chat; name one, as in `linattn chat Qwen/Qwen3.5-0.8B`"));
+    }
     let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
     let empty =
         Conversation::from_json(if args.no_thinking { r#"{"messages": [], "enable_thinking": false}"# } else { "[]" })?;

@@ -3,8 +3,9 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read, Write},
     path::{Path, PathBuf},
+    sync::Once,
 };
 
 use clap::ValueEnum;
@@ -110,6 +111,9 @@ impl Reader {
                 false => format!("longer than the limit of {MAX_TEXT_BYTES} bytes"),
             });
         }
+        if [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd"].iter().any(|magic| line.starts_with(magic)) {
+            return Err("this is compressed; give it a name that ends in .gz or .zst, or decompress it".into());
+        }
         // Files that were joined end to end have a byte-order mark each.
         let line =
             str::from_utf8(line).map_err(|_| "not UTF-8; save the file as that")?.trim_start_matches(BYTE_ORDER_MARK);
@@ -132,7 +136,15 @@ impl Reader {
             Format::Text if self.context.is_some() || !self.keep.is_empty() => {
                 Err("this is plain text, which has no fields".into())
             }
-            Format::Text => Ok(Some(Row { text: line.into(), ..Row::default() })),
+            Format::Text => {
+                static WARNING: Once = Once::new();
+                if self.expects_json {
+                    WARNING.call_once(|| {
+                        drop(writeln!(io::stderr(), "warning: this is plain text, so --field does nothing"))
+                    });
+                }
+                Ok(Some(Row { text: line.into(), ..Row::default() }))
+            }
         }
     }
 
@@ -146,6 +158,8 @@ impl Reader {
         if let Some(messages) = field.filter(|field| self.takes_messages && field.starts_with('[')) {
             let whole = format!(r#"{{"messages": {messages}, "tools": {}}}"#, json.field("tools").unwrap_or("null"));
             row.conversation = Some(Conversation::from_json(&whole).map_err(|error| error.to_string())?);
+        } else if self.takes_messages && field.is_some() && field == json.field("messages") && self.fields.len() > 1 {
+            return Err("messages must be a list, not a string that holds one".into());
         } else {
             let names: Vec<_> = self.fields.iter().map(|name| format!("{name:?}")).collect();
             let missing =

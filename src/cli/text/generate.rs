@@ -17,7 +17,7 @@ use super::{
     table::Cell,
 };
 use crate::{
-    Engine, Result,
+    Engine, Error, Result,
     cli::{
         BuiltIn,
         args::{EngineArgs, up_to},
@@ -158,6 +158,9 @@ fn read_prompt(path: &Path) -> Result<String> {
 /// Prints the results as they come.
 pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result<()> {
     let engine = args.engine.build()?;
+    if args.model.looks_like_text() {
+        return Err(Error::invalid("there is no model of that name; a text to continue goes after --prompt"));
+    }
     if let Some(file) = &args.input {
         let job = Job::check::<Generating>(&args.job, file, None)?;
         let model = args.tokenizer.load(&args.model, built_in)?;

@@ -27,7 +27,7 @@ const BATCH_FLOPS: usize = 100_000_000_000;
 
 #[derive(Args)]
 pub(super) struct JobArgs {
-    /// [default: jsonl for a name that ends in .jsonl, .ndjson or .json, or with --field, and otherwise text]
+    /// [default: jsonl for a name that ends in .jsonl, .ndjson or .json, or for JSON objects with --field; otherwise text]
     #[arg(long, value_name = "FORMAT")]
     format: Option<Format>,
     /// The field of each JSON object that has the text; a.b is the field b of a [default: text; for generate, messages

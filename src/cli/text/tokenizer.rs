@@ -46,6 +46,10 @@ impl TokenizerArgs {
         }
     }
 
+    pub(super) fn is_given(&self) -> bool {
+        self.tokenizer.is_some()
+    }
+
     fn model_path(&self, model: &ModelArgs) -> Result<Option<PathBuf>> {
         model.path_with_tokenizer(self.tokenizer.is_none())
     }

@@ -58,6 +58,12 @@ impl Conversation {
         if messages.kind() != ValueKind::Seq || !items(&messages).all(|message| has_role(&message)) {
             return Err(Error::invalid("messages must be a list of objects, each with a role"));
         }
+        let has = |message: &Value, name| message.get_attr(name).is_ok_and(|value| !value.is_undefined());
+        if let Some(index) =
+            items(&messages).position(|message| !has(&message, "content") && !has(&message, "tool_calls"))
+        {
+            return Err(Error::invalid(format!("message {index} has neither content nor tool_calls")));
+        }
         Ok(Self { messages: items(&messages).collect(), variables })
     }
 
@@ -139,6 +145,8 @@ impl TextModel {
     fn render(&self, variables: &Value) -> Result<String> {
         let no_template = || Error::invalid("the model has no chat template, so it only continues plain text");
         let template = without_generation_tags(self.chat_template().ok_or_else(no_template)?);
+        // Jinja reads every kind of line end as a line feed.
+        let template = template.replace("\r\n", "\n").replace('\r', "\n");
         let declared = &self.tokenizer.declared;
         let spelling =
             |id: Option<u32>| id.and_then(|id| self.tokenizer.spelling(id)).map_or(Value::UNDEFINED, Value::from);

@@ -70,7 +70,11 @@ pub(super) fn load(path: &Path) -> Result<Tokenizer> {
     // transformers 5 goes by the post-processor alone, but files from before it may have only this flag.
     if declared.start.is_none() && config.exists() {
         let adds_start = config.get("add_bos_token", "true or false", Value::as_bool)? == Some(true);
-        declared.start = Some(bos.filter(|_| adds_start).unwrap_or(Choice::new([], CONFIG)));
+        declared.start = match bos.filter(|_| adds_start) {
+            // It names a token that the vocabulary lacks, so the model's config decides.
+            None if adds_start && config.token("bos_token")?.is_some() => None,
+            bos => Some(bos.unwrap_or(Choice::new([], CONFIG))),
+        };
     }
     tokenizer.chat_template = match template.exists() {
         true => Some(in_file(&template, || read_text(&template))?),
