@@ -55,6 +55,15 @@ impl Arena {
         Self { map: Some(Arc::new(map.into())), free: start..start + len }
     }
 
+    /// Has the system provide the memory now, where it can, so that its first use does not wait for that.
+    pub fn fault_in(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            let [start, len] = [self.free.start, self.free.len()].map(|floats| floats * size_of::<f32>());
+            let _ = map.advise_range(memmap2::Advice::PopulateWrite, start, len);
+        }
+    }
+
     /// `len` zeros: from the arena while it has room, and then from elsewhere, unless memory is short.
     pub fn zeros(&mut self, len: usize) -> Option<Buffer> {
         self.take(len).or_else(|| Buffer::try_zeros(len))

@@ -42,6 +42,11 @@ impl State {
     pub fn try_clone(&self) -> Result<Self> {
         Ok(Self { model: self.model, id: self.id.clone(), stream: self.stream.try_clone()? })
     }
+
+    #[cfg(feature = "text")]
+    pub(crate) fn try_clone_in(&self, arena: linattn_kernels::Arena) -> Result<Self> {
+        Ok(Self { model: self.model, id: self.id.clone(), stream: self.stream.try_clone_in(arena)? })
+    }
 }
 
 fn check_id(id: &str) -> Result<()> {

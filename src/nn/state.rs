@@ -97,12 +97,20 @@ impl LayerState {
 }
 
 impl Stream {
-    pub fn try_clone(&self) -> Result<Self> {
+    /// The floats that a copy takes from its arena.
+    pub fn arena_len(&self) -> usize {
         let len = |layer: &LayerState| match layer {
             LayerState::Gated { matrices, history } => matrices.len() + history.len(),
             _ => 0,
         };
-        let mut arena = Arena::new(self.layers.iter().map(len).sum());
+        self.layers.iter().map(len).sum()
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        self.try_clone_in(Arena::new(self.arena_len()))
+    }
+
+    pub fn try_clone_in(&self, mut arena: Arena) -> Result<Self> {
         let layers = self.layers.iter().map(|layer| layer.try_clone(&mut arena)).collect::<Result<_>>()?;
         Ok(Self { tokens: self.tokens, layers, readout: memory::copy("a state", &self.readout)? })
     }

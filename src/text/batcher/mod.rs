@@ -25,6 +25,9 @@ const DEFAULT_STREAMS: usize = 16;
 const READING_TOKENS: usize = 512;
 const MIXED_TOKENS: usize = 256;
 
+/// A prompt with this many new tokens takes so long that other work may be done beside it.
+const LONG_PROMPT_TOKENS: usize = 2048;
+
 /// The most likely next prompts that wait for an idle moment.
 const MAX_BACKGROUND_JOBS: usize = 32;
 
@@ -122,14 +125,23 @@ impl Batcher {
         [self.running.iter().filter(|(job, _)| !job.is_background).count(), self.waiting.len()]
     }
 
-    /// Whether a step would do anything. An idle batcher with a cache reads the prompts that are likely to come next.
+    /// Whether a step would do anything. An idle batcher with a cache reads the prompts that are likely to come next,
+    /// and prepares memory for them.
     pub fn has_work(&self) -> bool {
-        !(self.waiting.is_empty() && self.running.is_empty() && self.background.is_empty())
+        let is_ready = self.cache.as_ref().is_none_or(|cache| cache.spares.is_full());
+        !(self.waiting.is_empty() && self.running.is_empty() && self.background.is_empty() && is_ready)
     }
 
     /// Reads a piece of each new prompt, and draws a token for each generation that has read its own.
     pub fn step(&mut self) -> Vec<Update> {
         let mut updates = self.admit();
+        if self
+            .running
+            .iter()
+            .all(|(job, _)| job.is_reading_prompt() && job.prompt_tokens - job.cached_tokens > LONG_PROMPT_TOKENS)
+        {
+            self.cache.iter_mut().for_each(|cache| cache.spares.prepare());
+        }
         let pieces = self.plan();
         match self.read(&pieces) {
             Ok(()) => updates.extend(self.draw(&pieces)),

@@ -4,12 +4,14 @@
 
 #[cfg(feature = "serve")]
 mod disk;
+mod spares;
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
+use spares::Spares;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Engine, LanguageModel, State};
@@ -33,6 +35,7 @@ pub(crate) struct PrefixCache {
     state_bytes: u64,
     budget: u64,
     pub bytes: u64,
+    pub spares: Spares,
     /// It is dropped before the snapshots, so that it can still write the last of them.
     #[cfg(feature = "serve")]
     disk: Option<disk::Disk>,
@@ -44,7 +47,7 @@ pub(crate) struct PrefixCache {
 }
 
 impl PrefixCache {
-    pub fn new(model: &LanguageModel, engine: &Engine, budget: u64) -> Self {
+    pub fn new(model: &LanguageModel, engine: &Engine, mut budget: u64) -> Self {
         let (mut hash, chunk, crossover) = (Xxh3::new(), engine.chunk_size(), engine.crossover());
         let about = format!("{} {} {} {chunk} {crossover}\n", model.fingerprint(), model.precision(), engine.backend());
         hash.update(about.as_bytes());
@@ -52,6 +55,7 @@ impl PrefixCache {
             hash,
             chunk,
             state_bytes: (model.stack.state_len() * size_of::<f32>()) as u64,
+            spares: Spares::new(model, &mut budget),
             budget,
             bytes: 0,
             snapshots: HashMap::new(),
@@ -85,7 +89,7 @@ impl PrefixCache {
             #[cfg(feature = "serve")]
             let known = known.or_else(|| self.disk.as_ref()?.load(key).map(Arc::new));
             let snapshot = known.filter(|snapshot| ids.starts_with(&snapshot.ids))?;
-            let state = snapshot.state.try_clone().ok();
+            let state = self.spares.fork(&snapshot.state);
             self.keep(key, snapshot);
             state
         })
@@ -117,7 +121,7 @@ impl PrefixCache {
         // One that cannot fit would push out all the others first.
         let pages = state.stream.caches().flat_map(|cache| cache.pages()).map(size_of_val).sum::<usize>();
         let fits = self.state_bytes + (pages + size_of_val(ids)) as u64 <= self.budget;
-        if let Some(Ok(state)) = fits.then(|| state.try_clone()) {
+        if let Some(state) = fits.then(|| self.spares.fork(state)).flatten() {
             let snapshot = Arc::new(Snapshot { ids: ids.into(), state });
             #[cfg(feature = "serve")]
             self.disk.iter().for_each(|disk| disk.store(key, &snapshot));
