@@ -4,7 +4,7 @@ use crate::{
     Kernels, MatMut, PANEL,
     activation::exp_nonpositive,
     backend::dispatch,
-    simd::{Simd, for_each_vector},
+    simd::{Four, Simd, for_each_vector},
 };
 
 /// What a row is divided by.
@@ -87,15 +87,25 @@ impl Term {
 /// The largest value that is not a NaN.
 #[inline(always)]
 pub(crate) fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
-    let (mut best, vectors) = (s.splat(f32::NEG_INFINITY), x.chunks_exact(S::LANES));
-    let rest = vectors.remainder();
+    // Four chains, so that no comparison waits for the one before.
+    let (four, fours) = (Four(s), x.chunks_exact(Four::<S>::LANES));
+    let (mut each, vectors) = (four.splat(f32::NEG_INFINITY), fours.remainder().chunks_exact(S::LANES));
+    for vectors in fours {
+        each = larger(four, each, four.load(vectors));
+    }
+    let (mut best, rest) = (larger(s, larger(s, each[0], each[1]), larger(s, each[2], each[3])), vectors.remainder());
     for vector in vectors {
-        let vector = s.load(vector);
-        best = s.select_lt(best, vector, vector, best);
+        best = larger(s, best, s.load(vector));
     }
     let mut lanes = [f32::NEG_INFINITY; PANEL];
     s.store(&mut lanes, best);
     lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// `best`, unless `other` is larger.
+#[inline(always)]
+fn larger<S: Simd>(s: S, best: S::V, other: S::V) -> S::V {
+    s.select_lt(best, other, other, best)
 }
 
 #[inline(always)]

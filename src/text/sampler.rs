@@ -31,13 +31,29 @@ pub struct Logprobs {
     pub top: Vec<(u32, f32)>,
 }
 
+#[cfg(any(test, feature = "serve"))]
 impl Logprobs {
     pub(crate) fn new(kernels: Kernels, logits: &[f32], id: u32, alternatives: usize) -> Self {
-        let total = kernels.log_sum_exp(logits);
+        Distribution::new(kernels, logits, alternatives).logprobs(id, logits[id as usize])
+    }
+}
+
+/// What [`Logprobs`] need of the logits, taken before sampling spoils them.
+pub(super) struct Distribution {
+    log_sum_exp: f32,
+    top: Vec<(u32, f32)>,
+}
+
+impl Distribution {
+    pub fn new(kernels: Kernels, logits: &[f32], alternatives: usize) -> Self {
+        let log_sum_exp = kernels.log_sum_exp(logits);
         let mut top = likeliest(logits, &maxima(kernels, logits), alternatives);
         top.sort_unstable_by(likelier_first(logits));
-        let top = top.into_iter().map(|id| (id as u32, logits[id] - total));
-        Self { id, logprob: logits[id as usize] - total, top: top.collect() }
+        Self { log_sum_exp, top: top.into_iter().map(|id| (id as u32, logits[id] - log_sum_exp)).collect() }
+    }
+
+    pub fn logprobs(self, id: u32, logit: f32) -> Logprobs {
+        Logprobs { id, logprob: logit - self.log_sum_exp, top: self.top }
     }
 }
 
@@ -123,9 +139,10 @@ impl Sampler {
         Self { settings, random, counts }
     }
 
-    /// `logits` are finite, or −∞ for tokens that are ruled out. They are spoilt.
-    pub fn draw(&mut self, kernels: Kernels, logits: &mut [f32]) -> Result<u32> {
+    /// A token and its logit as it was given. `logits` are finite, or −∞ for tokens that are ruled out. They are spoilt.
+    pub fn draw(&mut self, kernels: Kernels, logits: &mut [f32]) -> Result<(u32, f32)> {
         let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.settings;
+        let unpenalized: Vec<_> = self.counts.keys().map(|&id| (id, logits[id as usize])).collect();
         for (&id, &count) in &self.counts {
             let logit = &mut logits[id as usize];
             *logit =
@@ -136,7 +153,7 @@ impl Sampler {
         if [presence_penalty, frequency_penalty, repetition_penalty] != [0.0, 0.0, 1.0] {
             *self.counts.entry(id).or_default() += 1;
         }
-        Ok(id)
+        Ok(unpenalized.into_iter().find(|&(own, _)| own == id).unwrap_or((id, logits[id as usize])))
     }
 
     fn draw_filtered(&mut self, kernels: Kernels, logits: &mut [f32]) -> Result<usize> {
@@ -195,7 +212,7 @@ mod tests {
     fn assert_shares(sampling: Sampling, weights: [f32; 4]) {
         const DRAWS: usize = 2000;
         let (mut sampler, logits) = (Sampler::new(sampling.with_seed(1), &[]), logits());
-        let drawn: Vec<_> = (0..DRAWS).map(|_| sampler.draw(Kernels::best(), &mut logits.clone()).unwrap()).collect();
+        let drawn: Vec<_> = (0..DRAWS).map(|_| sampler.draw(Kernels::best(), &mut logits.clone()).unwrap().0).collect();
         let counts = IDS.map(|id| drawn.iter().filter(|&&drawn| drawn as usize == id).count());
         assert_eq!(counts.iter().sum::<usize>(), DRAWS);
         for (count, weight) in counts.into_iter().zip(weights) {
@@ -222,7 +239,9 @@ mod tests {
     fn penalties_move_the_choice() {
         let greedy = |sampling: Sampling, prompt: &[u32]| {
             let mut sampler = Sampler::new(sampling.with_temperature(0.0), prompt);
-            [(); 4].map(|()| sampler.draw(Kernels::best(), &mut logits()).unwrap())
+            let drawn = [(); 4].map(|()| sampler.draw(Kernels::best(), &mut logits()).unwrap());
+            assert!(drawn.iter().all(|&(id, logit)| logit == logits()[id as usize]));
+            drawn.map(|(id, _)| id)
         };
         assert_eq!(greedy(Sampling::new().with_presence_penalty(0.5), &[511]), [511, 1099, 511, 511]);
         assert_eq!(greedy(Sampling::new().with_frequency_penalty(0.5), &[511]), [511, 1099, 511, 3]);

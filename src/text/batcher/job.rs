@@ -8,7 +8,11 @@ use super::transcript::Transcript;
 use crate::{
     Error, Result, State,
     error::check_finite,
-    text::{Conversation, Logprobs, Sampling, TextModel, sampler::Sampler, tokenizer::Detokenizer},
+    text::{
+        Conversation, Logprobs, Sampling, TextModel,
+        sampler::{Distribution, Sampler},
+        tokenizer::Detokenizer,
+    },
 };
 
 /// Markers that are part of a reply's text, even where a tokenizer counts them as special.
@@ -150,18 +154,19 @@ impl Job {
             return self.finish(model, update, FinishReason::Length);
         }
         check_finite("the model overflowed: its logits", logits, 0, &[logits.len()])?;
-        let unchanged = self.sampler.settings.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
+        let distribution =
+            self.sampler.settings.logprobs.map(|alternatives| Distribution::new(kernels, logits, alternatives));
         if let Some(Ok(constraint)) = self.constraint.as_mut().map(Mutex::get_mut) {
             constraint(self.ids[self.prompt_tokens..].last().copied(), logits).map_err(Error::invalid)?;
         }
-        let id = self.sampler.draw(kernels, logits)?;
+        let (id, logit) = self.sampler.draw(kernels, logits)?;
         let ends = if self.conversation.is_some() { &model.tokens.reply_ends[..] } else { model.end_token_ids() };
         if ends.contains(&id) {
             return self.finish(model, update, FinishReason::Stop);
         }
 
         self.ids.push(id);
-        update.logprobs = unchanged.map(|(logits, alternatives)| Logprobs::new(kernels, &logits, id, alternatives));
+        update.logprobs = distribution.map(|distribution| distribution.logprobs(id, logit));
         self.logprobs.extend(update.logprobs.clone());
         let (tokenizer, stops) = (&model.tokenizer, &self.sampler.settings.stop);
         let marker =
