@@ -4,8 +4,17 @@
 
 use crate::{MatMut, MatRef, PANEL, simd::Simd};
 
-/// How many floats ahead a decoding step fetches its state. The hardware's own prefetcher stops at each page.
-pub(super) const STATE_AHEAD: usize = 1024;
+/// Fetches ahead of `address` in the state of a decoding step. The hardware's own prefetcher stops at each page.
+#[inline(always)]
+pub(super) fn fetch_state<S: Simd>(s: S, address: *const f32) {
+    const PAGE: usize = 1024;
+    // As for weights, cores with AVX-512 are quickest when we fetch far ahead and into the nearest cache.
+    if S::LANES == PANEL {
+        s.prefetch_near(address.wrapping_add(2 * PAGE))
+    } else {
+        s.prefetch(address.wrapping_add(PAGE))
+    }
+}
 
 /// Rows that will be needed soon. They may lie past the end of their matrix, where the caller's
 /// next call often starts; nothing is ever read through the addresses.

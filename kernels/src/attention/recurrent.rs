@@ -1,6 +1,6 @@
 //! One token at a time: the rank-1 update, the query, and the two fused in one pass over `S`.
 
-use super::{Rule, Stage, StateMut, StateRef, StateShape, lookahead::STATE_AHEAD, normalizer};
+use super::{Rule, Stage, StateMut, StateRef, StateShape, lookahead::fetch_state, normalizer};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     simd::Simd,
@@ -140,7 +140,7 @@ impl<S: Simd> Column<S> {
     ) {
         let mut terms = [self.values; R];
         for r in 0..R {
-            s.prefetch(state.sums.as_ptr().wrapping_add(self.at + r * PANEL + STATE_AHEAD));
+            fetch_state(s, state.sums.as_ptr().wrapping_add(self.at + r * PANEL));
             terms[r] = s.mul(s.splat(keys[r]), self.values);
         }
         let changes = state.add(s, self.at, terms);

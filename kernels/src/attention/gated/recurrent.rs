@@ -10,7 +10,7 @@ use super::{GatedInputs, GatedRule, decay::gates_of_row, row_factor};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     activation::exp_nonpositive,
-    attention::{StateShape, lookahead::STATE_AHEAD},
+    attention::{StateShape, lookahead::fetch_state},
     padded,
     simd::{Simd, for_each_vector, vectorize},
 };
@@ -154,7 +154,7 @@ fn read_rows<S: Simd, const R: usize>(s: S, weights: &[f32], state: MatRef<'_>, 
         let mut sum = s.load(&sums[at..]);
         for r in 0..R {
             if at.is_multiple_of(PANEL) {
-                s.prefetch(rows[r].as_ptr().wrapping_add(at + STATE_AHEAD));
+                fetch_state(s, rows[r].as_ptr().wrapping_add(at));
             }
             sum = s.mul_add(weights[r], load(s, &rows[r][at..]), sum);
         }
@@ -193,9 +193,9 @@ fn write_rows<S: Simd, const R: usize>(
         let mut before = [s.zero(); R];
         for r in 0..R {
             if at.is_multiple_of(PANEL) {
-                s.prefetch(rows[r].as_ptr().wrapping_add(at + STATE_AHEAD));
+                fetch_state(s, rows[r].as_ptr().wrapping_add(at));
                 if let Some(initial) = initial {
-                    s.prefetch(initial[r].as_ptr().wrapping_add(at + STATE_AHEAD));
+                    fetch_state(s, initial[r].as_ptr().wrapping_add(at));
                 }
             }
             before[r] = match initial {

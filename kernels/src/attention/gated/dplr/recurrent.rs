@@ -4,7 +4,7 @@
 use super::Chunk;
 use crate::{
     MatMut, MatRef, PANEL,
-    attention::lookahead::STATE_AHEAD,
+    attention::lookahead::fetch_state,
     simd::{Simd, vectorize},
     tile::{load_row, store_row},
 };
@@ -43,7 +43,7 @@ fn strip<S: Simd, const N: usize>(
             let values = state.row(row);
             for (n, value) in load_row::<S, N>(s, values).into_iter().enumerate() {
                 if (n * S::LANES).is_multiple_of(PANEL) {
-                    s.prefetch(values.as_ptr().wrapping_add(n * S::LANES + STATE_AHEAD));
+                    fetch_state(s, values.as_ptr().wrapping_add(n * S::LANES));
                 }
                 read[n] = s.mul_add(s.splat(a), value, read[n]);
             }
