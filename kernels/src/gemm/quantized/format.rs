@@ -1,7 +1,7 @@
 //! Decodes each quantised type from its panels to a [`Layout`]. Offsets are those of the recoded block.
 
 use super::{
-    layout::{Group, Layout, MAX_LEN, Quants, STEPS},
+    layout::{Group, Layout, MAX_LEN, Quants, STEPS, has_magnitudes},
     recode::{BYTES, FIVE_BIT_GROUPS, SIX_BIT_GROUPS, Term},
 };
 use crate::{
@@ -45,7 +45,11 @@ impl<'a, D: Dot> Block<'a, D> {
     #[inline(always)]
     pub fn decode<F: Format>(self, group: usize, mut put: impl FnMut(usize, Vector<D>)) {
         for step in 0..STEPS {
-            put(step, F::quants(self, group, step));
+            let quants = F::quants(self, group, step);
+            put(step, quants);
+            if const { has_magnitudes::<D, F::Layout>() } {
+                put(F::Layout::LEN + step, self.d.magnitudes(quants));
+            }
         }
         let mut scales = [self.d.simd().zero(); MAX_LEN - STEPS];
         F::scales(self, group, &mut scales);

@@ -4,7 +4,8 @@
 //! lane, then a scale, and then perhaps a minimum. A weight is `scale * quant + minimum`.
 //!
 //! Six-bit quants come in halves of 16. After the scale are an integer multiplier of it for each half,
-//! and then perhaps a minimum for each.
+//! and then perhaps a minimum for each. Eight-bit quants end with their magnitudes, where those spare
+//! the tiles an instruction.
 
 use crate::{
     gemm::round::{CENTER, GROUP, RoundedGroup},
@@ -16,7 +17,7 @@ use crate::{
 pub(super) const STEPS: usize = GROUP / 4;
 
 /// Vectors in a group of the longest layout.
-pub(super) const MAX_LEN: usize = Quants::<6, true>::LEN;
+pub(super) const MAX_LEN: usize = Quants::<8, false>::LEN + STEPS;
 
 /// Room for a group in any layout.
 pub(super) type Group<D> = [Vector<D>; MAX_LEN];
@@ -32,7 +33,7 @@ pub(super) trait Layout {
     const HALVED: bool = Self::BITS == 6;
     /// The place of the first minimum.
     const MINIMUM: usize = MULTIPLIER + if Self::HALVED { 2 } else { 0 };
-    /// Vectors in a group.
+    /// Vectors in a group, without any magnitudes.
     const LEN: usize = Self::MINIMUM + if Self::HAS_MINIMUMS { 1 + Self::HALVED as usize } else { 0 };
 }
 
@@ -41,6 +42,15 @@ pub(super) struct Quants<const BITS: usize, const HAS_MINIMUMS: bool>;
 impl<const BITS: usize, const HAS_MINIMUMS: bool> Layout for Quants<BITS, HAS_MINIMUMS> {
     const BITS: usize = BITS;
     const HAS_MINIMUMS: bool = HAS_MINIMUMS;
+}
+
+pub(super) const fn has_magnitudes<D: Dot, L: Layout>() -> bool {
+    D::BY_MAGNITUDE && L::BITS == 8
+}
+
+/// Vectors in a group.
+pub(super) const fn group_len<D: Dot, L: Layout>() -> usize {
+    L::LEN + if has_magnitudes::<D, L>() { STEPS } else { 0 }
 }
 
 /// Sets each vector of a tile to `$value`. One operation at a time for the whole tile, none waits
@@ -113,7 +123,11 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
     }
     unrolled!(step < COUNT => {
         let step = part * COUNT + step;
-        if const { L::BITS == 8 } {
+        if const { has_magnitudes::<D, L>() } {
+            set_each!(d, dots[r][n] = {
+                d.dot_magnitudes(dots[r][n], weights[n][step], weights[n][L::LEN + step], s.splat(x[r].quants[step]))
+            });
+        } else if const { L::BITS == 8 } {
             set_each!(d, dots[r][n] = d.dot_word::<true>(dots[r][n], weights[n][step], &x[r].quants, step));
         } else {
             set_each!(d, dots[r][n] = d.dot_word::<false>(dots[r][n], weights[n][step], &x[r].quants, step));

@@ -13,7 +13,7 @@ mod tiles;
 use std::{mem::MaybeUninit, ops::Range};
 
 use format::{Block, Format, for_each_group};
-use layout::{Layout, MAX_LEN, STEPS};
+use layout::{Layout, MAX_LEN, STEPS, group_len, has_magnitudes};
 pub(super) use recode::{MAX_BLOCK_BYTES, recode};
 use tiles::{Ahead, Tiles, Totals};
 
@@ -36,7 +36,7 @@ const MAX_GROUPS: usize = 32;
 /// The most tiles that use a piece: their inputs stay in the second-level cache for the next one.
 const MAX_TILES: usize = 43;
 
-/// `[group][WIDTH][Layout::LEN]`, with room for the longest layout.
+/// `[group][WIDTH][group_len]`, with room for the longest layout.
 type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * MAX_LEN];
 
 /// The stored blocks of a piece, for each vector across it, and that vector's number.
@@ -48,6 +48,8 @@ type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_>, Totals<'_>);
 
 /// The code for one type of weights. The loops around it are the same for all.
 struct Routines<D: Dot> {
+    /// The most inputs down a piece.
+    max_depth: usize,
     decode: Decode<D>,
     tiles: fn(D, &mut Tiles<'_, D>),
     widen: Widen<D>,
@@ -58,6 +60,9 @@ struct Routines<D: Dot> {
 impl<D: Dot> Routines<D> {
     fn new<F: Format>() -> Self {
         Self {
+            max_depth: GROUP * MAX_GROUPS
+                / D::S::LANES.div_ceil(8)
+                / (1 + usize::from(has_magnitudes::<D, F::Layout>())),
             decode: decode::<D, F>,
             tiles: tiles::run::<D, F::Layout>,
             widen: widen::<D, F::Layout>,
@@ -84,9 +89,8 @@ pub(super) fn project<D: Dot>(
     }
 
     let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
-    let (width, max_depth) = (WIDTH * D::S::LANES, GROUP * MAX_GROUPS / D::S::LANES.div_ceil(8));
-    let height = tiles::height::<D>();
-    let depth_step = even_step(inputs, max_depth, weights.storage().block_len());
+    let (width, height) = (WIDTH * D::S::LANES, tiles::height::<D>());
+    let depth_step = even_step(inputs, routines.max_depth, weights.storage().block_len());
     for rows in steps(x.rows(), even_step(x.rows(), MAX_TILES * height, height)) {
         for depth in steps(inputs, depth_step) {
             let words = Rounding::Int8.row_len(depth.start)..Rounding::Int8.row_len(depth.end);
@@ -171,9 +175,9 @@ fn decode<'a, D: Dot, F: Format>(
     ahead: &mut Ahead,
     piece: &'a mut Piece<D>,
 ) -> &'a [Vector<D>] {
-    let piece = &mut piece[..source[0].0.len() / F::BYTES * F::GROUPS * WIDTH * F::Layout::LEN];
+    let piece = &mut piece[..source[0].0.len() / F::BYTES * F::GROUPS * WIDTH * const { group_len::<D, F::Layout>() }];
     with_dot!(d, {
-        let (len, mut next, source) = (F::Layout::LEN, *ahead, source);
+        let (len, mut next, source) = (const { group_len::<D, F::Layout>() }, *ahead, source);
         for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
             for (n, (bytes, vector)) in source.iter().enumerate() {
                 let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector);
@@ -197,10 +201,9 @@ fn decode<'a, D: Dot, F: Format>(
 #[inline(never)]
 fn widen<D: Dot, L: Layout>(d: D, piece: &[Vector<D>], n: usize, panel: &mut [MaybeUninit<Vector<D>>]) {
     with_dot!(d, {
-        let line = PANEL / D::S::LANES;
-        for (i, groups) in piece.chunks_exact(WIDTH * L::LEN).enumerate() {
-            let (group, lines) =
-                (&groups[n * L::LEN..][..L::LEN], &mut panel[i * GROUP * line..][..=(GROUP - 1) * line]);
+        let (line, len) = (PANEL / D::S::LANES, const { group_len::<D, L>() });
+        for (i, groups) in piece.chunks_exact(WIDTH * len).enumerate() {
+            let (group, lines) = (&groups[n * len..][..len], &mut panel[i * GROUP * line..][..=(GROUP - 1) * line]);
             for step in 0..STEPS {
                 for (input, value) in layout::values::<D, L>(d, group, step).into_iter().enumerate() {
                     lines[(4 * step + input) * line].write(value);

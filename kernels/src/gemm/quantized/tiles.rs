@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     WIDTH,
-    layout::{Layout, accumulate},
+    layout::{Layout, accumulate, group_len},
 };
 use crate::{
     MatMut, MatRef, PANEL, Packed,
@@ -144,7 +144,8 @@ pub(super) fn run<D: Dot, L: Layout>(d: D, job: &mut Tiles<'_, D>) {
 fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut row: usize) -> usize {
     with_dot!(d, {
         let (s, mut ahead, (first, stride)) = (d.simd(), job.ahead, job.x.raw());
-        assert_eq!(job.x.cols(), Rounding::Int8.row_len(job.piece.len() / (WIDTH * L::LEN) * GROUP));
+        let len = const { group_len::<D, L>() };
+        assert_eq!(job.x.cols(), Rounding::Int8.row_len(job.piece.len() / (WIDTH * len) * GROUP));
         let mut totals = Totals { out: job.totals.out.reborrow(), ..job.totals };
         while row + R <= job.x.rows() {
             let mut sums = [[s.zero(); WIDTH]; R];
@@ -160,11 +161,11 @@ fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut ro
             if in_memory {
                 black_box(&mut sums);
             }
-            for groups in job.piece.chunks_exact(WIDTH * L::LEN) {
+            for groups in job.piece.chunks_exact(WIDTH * len) {
                 // SAFETY: the tile's rows are in `job.x`, and each has as many groups as the piece.
                 let inputs = std::array::from_fn(|r| unsafe { &*x.byte_add(r * stride * size_of::<f32>()) });
                 ahead.fetch(d);
-                accumulate::<D, L, R, WIDTH>(d, &mut sums, inputs, [groups, &groups[L::LEN..]]);
+                accumulate::<D, L, R, WIDTH>(d, &mut sums, inputs, [groups, &groups[len..]]);
                 x = x.wrapping_add(1);
                 if in_memory {
                     compiler_fence(SeqCst);

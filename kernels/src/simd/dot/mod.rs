@@ -25,6 +25,8 @@ pub(crate) trait Dot: Copy {
     const NARROW: bool = false;
     /// Whether [`dot_signed`](Self::dot_signed) takes each weight to be 128 more than it is.
     const BIASED: bool = false;
+    /// Whether signed weights are quicker through [`dot_magnitudes`](Self::dot_magnitudes).
+    const BY_MAGNITUDE: bool = false;
     /// How many vector registers there are.
     const REGISTERS: usize = 32;
     /// Whether speed matters enough to spend build time on unrolled loops.
@@ -71,6 +73,24 @@ pub(crate) trait Dot: Copy {
                 as u32
         });
         self.add(sums, products)
+    }
+
+    /// The absolute value of each byte.
+    #[inline(always)]
+    fn magnitudes(self, a: Vector<Self>) -> Vector<Self> {
+        each_lane(a, a, |a, _| u32::from_le_bytes(a.to_le_bytes().map(|byte| byte.cast_signed().unsigned_abs())))
+    }
+
+    /// [`dot_signed`](Self::dot_signed) for weights whose [`magnitudes`](Self::magnitudes) are at hand.
+    #[inline(always)]
+    fn dot_magnitudes(
+        self,
+        sums: Vector<Self>,
+        weights: Vector<Self>,
+        _magnitudes: Vector<Self>,
+        inputs: Vector<Self>,
+    ) -> Vector<Self> {
+        self.dot_signed(sums, weights, inputs)
     }
 
     /// [`dot`](Self::dot), or if `SIGNED` [`dot_signed`](Self::dot_signed), with word `i` of `inputs` in every lane.

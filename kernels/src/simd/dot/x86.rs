@@ -20,6 +20,7 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
     type S = V3;
     const NARROW: bool = !VNNI;
     const BIASED: bool = VNNI;
+    const BY_MAGNITUDE: bool = !VNNI;
     const REGISTERS: usize = 16;
 
     #[inline(always)]
@@ -41,6 +42,11 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         unsafe { if VNNI { vnni(f) } else { plain(f) } }
     }
 
+    #[inline(always)]
+    fn dot_signed(self, sums: __m256, weights: __m256, inputs: __m256) -> __m256 {
+        self.dot_magnitudes(sums, weights, self.magnitudes(weights), inputs)
+    }
+
     intrinsic_ops! {
         dot(sums, weights, inputs) => if VNNI {
             _mm256_dpbusd_avx_epi32(sums, weights, inputs)
@@ -55,11 +61,12 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
             let copies = [0, 4, 8, 12, 0, 4, 8, 12].map(|lane| [lane + i as u8; 4]);
             _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(a, cast(copies)))
         };
-        dot_signed(sums, weights, inputs) => if VNNI {
+        magnitudes(a) => _mm256_abs_epi8(a);
+        dot_magnitudes(sums, weights, magnitudes, inputs) => if VNNI {
             _mm256_dpbusd_avx_epi32(sums, _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN)), inputs)
         } else {
             // Adding 128 to the weights would saturate the pairs, so their signs move to the inputs.
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+            let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(inputs, weights));
             _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         };
         in_order(a) => in_order(a);
