@@ -30,6 +30,19 @@ fn objects(text: &str) -> Vec<Value> {
 }
 
 #[test]
+fn a_kept_field_that_no_row_has_gets_one_warning() {
+    let folder = with_rows(ROWS);
+    for file in ["a.jsonl", "-"] {
+        let mut command = folder.command(&[], &format!("score {file} --field doc.text --keep id,ntoe,note"));
+        let output = command.stdin(File::open(folder.path("a.jsonl")).unwrap()).output().unwrap();
+        let report = String::from_utf8(output.stderr).unwrap();
+        let warnings: Vec<_> = report.lines().filter(|line| line.starts_with("warning")).collect();
+        assert!(output.status.success());
+        assert_eq!(warnings, [r#"warning: --keep "ntoe": no row has a value in this field"#]);
+    }
+}
+
+#[test]
 fn rows_join_back_to_their_input_and_text_stays_text() {
     let folder = with_rows(ROWS);
     let table = folder.succeeds("score a.jsonl --field doc.text --keep id,note");

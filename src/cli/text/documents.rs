@@ -54,6 +54,31 @@ pub(super) struct Line<'a> {
     pub row: Option<Result<Row, String>>,
 }
 
+/// Finds the fields to keep that no row has, which are probably misspelt.
+pub(super) struct UnseenFields<'a> {
+    names: Vec<Option<&'a String>>,
+    has_rows: bool,
+}
+
+impl<'a> UnseenFields<'a> {
+    pub fn new(keep: &'a [String]) -> Self {
+        Self { names: keep.iter().map(Some).collect(), has_rows: false }
+    }
+
+    pub fn look_at(&mut self, line: &Line<'_>) {
+        let Some(Ok(row)) = &line.row else { return };
+        self.has_rows = true;
+        for (name, value) in self.names.iter_mut().zip(&row.kept) {
+            name.take_if(|_| value != "null");
+        }
+    }
+
+    pub fn warn(&self) -> io::Result<()> {
+        let mut names = self.names.iter().flatten().filter(|_| self.has_rows);
+        names.try_for_each(|name| writeln!(io::stderr(), "warning: --keep {name:?}: no row has a value in this field"))
+    }
+}
+
 pub(super) struct Reader {
     pub path: PathBuf,
     /// Without one, the extension decides, or else the first document.

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{
-    documents::{Format, Reader, Row},
+    documents::{Format, Reader, Row, UnseenFields},
     results::{Progress, Results, with_suffix},
     table::{self, Cell},
 };
@@ -84,6 +84,7 @@ pub(super) struct Job<'a> {
     args: &'a JobArgs,
     reader: Reader,
     bar: ProgressBar,
+    is_pipe: bool,
 }
 
 /// The model is optional, so a lone argument is taken for the file even if it was meant as the model.
@@ -125,19 +126,22 @@ impl<'a> Job<'a> {
         };
         // A bad line is better found before hours of work, but a pipe can be read only once.
         let (is_pipe, bar) = (reader.is_pipe()?, ProgressBar::no_length());
+        let mut unseen = UnseenFields::new(&args.keep);
         if !is_pipe {
             reader.for_each(|line| {
                 bar.set_length(line.position);
+                unseen.look_at(&line);
                 line.row
                     .filter(|_| !args.skip_bad)
                     .transpose()
                     .map(drop)
                     .map_err(|why| reader.bad_line(line.number, why))
             })?;
+            unseen.warn()?;
         }
         let template = if is_pipe { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };
         bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
-        Ok(Self { args, reader, bar: bar.with_finish(ProgressFinish::AndClear) })
+        Ok(Self { args, reader, bar: bar.with_finish(ProgressFinish::AndClear), is_pipe })
     }
 
     /// Returns how many rows it did and how many it skipped, with those of a run that it resumed. `inputs` are the
@@ -149,7 +153,7 @@ impl<'a> Job<'a> {
         mut inputs: Vec<PathBuf>,
         work: &mut W,
     ) -> Result<[u64; 2]> {
-        let Self { args, reader, bar } = &self;
+        let Self { args, reader, bar, is_pipe } = &self;
         inputs.push(reader.path.clone());
         let mut targets = Vec::from_iter(args.output.clone());
         targets
@@ -172,8 +176,10 @@ impl<'a> Job<'a> {
         let (mut hash, mut last, mut bytes) = (Xxh3::new(), 0, 0);
         let changed =
             || in_file(&reader.path, || Err(Error::invalid("this is not the input of the job that is resumed")));
+        let mut unseen = UnseenFields::new(if *is_pipe { keep } else { &[] });
         bar.tick();
         reader.for_each(|line| {
+            unseen.look_at(&line);
             [line.bytes, b"\n"].iter().for_each(|part| hash.update(part));
             last = line.number;
             if line.number <= resumed.line {
@@ -196,6 +202,7 @@ impl<'a> Job<'a> {
             changed()?;
         }
         batch.flush(last, &hash)?;
+        bar.suspend(|| unseen.warn())?;
         let Batch { results, progress: Progress { rows, skipped, .. }, work, .. } = batch;
         results
             .finish(&work.vector_len().map(|width| npy::fixed_header([rows as usize, width])).unwrap_or_default())?;
