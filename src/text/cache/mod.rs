@@ -158,3 +158,19 @@ impl PrefixCache {
         self.bytes = if is_added { self.bytes + bytes } else { self.bytes - bytes };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_that_cannot_fit_leaves_the_others_alone() {
+        let model = LanguageModel::load(concat!(env!("CARGO_MANIFEST_DIR"), "/models/kjv-bytes")).unwrap();
+        let (mut cache, state) = (PrefixCache::new(&model, &Engine::new().unwrap(), 0), model.new_state().unwrap());
+        let (short, long) = (vec![1; cache.chunk], vec![2; 2 * cache.chunk]);
+        cache.budget = cache.state_bytes + size_of_val(&short[..]) as u64;
+        cache.insert(&short, &state);
+        cache.insert(&long, &state);
+        assert!(cache.longest_prefix(&short).is_some() && cache.longest_prefix(&long).is_none());
+    }
+}
