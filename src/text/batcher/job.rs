@@ -95,6 +95,8 @@ pub(super) struct Job {
     pub cached_tokens: usize,
     /// Where snapshots are still to be taken, last first.
     pub snapshots: Vec<usize>,
+    /// Where its next piece must end, because another job waits for the state there.
+    pub pause: Option<usize>,
     pub conversation: Option<Conversation>,
     /// It only reads its prompt for the cache, when there is nothing else to do, and nobody hears of it.
     pub is_background: bool,
@@ -121,6 +123,7 @@ impl Job {
             read: 0,
             cached_tokens: 0,
             snapshots: Vec::new(),
+            pause: None,
             conversation,
             is_background: false,
             constraint,
@@ -130,6 +133,11 @@ impl Job {
 
     pub fn unread(&self) -> usize {
         self.ids.len() - self.read
+    }
+
+    /// How many tokens it must read before anyone gains from them.
+    pub fn until_useful(&self) -> usize {
+        self.pause.unwrap_or(self.ids.len()) - self.read
     }
 
     pub fn is_reading_prompt(&self) -> bool {

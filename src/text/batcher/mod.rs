@@ -4,6 +4,7 @@
 //! depends neither on what shares its batch nor on what was cached.
 
 mod job;
+mod sharing;
 mod transcript;
 
 use std::{
@@ -15,6 +16,7 @@ use std::{
 use job::Job;
 pub(crate) use job::Request;
 pub use job::{Completion, FinishReason, Update};
+use sharing::Beginnings;
 
 use super::{Prompt, Sampling, TextModel, cache::PrefixCache};
 use crate::{Batch, Engine, Error, Output, Result, State, error::try_zeros, exec::FLOPS_PER_VALUE};
@@ -32,6 +34,8 @@ const LONG_PROMPT_TOKENS: usize = 2048;
 const MAX_BACKGROUND_JOBS: usize = 32;
 
 /// Generations that join and leave between steps. A text does not depend on what shares its batch.
+///
+/// A beginning that prompts have in common, such as a system prompt, is read once.
 ///
 /// ```no_run
 /// use linattn::{Engine, text::{Batcher, Sampling, TextModel}};
@@ -51,7 +55,10 @@ pub struct Batcher {
     max_streams: usize,
     submitted: u64,
     waiting: VecDeque<Job>,
+    /// These have a place among the streams, and wait for a running job to read a beginning that they share.
+    starting: Vec<(Job, State)>,
     running: Vec<(Job, State)>,
+    beginnings: Beginnings,
     pub(crate) cache: Option<PrefixCache>,
     /// The ids of likely next prompts, to be read for the cache.
     background: VecDeque<Vec<u32>>,
@@ -67,7 +74,9 @@ impl Batcher {
             max_streams: DEFAULT_STREAMS,
             submitted: 0,
             waiting: VecDeque::new(),
+            starting: Vec::new(),
             running: Vec::new(),
+            beginnings: Beginnings::default(),
             cache: None,
             background: VecDeque::new(),
             logits: Vec::new(),
@@ -112,6 +121,7 @@ impl Batcher {
     /// Drops a generation, which gives no more updates.
     pub fn cancel(&mut self, job: u64) {
         self.waiting.retain(|own| own.number != job);
+        self.starting.retain(|(own, _)| own.number != job);
         self.running.retain(|(own, _)| own.is_background || own.number != job);
     }
 
@@ -122,14 +132,14 @@ impl Batcher {
 
     /// How many generations run, and how many wait.
     pub(crate) fn counts(&self) -> [usize; 2] {
-        [self.running.iter().filter(|(job, _)| !job.is_background).count(), self.waiting.len()]
+        [self.starting.len() + self.running.iter().filter(|(job, _)| !job.is_background).count(), self.waiting.len()]
     }
 
     /// Whether a step would do anything. An idle batcher with a cache reads the prompts that are likely to come next,
     /// and prepares memory for them.
     pub fn has_work(&self) -> bool {
         let is_ready = self.cache.as_ref().is_none_or(|cache| cache.spares.is_full());
-        !(self.waiting.is_empty() && self.running.is_empty() && self.background.is_empty() && is_ready)
+        !(self.is_idle() && self.running.is_empty() && self.background.is_empty() && is_ready)
     }
 
     /// Reads a piece of each new prompt, and draws a token for each generation that has read its own.
@@ -180,12 +190,13 @@ impl Batcher {
         if !self.waiting.is_empty() {
             self.running.retain(|(job, _)| !job.is_background);
         }
-        while self.running.len() < self.max_streams
+        while self.starting.len() + self.running.len() < self.max_streams
             && let Some(job) = self.waiting.pop_front()
         {
             let number = job.number;
             failures.extend(self.start(job).err().map(|error| Update::failure(number, error)));
         }
+        self.share_beginnings();
         if self.running.is_empty()
             && let Some(ids) = self.background.pop_back()
         {
@@ -197,19 +208,26 @@ impl Batcher {
                 self.start(job)
             })
             .ok();
+            self.share_beginnings();
         }
         failures
     }
 
     fn start(&mut self, mut job: Job) -> Result<()> {
         let cached = self.cache.as_mut().and_then(|cache| cache.longest_prefix(&job.ids));
-        let state = cached.map_or_else(|| self.model.model().new_state(), Ok)?;
-        (job.read, job.cached_tokens) = (state.tokens() as usize, state.tokens() as usize);
+        job.cached_tokens = cached.as_ref().map_or(0, |state| state.tokens() as usize);
+        let known = cached.or_else(|| self.beginnings.longest(&job.ids));
+        let state = known.map_or_else(|| self.model.model().new_state(), Ok)?;
+        job.read = state.tokens() as usize;
+        self.starting.push((job, state));
+        Ok(())
+    }
+
+    fn run(&mut self, mut job: Job, state: State) {
         if let Some(cache) = &self.cache {
             job.snapshots = cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id));
         }
         self.running.push((job, state));
-        Ok(())
     }
 
     /// How many tokens each running job reads in this step. Short prompts go first, and every one gets a chunk.
@@ -218,11 +236,11 @@ impl Batcher {
         let (chunk, decoding) = (self.engine.chunk_size(), jobs.iter().filter(|job| !job.is_reading_prompt()).count());
         let mut budget = if decoding == 0 { READING_TOKENS } else { MIXED_TOKENS.saturating_sub(decoding) };
         let (mut order, mut pieces) = (Vec::from_iter(0..jobs.len()), vec![0; jobs.len()]);
-        order.sort_by_key(|&index| jobs[index].unread());
+        order.sort_by_key(|&index| jobs[index].until_useful());
         for index in order {
             let job = jobs[index];
             let until_snapshot = job.snapshots.last().map_or(job.unread(), |place| place - job.read);
-            pieces[index] = until_snapshot.min((budget / chunk).max(1) * chunk);
+            pieces[index] = until_snapshot.min(job.until_useful()).min((budget / chunk).max(1) * chunk);
             budget = budget.saturating_sub(if job.is_reading_prompt() { pieces[index] } else { 0 });
         }
         pieces
