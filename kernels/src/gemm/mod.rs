@@ -165,11 +165,11 @@ impl<const PAIRED: bool> TileJob for Projection<'_, PAIRED> {
             }
         }
 
-        // The next strip of weights follows this one, and each tile fetches a share of it.
+        // The next strip of weights follows this one, and each tile, tall or short, fetches its own share of it.
         let next_strip = (col + width).div_ceil(PANEL) * right.stride;
         let pace = if PAIRED { PANEL / 2 } else { PANEL };
         let share = left.cols() / STEPS_PER_LINE * pace;
-        let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row / S::TILE_ROWS * share);
+        let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row.div_ceil(S::TILE_ROWS) * share);
         let mut sums = [[s.zero(); N]; R];
         self.product.add_to(
             s,
