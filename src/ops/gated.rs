@@ -1,5 +1,7 @@
 //! Gated and delta-rule attention.
 
+use std::ops::Range;
+
 use linattn_kernels::{
     GatedInputs, GatedRule, HeadsMut, MatMut, MatRef, PANEL, RankOne, SharedScores, StateShape, dplr_scratch_len,
     gated_scratch_len,
@@ -7,7 +9,7 @@ use linattn_kernels::{
 
 use super::{
     GateRows, Gates, Operands, Qkv, Rows,
-    schedule::{Divide, Plan, Task},
+    schedule::{Divide, Plan, Task, Turn},
     tensor::Window,
 };
 use crate::{
@@ -192,63 +194,91 @@ impl GatedAttention {
 
         let exec = task.exec;
         let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
-        // The products of so small a state save less than staging a chunk costs.
-        let is_small = match gates.rank_one {
-            Some(_) => key_dim * value_dim <= SMALL_DPLR_STATE,
-            None => key_dim.max(value_dim) <= PANEL,
-        };
-        let crossover = if is_small { usize::MAX } else { exec.crossover };
+        let crossover = if is_small(task, gates) { usize::MAX } else { exec.crossover };
         let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
-        // A state that is never copied can take short turns, in which all the heads read memory in order.
-        let is_in_place = is_small && gates.rank_one.is_some();
-        let window_tokens = if is_in_place { PANEL } else { WINDOW_TOKENS }.next_multiple_of(rule.chunk);
+        let state = MatMut::new(values, value_dim);
         if let Some(inputs) = lone_token(task, gates) {
             let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
-            return exec.kernels.gated_step(rule, inputs, (initial, MatMut::new(values, value_dim)), out, &mut scratch);
+            return exec.kernels.gated_step(rule, inputs, (initial, state), out, &mut scratch);
         }
         let cut = |(state, out), columns| {
             let (state, out) = (MatMut::split_cols(state, columns), HeadsMut::split_width(out, columns));
             ((state.0, out.0), (state.1, out.1))
         };
         // Value columns do not affect each other, so idle threads can take some.
-        let whole = (MatMut::new(values, value_dim), out);
-        exec.split((0..value_dim, PANEL), exec.threads, whole, &cut, &|_, columns, (mut state, mut out)| {
-            let shape = StateShape { key_dim, value_dim: columns.len() };
-            let scratch_len = if gates.rank_one.is_some() { dplr_scratch_len } else { gated_scratch_len };
-            let mut scratch = Scratch::new(scratch_len(shape, rule.chunk.min(task.keys.len())));
-            let mut scores = task
-                .shares_keys()
-                .then(|| Scratch::new(SharedScores::len(window_tokens.min(task.keys.len()), rule.chunk)));
-            let mut turns = task.turns(&task.keys, window_tokens).peekable();
-            // Each round has the turns that read the same queries and keys.
-            while let Some(first) = turns.peek() {
-                let (key_head, tokens) = (task.key_head(first), first.tokens.clone());
-                let mut shared = scores.as_mut().map(|scores| SharedScores::new(scores, tokens.len(), rule.chunk));
-                while let Some(turn) = turns.next_if(|turn| task.key_head(turn) == key_head && turn.tokens == tokens) {
-                    let (q, [k, v]) = (task.q(&turn), task.k_and_v(&turn));
-                    let window = |gate| Rows::window(gate, turn.rows.clone(), turn.heads.clone());
-                    let (decay, beta) = (gates.decay.map(window), gates.beta.map(window));
-                    let inputs = GatedInputs {
-                        q: q.view(),
-                        k: k.view(),
-                        v: v.view().slice_cols(columns.clone()),
-                        decay: decay.as_ref().map(Window::view),
-                        beta: beta.as_ref().map(Window::view),
-                    };
-                    let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
-                    let initial = initial.filter(|_| turn.tokens.start == 0);
-                    let initial = initial.map(|initial| initial.slice_rows(rows.clone()).slice_cols(columns.clone()));
-                    let state = (initial, state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1);
-                    let out = task.out(&turn, &mut out);
-                    if let Some([a, b]) = gates.rank_one.map(|factors| factors.map(window)) {
-                        let rank_one = RankOne { a: a.view(), b: b.view() };
-                        exec.kernels.dplr_scan(rule, (inputs, rank_one), state, out, &mut scratch);
-                    } else {
-                        exec.kernels.gated_scan(rule, (inputs, shared.as_mut()), state, out, &mut scratch);
-                    }
-                }
-            }
+        exec.split((0..value_dim, PANEL), exec.threads, (state, out), &cut, &|_, columns, (state, out)| {
+            let initial = initial.map(|initial| initial.slice_cols(columns.clone()));
+            Scan { task, gates, rule, columns, initial, state, out }.run();
         });
+    }
+}
+
+/// The products of a small state save less than staging a chunk costs.
+fn is_small(task: &Task<'_>, gates: GateRows<'_>) -> bool {
+    let StateShape { key_dim, value_dim } = task.operands.layout.shape;
+    match gates.rank_one {
+        Some(_) => key_dim * value_dim <= SMALL_DPLR_STATE,
+        None => key_dim.max(value_dim) <= PANEL,
+    }
+}
+
+/// Some value columns of a task's heads. `initial`, `state` and `out` have only those columns.
+struct Scan<'a> {
+    task: &'a Task<'a>,
+    gates: GateRows<'a>,
+    rule: GatedRule,
+    columns: Range<usize>,
+    initial: Option<MatRef<'a>>,
+    state: MatMut<'a>,
+    out: HeadsMut<'a>,
+}
+
+impl Scan<'_> {
+    fn run(mut self) {
+        let Self { task, gates, rule: GatedRule { chunk, .. }, .. } = self;
+        // A state that is never copied can take short turns, in which all the heads read memory in order.
+        let is_in_place = is_small(task, gates) && gates.rank_one.is_some();
+        let window = if is_in_place { PANEL } else { WINDOW_TOKENS }.next_multiple_of(chunk);
+        let shape = StateShape { value_dim: self.columns.len(), ..task.operands.layout.shape };
+        let scratch_len = if gates.rank_one.is_some() { dplr_scratch_len } else { gated_scratch_len };
+        let mut scratch = Scratch::new(scratch_len(shape, chunk.min(task.keys.len())));
+        let mut scores =
+            task.shares_keys().then(|| Scratch::new(SharedScores::len(window.min(task.keys.len()), chunk)));
+        let mut turns = task.turns(&task.keys, window).peekable();
+        // Each round has the turns that read the same queries and keys.
+        while let Some(first) = turns.peek() {
+            let (key_head, tokens) = (task.key_head(first), first.tokens.clone());
+            let mut shared = scores.as_mut().map(|scores| SharedScores::new(scores, tokens.len(), chunk));
+            while let Some(turn) = turns.next_if(|turn| task.key_head(turn) == key_head && turn.tokens == tokens) {
+                self.take(&turn, shared.as_mut(), &mut scratch);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, turn: &Turn, shared: Option<&mut SharedScores<'_>>, scratch: &mut [f32]) {
+        let Self { task, gates, rule, .. } = *self;
+        let (q, [k, v]) = (task.q(turn), task.k_and_v(turn));
+        let window = |gate| Rows::window(gate, turn.rows.clone(), turn.heads.clone());
+        let (decay, beta) = (gates.decay.map(window), gates.beta.map(window));
+        let inputs = GatedInputs {
+            q: q.view(),
+            k: k.view(),
+            v: v.view().slice_cols(self.columns.clone()),
+            decay: decay.as_ref().map(Window::view),
+            beta: beta.as_ref().map(Window::view),
+        };
+        let key_dim = task.operands.layout.shape.key_dim;
+        let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
+        let initial = self.initial.filter(|_| turn.tokens.start == 0).map(|initial| initial.slice_rows(rows.clone()));
+        let state = (initial, self.state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1);
+        let (out, kernels) = (task.out(turn, &mut self.out), task.exec.kernels);
+        match gates.rank_one.map(|factors| factors.map(window)) {
+            Some([a, b]) => {
+                kernels.dplr_scan(rule, (inputs, RankOne { a: a.view(), b: b.view() }), state, out, scratch)
+            }
+            None => kernels.gated_scan(rule, (inputs, shared), state, out, scratch),
+        }
     }
 }
 
