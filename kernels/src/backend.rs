@@ -243,7 +243,7 @@ macro_rules! dispatch_dot {
 }
 pub(crate) use dispatch_dot;
 
-/// The same for dot products of bf16 pairs. Gives `None` if the back end or the CPU has none.
+/// The same for dot products of bf16 pairs. Gives `None` if the back end or the CPU has none worth using.
 macro_rules! dispatch_pairs {
     ($kernels:expr, |$pairs:ident| $body:expr) => {
         match $kernels.0 {

@@ -4,7 +4,8 @@ use super::{Simd, vector_ops};
 
 /// Vectors that some CPUs can take dot products of bf16 pairs with.
 pub(crate) trait PairDot: Simd {
-    fn is_detected() -> bool;
+    /// Whether this CPU has the instruction, and gains by it.
+    fn is_useful() -> bool;
 
     /// Runs `f` in a function that is compiled with the instruction.
     fn enable_pairs<T>(proof: Pairs<Self>, f: impl FnOnce() -> T) -> T;
@@ -19,7 +20,7 @@ pub(crate) struct Pairs<S>(S);
 
 impl<S: PairDot> Pairs<S> {
     pub fn try_new(s: S) -> Option<Self> {
-        S::is_detected().then_some(Self(s))
+        S::is_useful().then_some(Self(s))
     }
 }
 
@@ -84,8 +85,14 @@ impl<S: PairDot> Simd for Pairs<S> {
 
 #[cfg(target_arch = "x86_64")]
 impl PairDot for pulp::x86::V4 {
-    fn is_detected() -> bool {
-        is_x86_feature_detected!("avx512bf16")
+    fn is_useful() -> bool {
+        /// The bit of CPUID's leaf 7 for AMX-BF16. Intel's cores that have it are slower with `vdpbf16ps` than in
+        /// `f32`. It is read once, because a hypervisor takes microseconds to answer.
+        const AMX_BF16: u32 = 1 << 22;
+        static HAS_AMX: std::sync::LazyLock<bool> =
+            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_BF16 != 0);
+
+        is_x86_feature_detected!("avx512bf16") && !*HAS_AMX
     }
 
     #[inline(always)]
@@ -109,7 +116,7 @@ impl PairDot for pulp::x86::V4 {
 
 #[cfg(target_arch = "aarch64")]
 impl PairDot for pulp::aarch64::Neon {
-    fn is_detected() -> bool {
+    fn is_useful() -> bool {
         std::arch::is_aarch64_feature_detected!("bf16")
     }
 
@@ -147,7 +154,7 @@ impl PairDot for pulp::aarch64::Neon {
 
 #[cfg(feature = "sixteen-lanes")]
 impl PairDot for super::Portable {
-    fn is_detected() -> bool {
+    fn is_useful() -> bool {
         true
     }
 

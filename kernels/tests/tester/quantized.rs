@@ -155,7 +155,7 @@ fn what_is_not_finite_spoils_its_own_row_alone() {
 #[test]
 fn reports_the_forms_under_test() {
     let report = |name: &str, is_tested: bool| {
-        let verdict = if is_tested { "tested" } else { "SKIPPED, this CPU lacks it" };
+        let verdict = if is_tested { "tested" } else { "SKIPPED, not used on this CPU" };
         // Written past the test harness, which would swallow it.
         writeln!(std::io::stderr(), "dot product {name}: {verdict}").unwrap();
     };
