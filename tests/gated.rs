@@ -186,6 +186,36 @@ fn bits_do_not_depend_on_the_threads() {
 }
 
 #[test]
+fn a_small_state_gives_the_same_bits_wherever_it_lies() {
+    const LINE: usize = 16;
+    for (has_rank_one, dims) in [(false, [9, 13]), (true, [48, 72])] {
+        let case = Case::new(&mut Random::new(1), &[300], [1, 1, 1], dims);
+        let [q, k, v, decay, _] = tensors!(case, case.data);
+        let weak: Vec<_> = case.data[0].iter().map(|x| x / 64.0).collect();
+        let (qkv, mut gates) = (Qkv::new(q, k, v).unwrap(), Gates::new().with_decay(decay));
+        if has_rank_one {
+            gates = gates.with_rank_one(k, Heads::new(&weak, case.shapes[0]).unwrap());
+        }
+        // One of the offsets is aligned, and with one thread that state is used where it lies.
+        let mut room = vec![f32::NAN; case.initial.len() + LINE];
+        let mut expected = None;
+        for threads in [1, 5] {
+            let engine = Engine::builder().threads(threads).build().unwrap();
+            for offset in 0..LINE {
+                let (state, mut out) = (&mut room[offset..][..case.initial.len()], vec![f32::NAN; case.data[2].len()]);
+                state.fill(f32::NAN);
+                GatedAttention::new()
+                    .advance_from(&engine, &qkv, &gates, Some(&case.initial), state, &mut out)
+                    .unwrap();
+                out.extend_from_slice(state);
+                assert!(out.iter().all(|x| x.is_finite()));
+                assert_same_bits(&out, expected.get_or_insert_with(|| out.clone()));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_nan_stays_in_its_sequence() {
     for tensor in 0..5 {
         let mut case = Case::new(&mut Random::new(1), &[19, 19], [2, 2, 2], [5, 7]);

@@ -24,6 +24,9 @@ const WINDOW_TOKENS: usize = 256;
 /// With a rank-1 transition, a state of up to this many values runs fastest token by token.
 const SMALL_DPLR_STATE: usize = 128 * 128;
 
+/// The fewest tokens that repay copying a small state.
+const COPY_TOKENS: usize = 16;
+
 /// Gated linear attention, as in GLA, RetNet, DeltaNet, Gated DeltaNet, Mamba-2 and ONNX's `LinearAttention`.
 /// [`Gates::with_rank_one`] makes it the operator of RWKV-7.
 ///
@@ -208,7 +211,8 @@ impl GatedAttention {
         // Value columns do not affect each other, so idle threads can take some.
         exec.split((0..value_dim, PANEL), exec.threads, (state, out), &cut, &|_, columns, (state, out)| {
             let initial = initial.map(|initial| initial.slice_cols(columns.clone()));
-            Scan { task, gates, rule, columns, initial, state, out }.run();
+            let scan = Scan { task, gates, rule, columns, initial, state, out };
+            if scan.gains_by_a_copy() { scan.run_on_a_copy() } else { scan.run() }
         });
     }
 }
@@ -234,6 +238,27 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
+    /// A small state is rewritten for every token. That is slow if its vectors straddle cache lines, and slower still
+    /// if another thread writes the columns beside them.
+    fn gains_by_a_copy(&self) -> bool {
+        let is_shared = self.columns.len() < self.task.operands.layout.shape.value_dim;
+        let is_aligned = || self.state.as_ref().row(0).as_ptr().addr().is_multiple_of(PANEL * size_of::<f32>());
+        self.task.keys.len() >= COPY_TOKENS && is_small(self.task, self.gates) && (is_shared || !is_aligned())
+    }
+
+    fn run_on_a_copy(self) {
+        let Self { task, gates, rule, columns, initial, mut state, out } = self;
+        let width = columns.len();
+        let mut copy = Scratch::new(state.rows() * width);
+        for (row, values) in copy.chunks_exact_mut(width).enumerate() {
+            values.copy_from_slice(initial.unwrap_or(state.as_ref()).row(row));
+        }
+        Scan { task, gates, rule, columns, initial: None, state: MatMut::new(&mut copy, width), out }.run();
+        for (row, values) in copy.chunks_exact(width).enumerate() {
+            state.row(row).copy_from_slice(values);
+        }
+    }
+
     fn run(mut self) {
         let Self { task, gates, rule: GatedRule { chunk, .. }, .. } = self;
         // A state that is never copied can take short turns, in which all the heads read memory in order.
