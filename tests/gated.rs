@@ -4,7 +4,7 @@ mod common;
 
 use common::{Random, assert_close, assert_fails, assert_same_bits, engine, engines, values, widen};
 use linattn::{Engine, GatedAttention, Gates, Heads, LinearAttention, Qkv, bf16, f16};
-use linattn_kernels::reference;
+use linattn_kernels::{PANEL, reference};
 
 /// q, k, v, decay and beta of packed sequences, and their first states.
 struct Case {
@@ -187,7 +187,6 @@ fn bits_do_not_depend_on_the_threads() {
 
 #[test]
 fn a_small_state_gives_the_same_bits_wherever_it_lies() {
-    const LINE: usize = 16;
     for (has_rank_one, dims) in [(false, [9, 13]), (true, [48, 72])] {
         let case = Case::new(&mut Random::new(1), &[300], [1, 1, 1], dims);
         let [q, k, v, decay, _] = tensors!(case, case.data);
@@ -197,11 +196,11 @@ fn a_small_state_gives_the_same_bits_wherever_it_lies() {
             gates = gates.with_rank_one(k, Heads::new(&weak, case.shapes[0]).unwrap());
         }
         // One of the offsets is aligned, and with one thread that state is used where it lies.
-        let mut room = vec![f32::NAN; case.initial.len() + LINE];
+        let mut room = vec![f32::NAN; case.initial.len() + PANEL];
         let mut expected = None;
         for threads in [1, 5] {
             let engine = Engine::builder().threads(threads).build().unwrap();
-            for offset in 0..LINE {
+            for offset in 0..PANEL {
                 let (state, mut out) = (&mut room[offset..][..case.initial.len()], vec![f32::NAN; case.data[2].len()]);
                 state.fill(f32::NAN);
                 GatedAttention::new()

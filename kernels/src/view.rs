@@ -160,6 +160,13 @@ impl<'a> MatMut<'a> {
         MatMut { ..*self }
     }
 
+    /// Overwrites the values with those of `from`, which has the same shape.
+    #[inline(always)]
+    pub fn copy_from(&mut self, from: MatRef<'_>) {
+        assert_eq!(self.rows, from.rows);
+        (0..self.rows).for_each(|row| self.row(row).copy_from_slice(from.row(row)));
+    }
+
     /// The rows before `at`, and the rest.
     #[inline(always)]
     pub fn split_rows(self, at: usize) -> (Self, Self) {

@@ -248,15 +248,11 @@ impl Scan<'_> {
 
     fn run_on_a_copy(self) {
         let Self { task, gates, rule, columns, initial, mut state, out } = self;
-        let width = columns.len();
-        let mut copy = Scratch::new(state.rows() * width);
-        for (row, values) in copy.chunks_exact_mut(width).enumerate() {
-            values.copy_from_slice(initial.unwrap_or(state.as_ref()).row(row));
-        }
-        Scan { task, gates, rule, columns, initial: None, state: MatMut::new(&mut copy, width), out }.run();
-        for (row, values) in copy.chunks_exact(width).enumerate() {
-            state.row(row).copy_from_slice(values);
-        }
+        let mut scratch = Scratch::new(state.rows() * state.cols());
+        let mut copy = MatMut::new(&mut scratch, state.cols());
+        copy.copy_from(initial.unwrap_or(state.as_ref()));
+        Scan { task, gates, rule, columns, initial: None, state: copy.reborrow(), out }.run();
+        state.copy_from(copy.as_ref());
     }
 
     fn run(mut self) {

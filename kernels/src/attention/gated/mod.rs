@@ -239,7 +239,7 @@ impl Kernels {
             state.move_from_panels();
         });
         if let Some(initial) = state.initial {
-            (0..key_dim).for_each(|row| state.plain.row(row).copy_from_slice(initial.row(row)));
+            state.plain.copy_from(initial);
         }
     }
 }

@@ -87,7 +87,7 @@ impl Kernels {
         assert!([rank_one.a, rank_one.b].iter().all(|x| x.rows() == count && x.cols() == key_dim));
         assert!(initial.into_iter().chain([state.as_ref()]).all(|x| x.rows() == key_dim && x.cols() == value_dim));
         if let Some(initial) = initial {
-            (0..key_dim).for_each(|row| state.row(row).copy_from_slice(initial.row(row)));
+            state.copy_from(initial);
         }
 
         let (panels, scratch) = scratch.split_at_mut(key_dim * padded(value_dim));
