@@ -10,15 +10,14 @@ use std::{
 use linattn_kernels::Random;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{
-    any_model::AnyModel,
-    encoding::Encoding,
-    npy::Npy,
-    watch::{self, Watch},
-};
+use super::{any_model::AnyModel, npy::Npy};
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
+    files::{
+        encoding::Encoding,
+        watch::{self, Watch},
+    },
     limits,
 };
 

@@ -2,12 +2,10 @@
 
 mod any_model;
 mod args;
-mod encoding;
 mod info;
 mod input;
 mod model_args;
 mod npy;
-mod outputs;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
@@ -16,7 +14,6 @@ mod streams;
 #[cfg(feature = "text")]
 mod text;
 mod verify;
-mod watch;
 
 use std::{
     io::{self, Write},
@@ -25,7 +22,7 @@ use std::{
 
 use clap::Parser;
 
-use crate::Error;
+use crate::{Error, files::outputs};
 
 /// Fast linear attention on the CPU.
 #[derive(Parser)]

@@ -8,11 +8,10 @@ use std::{
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
-use super::{encoding::Encoding, watch::Watch};
 use crate::{
     Error, Result,
     error::{in_file, volume},
-    files::{self, looks_like_pickle},
+    files::{self, encoding::Encoding, looks_like_pickle, watch::Watch},
     limits,
 };
 

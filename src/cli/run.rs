@@ -14,7 +14,7 @@ use super::{
     args::RunArgs,
     info::describe,
     input::{Input, MAX_UNSTREAMED_VALUES},
-    npy, outputs,
+    npy,
     streams::Streams,
     table,
     verify::Verifier,
@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Config, Engine, Model, Result, State,
     error::{check_finite, in_file},
-    files::{AtomicFile, write_floats},
+    files::{AtomicFile, outputs, write_floats},
     limits,
     model::StateWriter,
 };

@@ -5,11 +5,11 @@ use std::{
     path::Path,
 };
 
-use super::{args::RunArgs, npy::Npy, watch::Watch};
+use super::{args::RunArgs, npy::Npy};
 use crate::{
     Error, Result, State,
     error::in_file,
-    files::{self, AtomicFile},
+    files::{self, AtomicFile, watch::Watch},
     limits,
     model::{Stack, StateReader, StateWriter, index_ids},
 };

@@ -1,6 +1,12 @@
 //! Plumbing for the files that are read and written.
 
 mod atomic;
+#[cfg(feature = "cli")]
+pub(crate) mod encoding;
+#[cfg(feature = "cli")]
+pub(crate) mod outputs;
+#[cfg(feature = "cli")]
+pub(crate) mod watch;
 
 use std::{
     fs::File,

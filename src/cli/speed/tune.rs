@@ -13,8 +13,9 @@ use super::{
 };
 use crate::{
     Engine, Result, Tuning,
-    cli::{any_model::AnyModel, args::EngineArgs, info::describe, model_args::ModelArgs, outputs, table},
+    cli::{any_model::AnyModel, args::EngineArgs, info::describe, model_args::ModelArgs, table},
     exec::Sizes,
+    files::outputs,
 };
 
 const CROSSOVERS: [usize; 7] = [2, 3, 4, 6, 8, 12, 16];

@@ -22,9 +22,9 @@ use crate::{
         BuiltIn,
         args::{EngineArgs, up_to},
         model_args::ModelArgs,
-        outputs,
     },
     error::in_file,
+    files::outputs,
     limits,
     text::{Batcher, Completion, Prompt, Sampling, TextModel, check_no_nul},
 };

@@ -11,9 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Result,
-    cli::outputs,
     error::in_file,
-    files::{AtomicFile, FileId},
+    files::{AtomicFile, FileId, outputs},
 };
 
 const FORMAT: &str = "linattn-progress 1";

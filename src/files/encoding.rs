@@ -8,7 +8,7 @@ use half::f16;
 const BATCH: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Encoding {
+pub(crate) enum Encoding {
     F16,
     F32,
     F64,

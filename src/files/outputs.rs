@@ -46,7 +46,7 @@ fn outputs() -> MutexGuard<'static, Vec<Output>> {
     OUTPUTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) fn clean_up_on_interrupt() {
+pub(crate) fn clean_up_on_interrupt() {
     // This declines if any of the signals is ignored, so that nohup works. Targets are safe even then.
     ctrlc::try_set_handler(|| {
         let outputs = outputs();
@@ -58,18 +58,18 @@ pub(super) fn clean_up_on_interrupt() {
 
 /// Makes a write past `ulimit -f` fail like one to a full disk, where it would kill the program.
 /// It must come before any other thread starts, since they inherit it.
-pub(super) fn survive_file_size_limit() {
+pub(crate) fn survive_file_size_limit() {
     #[cfg(unix)]
     nix::sys::signal::SigSet::from(nix::sys::signal::SIGXFSZ).thread_block().ok();
 }
 
 /// Starts an output, unless it would change another output or one of `protected`.
-pub(super) fn create<'a>(path: &Path, protected: impl IntoIterator<Item = &'a PathBuf>) -> Result<AtomicFile> {
+pub(crate) fn create<'a>(path: &Path, protected: impl IntoIterator<Item = &'a PathBuf>) -> Result<AtomicFile> {
     create_over(path, None, protected)
 }
 
 /// As [`create`]. The output may replace `earlier` in the end, but not grow inside it while it is read.
-pub(super) fn create_over<'a>(
+pub(crate) fn create_over<'a>(
     path: &Path,
     earlier: Option<&Path>,
     protected: impl IntoIterator<Item = &'a PathBuf>,
@@ -97,14 +97,14 @@ pub(super) fn create_over<'a>(
 }
 
 /// Replaces no target until every file is on the disk.
-pub(super) fn commit(mut files: Vec<AtomicFile>) -> Result<()> {
+pub(crate) fn commit(mut files: Vec<AtomicFile>) -> Result<()> {
     files.iter_mut().try_for_each(AtomicFile::sync)?;
     let _uninterrupted = outputs();
     files.into_iter().try_for_each(AtomicFile::commit)
 }
 
 /// Whether one of the outputs so far goes to stdout.
-pub(super) fn stdout_is_taken() -> bool {
+pub(crate) fn stdout_is_taken() -> bool {
     let is_stdout = |output: &Output| {
         output.named.is_some_and(|id| output.is_descriptor || !id.is_device) && output.named == FileId::of_stdout()
     };
@@ -112,7 +112,7 @@ pub(super) fn stdout_is_taken() -> bool {
 }
 
 /// Where a report cannot land inside an output: stdout, or else stderr, or else nowhere.
-pub(super) fn report_writer() -> Box<dyn Write> {
+pub(crate) fn report_writer() -> Box<dyn Write> {
     let stderr = FileId::of_stderr().filter(|id| !id.is_device);
     if !stdout_is_taken() {
         Box::new(io::stdout())

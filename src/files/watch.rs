@@ -10,7 +10,7 @@ use std::{
 use crate::{Error, Result, error::in_file, files};
 
 /// It follows the open file and not its name, since renaming another over it changes nothing for a reader.
-pub(super) struct Watch {
+pub(crate) struct Watch {
     path: PathBuf,
     file: File,
     first_seen: (u64, Option<SystemTime>),
@@ -31,7 +31,7 @@ impl Watch {
     }
 }
 
-pub(super) fn changed() -> Error {
+pub(crate) fn changed() -> Error {
     io::Error::other("the file changed while it was being read; run again once it is complete").into()
 }
 
