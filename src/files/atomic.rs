@@ -4,11 +4,16 @@ use std::{
     fs::{self, File},
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use tempfile::TempPath;
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::access::Access;
 use crate::{Result, error::in_file};
+
+const HIDDEN_PREFIX: &str = ".linattn-";
 
 /// A hidden file beside the target, which replaces it on [`commit`](Self::commit) and is removed
 /// if dropped before. A device, a pipe or an open descriptor, which cannot be replaced, is written directly.
@@ -21,7 +26,18 @@ pub(crate) struct AtomicFile {
 }
 
 impl AtomicFile {
+    /// It has the permissions of the file that it replaces, or else the usual ones.
     pub fn create(path: &Path) -> Result<Self> {
+        Self::with_access(path, &Access::of(path))
+    }
+
+    /// Only its owner can read it.
+    #[allow(dead_code, reason = "some features alone write such files")]
+    pub fn create_private(path: &Path) -> Result<Self> {
+        Self::with_access(path, &Access::Owner)
+    }
+
+    fn with_access(path: &Path, access: &Access) -> Result<Self> {
         in_file(path, || {
             let direct = |file| Ok(Self { path: path.into(), writer: BufWriter::new(file), pending: None });
             if let Some(entry) = descriptor_entry(path) {
@@ -33,18 +49,35 @@ impl AtomicFile {
             }
             let target = resolve(path)?;
             let folder = target.parent().expect("a resolved file is in a folder");
-            // Not tempfile's own way of opening, which would make the output private to its owner.
-            let (file, hidden) = tempfile::Builder::new()
-                .prefix(".linattn-")
-                .make_in(folder, |path| File::create_new(path))?
-                .into_parts();
-            if let Some(existing) = existing {
+            if existing.is_some() {
                 // A rename would get round the protection of a read-only file.
                 File::options().write(true).open(path)?;
-                file.set_permissions(existing.permissions())?;
             }
+            let (file, hidden) = tempfile::Builder::new()
+                .prefix(&hidden_prefix(&target))
+                .make_in(folder, |path| access.create(path))?
+                .into_parts();
+            // The lock shows that its writer lives. Where there are no locks, nothing counts as abandoned.
+            file.try_lock().ok();
             Ok(Self { path: path.into(), writer: BufWriter::new(file), pending: Some((hidden, target)) })
         })
+    }
+
+    /// Removes the hidden files that killed programs have left in `folder`: those for one `target`, or else all.
+    #[allow(dead_code, reason = "some features alone write such files")]
+    pub fn remove_abandoned(folder: &Path, target: Option<&Path>) {
+        let prefix = target.map_or(HIDDEN_PREFIX.into(), hidden_prefix);
+        let is_abandoned = |entry: &fs::DirEntry| {
+            let Ok(about) = entry.metadata() else { return false };
+            // An empty one may be so new that it is not locked yet.
+            let is_old =
+                about.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(60)));
+            let is_free = || File::options().write(true).open(entry.path()).is_ok_and(|file| file.try_lock().is_ok());
+            about.is_file() && (about.len() > 0 || is_old) && is_free()
+        };
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let hidden = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+        hidden.filter(is_abandoned).for_each(|entry| drop(fs::remove_file(entry.path())));
     }
 
     /// The hidden file and the file that it will replace.
@@ -83,6 +116,11 @@ impl AtomicFile {
         let Some((hidden, target)) = self.pending else { return Ok(()) };
         in_file(&self.path, || Ok(hidden.persist(target).map_err(io::Error::from)?))
     }
+}
+
+/// It is as short for any name, which may itself be as long as names can be.
+fn hidden_prefix(target: &Path) -> String {
+    format!("{HIDDEN_PREFIX}{:08x}-", xxh3_64(target.file_name().unwrap_or_default().as_encoded_bytes()) as u32)
 }
 
 /// What makes two names or descriptors the same file, pipe or device. Only Unix tells.

@@ -1,5 +1,6 @@
 //! Plumbing for the files that are read and written.
 
+mod access;
 mod atomic;
 #[cfg(feature = "cli")]
 pub(crate) mod encoding;

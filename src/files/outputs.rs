@@ -92,6 +92,9 @@ pub(crate) fn create_over<'a>(
     if output.pending.is_none() && earlier.is_some_and(|input| output.would_change(input)) {
         return refuse("writing here would change an input while it is read");
     }
+    if let Some((_, target)) = &output.pending {
+        target.parent().into_iter().for_each(|folder| AtomicFile::remove_abandoned(folder, Some(target)));
+    }
     outputs.push(output);
     Ok(file)
 }
