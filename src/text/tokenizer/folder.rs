@@ -29,7 +29,7 @@ impl Tokenizer {
             .map_err(|error| Error::format(format!("not a valid tokenizer: {error}")))?;
         let start = leading_ids(&serde_json::to_value(pipeline.get_post_processor()).unwrap_or_default());
         let start = (!start.is_empty()).then(|| Choice::new(start, TOKENIZER));
-        Ok(Self::new(pipeline, Declared { start, ..Declared::default() }, None))
+        Ok(Self::new(pipeline, Declared { start, ..Declared::default() }, None).read_from(json))
     }
 
     /// The folder's `tokenizer.json`, unless it has only an RWKV vocabulary.
@@ -53,7 +53,7 @@ pub(super) fn load(path: &Path) -> Result<Tokenizer> {
         let text = read_text(&file)?;
         let is_world =
             file.extension().is_some_and(|extension| extension == "txt") && !text.trim_start().starts_with('{');
-        if is_world { world::read(&text, &config) } else { Tokenizer::from_json(&text) }
+        if is_world { Ok(world::read(&text, &config)?.read_from(&text)) } else { Tokenizer::from_json(&text) }
     })?;
     let named = |field| -> Result<Option<Choice>> {
         for (settings, source) in [(&config, CONFIG), (&token_map, TOKEN_MAP)] {

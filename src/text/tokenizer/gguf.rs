@@ -83,14 +83,15 @@ const END_MARKERS: [&str; 8] = [
 pub(super) fn load(path: &Path) -> Result<Tokenizer> {
     in_file(path, || {
         let metadata = Gguf::open(path)?.metadata;
-        match metadata.get::<String>("tokenizer.ggml.model")?.as_deref() {
+        let tokenizer = match metadata.get::<String>("tokenizer.ggml.model")?.as_deref() {
             Some("gpt2") => byte_level(&metadata),
             Some("llama") => sentence_piece(&metadata),
             None | Some("none" | "no_vocab") => {
                 Err(Error::format("the file has no tokenizer, so it takes only token ids unless you name one"))
             }
             Some(other) => Err(unsupported("tokenizer", other, &["gpt2", "llama"])),
-        }
+        };
+        Ok(tokenizer?.read_from_gguf(&metadata))
     })
 }
 

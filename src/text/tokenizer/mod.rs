@@ -2,6 +2,7 @@
 
 mod bpe;
 mod bytes;
+mod fingerprint;
 mod folder;
 mod gguf;
 mod stream;
@@ -29,6 +30,8 @@ pub(crate) struct Tokenizer {
     plain_tokens: AddedVocabulary,
     pub(super) declared: Declared,
     pub chat_template: Option<String>,
+    /// A hash of what it was read from. Stored files hold it, so the same input must always give the same hash.
+    source_hash: u128,
 }
 
 fn failed(error: tokenizers::Error) -> Error {
@@ -39,7 +42,7 @@ impl Tokenizer {
     fn new(pipeline: Pipeline, declared: Declared, chat_template: Option<String>) -> Self {
         let mut plain_tokens = pipeline.get_added_vocabulary().clone();
         plain_tokens.set_encode_special_tokens(true);
-        Self { pipeline, plain_tokens, declared, chat_template }
+        Self { pipeline, plain_tokens, declared, chat_template, source_hash: 0 }
     }
 
     /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, or a folder that has one.
