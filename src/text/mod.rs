@@ -7,8 +7,6 @@ mod cache;
 #[cfg(feature = "text")]
 mod chat;
 #[cfg(feature = "text")]
-mod continuations;
-#[cfg(feature = "text")]
 mod embed;
 #[cfg(feature = "text")]
 mod generation;
@@ -23,7 +21,7 @@ mod sampler;
 #[cfg(feature = "text")]
 mod sampling;
 #[cfg(feature = "text")]
-mod score;
+pub(crate) mod score;
 #[cfg(feature = "text")]
 mod tokenizer;
 #[cfg(feature = "text")]
@@ -40,7 +38,6 @@ pub(crate) use self::{batcher::Request, embed::Embedder};
 pub use self::{
     batcher::{Batcher, Completion, FinishReason, Update},
     chat::Conversation,
-    continuations::TokenScores,
     embed::Pooling,
     generation::Generation,
     loader::TextLoader,
@@ -48,5 +45,5 @@ pub use self::{
     prompt::Prompt,
     sampler::Logprobs,
     sampling::Sampling,
-    score::Score,
+    score::{Score, TokenScores},
 };

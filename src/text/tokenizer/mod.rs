@@ -5,6 +5,7 @@ mod bytes;
 mod fingerprint;
 mod folder;
 mod gguf;
+mod offsets;
 mod stream;
 mod vocabulary;
 mod windows;

@@ -2,8 +2,11 @@
 
 use std::{collections::BTreeMap, iter};
 
-use super::{Score, TextModel, batcher::of_item, model::check_text};
-use crate::{Batch, Engine, Output, Result, State};
+use super::Score;
+use crate::{
+    Batch, Engine, Output, Result, State,
+    text::{TextModel, batcher::of_item, model::check_text},
+};
 
 /// The most continuations that are read at once. Each needs a fork of its context's state.
 const FORKS: usize = 16;
@@ -28,6 +31,8 @@ struct Pair {
     ids: Vec<u32>,
     /// How many of them are not scored.
     given: usize,
+    /// Of no token yet.
+    score: Score,
 }
 
 impl TextModel {
@@ -65,7 +70,7 @@ impl TextModel {
                 for (&index, rest) in members.iter().zip(rests) {
                     let (own, given) = (&mut scores[index], encoded[index].given - shared.len());
                     (own.ids, own.log_likelihoods) = (rest[given..].into(), each[given..rest.len()].into());
-                    own.score = Score::of(pairs[index].1.as_ref());
+                    own.score = encoded[index].score;
                     own.score.add(&own.log_likelihoods)?;
                     each = &each[rest.len()..];
                 }
@@ -80,7 +85,8 @@ impl TextModel {
         let ids = self.encode(&whole)?;
         self.check_ids(&ids)?;
         let common = iter::zip(self.encode(context)?, &ids).take_while(|(a, b)| a == *b).count();
-        Ok(Pair { given: common.max(self.unscored()).min(ids.len()), ids })
+        let given = common.max(self.unscored()).min(ids.len());
+        Ok(Pair { score: self.empty_score(&whole, text.len(), given)?, given, ids })
     }
 
     fn stream_after(&self, engine: &Engine, ids: &[u32]) -> Result<State> {

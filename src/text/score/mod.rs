@@ -1,7 +1,10 @@
 //! Log-likelihoods of documents.
 
+mod continuations;
+
 use std::{f64::consts::LN_2, iter::Sum, slice};
 
+pub use self::continuations::TokenScores;
 use super::{TextModel, batcher::of_item, model::check_text};
 use crate::{Batch, Engine, Error, Output, Result, error::check_finite, limits};
 
@@ -18,13 +21,11 @@ pub struct Score {
     log_likelihood: f64,
     tokens: u64,
     bytes: u64,
+    /// What the scored tokens spell.
+    scored_bytes: u64,
 }
 
 impl Score {
-    pub(super) fn of(document: &str) -> Self {
-        Self { bytes: document.len() as u64, ..Self::default() }
-    }
-
     pub(super) fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
         let (done, new) = (self.tokens as usize, log_likelihoods.len());
         check_finite("the model overflowed: a document's log-likelihoods", log_likelihoods, done, &[done + new])?;
@@ -53,9 +54,10 @@ impl Score {
         (-self.log_likelihood / self.tokens as f64).exp()
     }
 
-    /// Unlike the perplexity, it compares models whose tokenizers differ. It is NaN without tokens.
+    /// Over the bytes of the scored tokens. Unlike the perplexity, it compares models whose tokenizers differ. It is
+    /// NaN without tokens.
     pub fn bits_per_byte(&self) -> f64 {
-        if self.tokens == 0 { f64::NAN } else { -self.log_likelihood / LN_2 / self.bytes as f64 }
+        if self.tokens == 0 { f64::NAN } else { -self.log_likelihood / LN_2 / self.scored_bytes as f64 }
     }
 }
 
@@ -65,6 +67,7 @@ impl Sum for Score {
             log_likelihood: a.log_likelihood + b.log_likelihood,
             tokens: a.tokens + b.tokens,
             bytes: a.bytes + b.bytes,
+            scored_bytes: a.scored_bytes + b.scored_bytes,
         })
     }
 }
@@ -101,7 +104,7 @@ impl TextModel {
                 .forward(engine, Batch::packed(&ids, &offsets), Output::LogLikelihoods)
                 .map_err(among_all)?;
             for (document, bounds) in rest.iter().zip(offsets.windows(2)) {
-                let mut score = Score::of(document.as_ref());
+                let mut score = self.empty_score(document.as_ref(), document.as_ref().len(), self.unscored())?;
                 score.add(each[bounds[0]..bounds[1]].get(self.unscored()..).unwrap_or_default())?;
                 scores.push(score);
             }
@@ -110,7 +113,8 @@ impl TextModel {
     }
 
     fn score_long(&self, engine: &Engine, document: &str) -> Result<Score> {
-        let (mut score, mut state) = (Score::of(document), self.model().new_state()?);
+        let (mut score, mut state) =
+            (self.empty_score(document, document.len(), self.unscored())?, self.model().new_state()?);
         let mut read = |ids: &[u32]| {
             let unscored = if state.tokens() == 0 { self.unscored() } else { 0 };
             let (batch, states) = (Batch::new(ids, 1, ids.len()), slice::from_mut(&mut state));
@@ -125,6 +129,15 @@ impl TextModel {
         })?;
         read(&waiting)?;
         Ok(score)
+    }
+
+    /// The score, so far, of the last `bytes` of `whole`. Of its ids, the first `given` will not be scored.
+    fn empty_score(&self, whole: &str, bytes: usize, given: usize) -> Result<Score> {
+        let unscored_bytes = match given.saturating_sub(self.start_token_ids().len()) {
+            0 => 0,
+            tokens => self.tokenizer.offset_after(whole, tokens)?,
+        };
+        Ok(Score { bytes: bytes as u64, scored_bytes: (whole.len() - unscored_bytes) as u64, ..Score::default() })
     }
 
     /// The start tokens are given, and nothing predicts a stream's first.
