@@ -5,10 +5,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{ARCHITECTURES, Fields, Kind, Layers, gguf, parse, wrong_model_type};
+use super::{ARCHITECTURES, Fields, Kind, Parts, gguf, parse, wrong_model_type};
 use crate::{
     Error, Linear, Norm, Result, Tensors, limits,
-    nn::Block,
+    nn::{
+        Block,
+        ends::{InputEnd, InputLayer, OutputEnd, Pooling},
+    },
     weights::gguf::Metadata,
     weights::{Fingerprint, LoadOptions, Weights},
 };
@@ -38,11 +41,6 @@ pub(super) trait Blocks {
         Ok(())
     }
 
-    /// Whether the stored layer `index` starts a block. If not, it is part of the block before it.
-    fn starts_block(&self, _index: usize) -> bool {
-        true
-    }
-
     /// The block of the layer `index`, whose tensors' names start with `layer` and a dot.
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block>;
 
@@ -62,7 +60,7 @@ pub(super) trait Blocks {
 
 /// What some architectures do before the blocks and after the head.
 #[derive(Clone)]
-pub(crate) struct Adjustments {
+pub(super) struct Adjustments {
     pub embedding_scale: f32,
     pub embedding_norm: Option<Norm>,
     pub logit_scale: f32,
@@ -83,13 +81,7 @@ pub(crate) struct LanguageConfig {
 }
 
 pub(crate) struct LanguageParts {
-    pub model_type: &'static str,
-    /// `[vocab_size, d_model]`, like the head, which may be the same matrix.
-    pub embeddings: Arc<Linear>,
-    pub head: Arc<Linear>,
-    pub adjustments: Adjustments,
-    pub layers: Layers,
-    pub context_length: Option<u64>,
+    pub parts: Parts,
     pub bos_token_id: Option<u32>,
     pub eos_token_ids: Vec<u32>,
 }
@@ -141,25 +133,21 @@ impl LanguageConfig {
             let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
             let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
-            let blocks = (0..decoder.n_layers)
-                .filter(|&index| decoder.blocks.starts_block(index))
-                .map(block)
-                .collect::<Result<_>>()?;
-            let final_norm =
-                Some(decoder.blocks.norm(&mut weights, &format!("{root}{}", decoder.blocks.final_norm()))?);
+            let blocks = (0..decoder.n_layers).map(block).collect::<Result<_>>()?;
+            let norm = Some(decoder.blocks.norm(&mut weights, &format!("{root}{}", decoder.blocks.final_norm()))?);
 
-            let (layers, context_length) =
-                (Layers { blocks, final_norm, summary: weights.finish()? }, decoder.context_length);
-            Ok(LanguageParts {
-                model_type,
-                embeddings,
-                head,
-                adjustments,
-                layers,
-                context_length,
-                bos_token_id,
-                eos_token_ids,
-            })
+            let input = InputEnd {
+                d_model: decoder.d_model,
+                layer: Some(InputLayer::Embedding(embeddings)),
+                scale: adjustments.embedding_scale,
+                norm: adjustments.embedding_norm,
+                positions: None,
+            };
+            let (scale, pooling) = (adjustments.logit_scale, Some(Pooling::Last));
+            let output = OutputEnd { norm, scale, pooling, is_pooled: false, head: Some(head) };
+            let (context_length, summary) = (decoder.context_length, weights.finish()?);
+            let parts = Parts { model_type, input, blocks, output, context_length, summary };
+            Ok(LanguageParts { parts, bos_token_id, eos_token_ids })
         })
     }
 }

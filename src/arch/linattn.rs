@@ -3,7 +3,7 @@
 use linattn_kernels::Activation;
 
 use super::{
-    BlockConfig, Config, Layers, MlpKind, NormKind, attention,
+    BlockConfig, Config, MlpKind, NormKind, Parts, attention,
     config::{InputKind, MixerKind, PositionKind},
     fla,
 };
@@ -11,8 +11,8 @@ use crate::{
     Error, FeatureMap, Linear, Mode, Norm, Placement, Result, Tensors,
     exec::memory,
     nn::{
-        Block, Ffn, Mixer,
-        ends::{Ends, InputLayer, Pooling, Positions, Sinusoids},
+        Block, Branch, Ffn, Mixer,
+        ends::{InputEnd, InputLayer, OutputEnd, Pooling, Positions, Sinusoids},
         ffn::Mlp,
         mixer::{Attention, LinearMixer},
     },
@@ -21,7 +21,7 @@ use crate::{
 
 impl Config {
     /// The layers that `tensors` hold or, with a `seed`, made-up ones.
-    pub(crate) fn build(&self, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<(Layers, Ends)> {
+    pub(crate) fn build(&self, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<Parts> {
         self.check()?;
         if seed.is_some() {
             memory::check("the model's weights", self.weights() * size_of::<f32>() as u64)?;
@@ -31,14 +31,15 @@ impl Config {
             let mut model = Assembler { config: self, weights };
             model.weights.check_room()?;
             let (blocks, final_norm) = match &self.block {
-                None => (vec![Block { mixer: model.linear_mixer("")?, residual: None }], None),
+                None => (vec![Block::new([Branch::bare(model.linear_mixer("")?)])], None),
                 Some(block) => (
                     (0..self.n_layers).map(|i| model.block(i, block)).collect::<Result<_>>()?,
                     block.final_norm.then(|| model.norm("norm", block)).transpose()?,
                 ),
             };
-            let ends = model.ends()?;
-            Ok((Layers { blocks, final_norm, summary: model.weights.finish()? }, ends))
+            let (output, input) = (model.output_end(final_norm)?, model.input_end()?);
+            let context_length = self.ends.learned_positions().map(|length| length as u64);
+            Ok(Parts { model_type: "linattn", input, blocks, output, context_length, summary: model.weights.finish()? })
         })
     }
 }
@@ -201,13 +202,21 @@ impl Assembler<'_> {
             kind => fla::single::layer(self.config, kind, &mut self.weights, format!("{layer}.attn"), block.norm_eps()),
         }?;
         let mixer_norm = self.norm(&format!("{layer}.attn_norm"), block)?;
-        Ok(Block::new(block.placement.into(), mixer_norm, mixer, Vec::from_iter(self.mlp(layer, block)?)))
+        let norm_on = block.placement.into();
+        let ffn = self.mlp(layer, block)?.map(|(ffn, norm)| Branch::new(norm_on, norm, ffn));
+        Ok(Block::new([Branch::new(norm_on, mixer_norm, mixer)].into_iter().chain(ffn)))
     }
 
-    fn ends(&mut self) -> Result<Ends> {
+    fn output_end(&mut self, norm: Option<Norm>) -> Result<OutputEnd> {
+        let Config { d_model, ends, .. } = self.config;
+        let head =
+            ends.d_out.map(|d_out| self.weights.linear("head", [d_out, *d_model]).map(Into::into)).transpose()?;
+        Ok(OutputEnd { norm, scale: 1.0, pooling: ends.pooling, is_pooled: ends.pooling.is_some(), head })
+    }
+
+    fn input_end(&mut self) -> Result<InputEnd> {
         let (Config { d_model, ends, .. }, weights) = (self.config, &mut self.weights);
         let d_model = *d_model;
-        let head = ends.d_out.map(|d_out| weights.linear("head", [d_out, d_model])).transpose()?;
         let mut input = None;
         if let Some(InputKind::Linear { width }) = ends.input {
             input = Some(InputLayer::Projection(weights.linear("input_proj", [d_model, width])?));
@@ -220,7 +229,7 @@ impl Assembler<'_> {
             if table.as_ref().is_ok_and(|table| table.bias.is_some()) {
                 return Err(Error::UnusedTensors { names: vec!["embedding.bias".into()] });
             }
-            input = Some(InputLayer::Embedding(table?));
+            input = Some(InputLayer::Embedding(table?.into()));
         }
         let positions = ends.positions.map(|kind| match kind {
             PositionKind::Learned { length } => {
@@ -229,6 +238,6 @@ impl Assembler<'_> {
             PositionKind::Sinusoidal {} => Ok(Positions::Sinusoidal(Sinusoids::new(d_model))),
         });
         weights.summary.bytes_per_token = bytes_per_token;
-        Ok(Ends { d_model, input, positions: positions.transpose()?, pooling: ends.pooling, head })
+        Ok(InputEnd { d_model, layer: input, scale: 1.0, norm: None, positions: positions.transpose()? })
     }
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::{Blocks, Decoder, Fields, attention, decoder::layer_count};
 use crate::{
     Error, Norm, Result,
-    nn::{Block, Mixer, NormOn, Pointwise, QkvConvolution, mixer::Mamba2},
+    nn::{Block, Branch, Mixer, NormOn, Pointwise, QkvConvolution, mixer::Mamba2},
     ops::HeadLayout,
     weights::Weights,
 };
@@ -62,7 +62,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
 impl Blocks for MambaLayer {
     fn block(&self, weights: &mut Weights<'_>, layer: &str, _: usize) -> Result<Block> {
         let norm = self.norm(weights, &format!("{layer}.norm"))?;
-        Ok(Block::new(NormOn::Input, norm, self.build(weights, &format!("{layer}.mixer"))?, Vec::new()))
+        Ok(Block::new([Branch::new(NormOn::Input, norm, self.build(weights, &format!("{layer}.mixer"))?)]))
     }
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {

@@ -19,12 +19,20 @@ mod qwen3_5;
 mod rope;
 
 pub use config::{BlockConfig, Config, MlpKind, NormKind};
-pub(crate) use decoder::{Adjustments, LanguageConfig, LanguageParts};
-use decoder::{Blocks, Decoder};
+use decoder::{Adjustments, Blocks, Decoder};
+pub(crate) use decoder::{LanguageConfig, LanguageParts};
 use fields::Fields;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{Error, Norm, Result, json::without_infinities, nn::Block, weights::Summary};
+use crate::{
+    Error, Result,
+    json::without_infinities,
+    nn::{
+        Block,
+        ends::{InputEnd, OutputEnd},
+    },
+    weights::Summary,
+};
 
 type Read = fn(&mut Fields) -> Result<Decoder>;
 
@@ -49,11 +57,15 @@ const ARCHITECTURES: &[(&str, Read)] = &[
     ("llama", llama::read),
 ];
 
-/// What every kind of model is built around.
-pub(crate) struct Layers {
+/// What every kind of model is made of.
+pub(crate) struct Parts {
+    pub model_type: &'static str,
+    pub input: InputEnd,
     /// At least one.
     pub blocks: Vec<Block>,
-    pub final_norm: Option<Norm>,
+    pub output: OutputEnd,
+    /// The most tokens that a stream may have.
+    pub context_length: Option<u64>,
     pub summary: Summary,
 }
 

@@ -1,5 +1,5 @@
 //! `nemotron_h`: NVIDIA's hybrids. Each stored layer is one branch: Mamba-2, attention without positions, an MLP or
-//! experts. A block is a mixer with the feed-forward layers that follow it.
+//! experts.
 
 use serde::Deserialize;
 
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, Norm, Result, limits,
     nn::{
-        Block, Ffn, NormOn,
+        Block, Branch, Ffn, Mixer, NormOn,
         ffn::{Experts, Router, Scoring},
     },
     ops::SoftmaxAttention,
@@ -114,8 +114,8 @@ fn layers(fields: &mut Fields) -> Result<Vec<Layer>> {
     let listed: Option<Vec<_>> = fields.take("layers_block_type")?.flatten();
     let layers = listed.map_or_else(|| pattern.chars().map(layer).collect(), Ok)?;
     limits::positive("the number of layers", layers.len(), limits::MAX_LAYERS)?;
-    if matches!(layers[0], Layer::Mlp | Layer::Moe) {
-        return Err(Error::format("a model whose first layer is neither Mamba-2 nor attention is not supported"));
+    if layers.iter().all(|layer| matches!(layer, Layer::Mlp | Layer::Moe)) {
+        return Err(Error::format("the model has no layer that mixes tokens: neither Mamba-2 nor attention"));
     }
     Ok(layers)
 }
@@ -126,26 +126,20 @@ impl Blocks for Nemotron {
         Ok(())
     }
 
-    fn starts_block(&self, index: usize) -> bool {
-        matches!(self.layers[index], Layer::Mamba | Layer::Attention)
-    }
-
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
-        let (norm, at) = (self.norm(weights, &format!("{layer}.norm"))?, format!("{layer}.mixer"));
-        let mixer = match self.layers[index] {
-            Layer::Mamba => self.mamba.build(weights, &at)?,
-            _ => attention::plain(weights, &at, self.d_model, (self.softmax, None))?.into(),
-        };
-        let (list, mut ffns) = (layer.trim_end_matches(char::is_numeric), Vec::new());
-        for next in (index + 1..self.layers.len()).take_while(|&next| !self.starts_block(next)) {
-            let at = format!("{list}{next}.mixer");
-            let ffn = match self.layers[next] {
-                Layer::Moe => self.moe.build(weights, &at, self.d_model)?,
-                _ => squared_relu(weights, &at, self.d_model, self.d_ff)?.into(),
-            };
-            ffns.push((ffn, self.norm(weights, &format!("{list}{next}.norm"))?));
-        }
-        Ok(Block::new(NormOn::Input, norm, mixer, ffns))
+        let (at, d_model) = (format!("{layer}.mixer"), self.d_model);
+        let norm = |weights: &mut Weights<'_>| self.norm(weights, &format!("{layer}.norm"));
+        // Saved states depend on the order in which the tensors are read.
+        let mixer = |norm, mixer: Mixer| Branch::new(NormOn::Input, norm, mixer);
+        let ffn = |ffn: Ffn, norm| Branch::new(NormOn::Input, norm, ffn);
+        Ok(Block::new([match self.layers[index] {
+            Layer::Mamba => mixer(norm(weights)?, self.mamba.build(weights, &at)?),
+            Layer::Attention => {
+                mixer(norm(weights)?, attention::plain(weights, &at, d_model, (self.softmax, None))?.into())
+            }
+            Layer::Moe => ffn(self.moe.build(weights, &at, d_model)?, norm(weights)?),
+            Layer::Mlp => ffn(squared_relu(weights, &at, d_model, self.d_ff)?.into(), norm(weights)?),
+        }]))
     }
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {

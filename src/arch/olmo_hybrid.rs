@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, Norm, Result,
     nn::{
-        Block, Convolution, Mixer, NormOn, Pointwise, QkvConvolution, Rope,
+        Block, Branch, Convolution, Ffn, Mixer, NormOn, Pointwise, QkvConvolution, Rope,
         mixer::{Attention, GatedDeltaNet},
     },
     ops::{HeadLayout, SoftmaxAttention},
@@ -99,8 +99,9 @@ impl Blocks for Olmo {
         if !weights.has(&mixer_norm) && matches!(norm_on, NormOn::Output) && weights.has(&renamed) {
             mixer_norm = renamed;
         }
-        let ffn = swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into();
-        Ok(Block::new(norm_on, self.norm(weights, &mixer_norm)?, mixer, vec![(ffn, self.norm(weights, &ffn_norm)?)]))
+        let ffn = Ffn::from(swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?);
+        let mixer = Branch::new(norm_on, self.norm(weights, &mixer_norm)?, mixer);
+        Ok(Block::new([mixer, Branch::new(norm_on, self.norm(weights, &ffn_norm)?, ffn)]))
     }
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {

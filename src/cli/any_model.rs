@@ -3,7 +3,7 @@
 use super::model_args::{ModelArgs, show_warnings};
 use crate::{
     Batch, Engine, LanguageModel, Model, Output, Result, State,
-    model::{ReferenceState, Stack},
+    model::{Network, ReferenceState},
 };
 
 /// Both take rows of floats. For a model with a vocabulary, a row is one checked token id, which an `f32`
@@ -24,7 +24,7 @@ impl AnyModel {
         }))
     }
 
-    pub fn stack(&self) -> &Stack {
+    pub fn stack(&self) -> &Network {
         match self {
             Self::Plain(model) => &model.stack,
             Self::Language(model) => &model.stack,
@@ -88,10 +88,9 @@ impl AnyModel {
 
     /// Continues one sequence in `f64`.
     pub fn advance_reference(&self, x: &[f32], state: &mut ReferenceState) -> Result<Vec<f64>> {
-        match self {
-            Self::Plain(model) if self.vocab_size().is_some() => model.advance_reference(&ids(x), state),
-            Self::Plain(model) => model.advance_reference(x, state),
-            Self::Language(model) => model.advance_reference(&ids(x), state),
+        match self.vocab_size() {
+            Some(_) => self.stack().advance_reference(crate::nn::ends::Tokens::Ids(&ids(x)), state),
+            None => self.stack().advance_reference(crate::nn::ends::Tokens::Vectors(x), state),
         }
     }
 }

@@ -142,7 +142,7 @@ fn layer_kinds(model: &AnyModel) -> BTreeMap<&'static str, usize> {
 
 /// Those of the first layer.
 fn heads(model: &AnyModel) -> usize {
-    model.stack().blocks[0].mixer.layout().query_heads
+    model.stack().first_mixer().layout().query_heads
 }
 
 fn mode(model: &AnyModel) -> String {

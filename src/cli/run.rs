@@ -180,7 +180,9 @@ impl<'a> Job<'a> {
 
     /// As many whole sequences as fit in a window, or else one.
     fn group_from(&self, first: usize) -> Range<usize> {
-        let most = if self.has_state_files() { self.model.stack().states_within(WINDOW_VALUES) } else { usize::MAX };
+        // A state that grows may be of any size.
+        let states = if self.model.stack().has_caches { 1 } else { WINDOW_VALUES / self.model.stack().state_len() };
+        let most = if self.has_state_files() { states } else { usize::MAX };
         let mut tokens = 0;
         let fitting = (first..self.input.sequences).take(most.min(WINDOW_SEQUENCES)).take_while(|&sequence| {
             // Even an empty sequence has a pooled row.

@@ -11,11 +11,11 @@ use crate::{
     error::in_file,
     files::{self, AtomicFile, watch::Watch},
     limits,
-    model::{Stack, StateReader, StateWriter, index_ids},
+    model::{Network, StateReader, StateWriter, index_ids},
 };
 
 pub(super) struct Streams<'a> {
-    stack: &'a Stack,
+    stack: &'a Network,
     file: Option<StateReader<'a>>,
     watch: Option<Watch>,
     /// Of each sequence.
@@ -28,7 +28,7 @@ pub(super) struct Streams<'a> {
 }
 
 impl<'a> Streams<'a> {
-    pub fn open(args: &RunArgs, stack: &'a Stack, sequences: usize) -> Result<Self> {
+    pub fn open(args: &RunArgs, stack: &'a Network, sequences: usize) -> Result<Self> {
         let ids = args.stream_ids.as_ref().map(|path| read_ids(path, sequences)).transpose()?;
         let drop_absent = args.drop_absent;
         let mut streams = Self { stack, file: None, watch: None, ids, places: None, absent: Vec::new(), drop_absent };

@@ -1,11 +1,10 @@
 use std::ops::Range;
 
-use bytemuck::Pod;
-
 use crate::{
     Error, Result,
     error::{check_len, whole_rows},
     limits,
+    nn::ends::Tokens,
     ops::Offsets,
 };
 
@@ -17,36 +16,84 @@ use crate::{
 #[must_use]
 pub struct Batch<'a, T = f32> {
     pub(crate) x: &'a [T],
-    pub(crate) sequences: usize,
-    /// Where each sequence lies, with its padding.
-    pub(crate) offsets: Offsets<'a>,
-    lengths: Option<&'a [usize]>,
+    pub(crate) spans: Spans<'a>,
 }
 
 impl<'a, T> Batch<'a, T> {
     /// Sequences of equal length: `x` is `[sequences, tokens, width]`.
     pub fn new(x: &'a [T], sequences: usize, tokens: usize) -> Self {
-        Self { x, sequences, offsets: Offsets::Even(tokens), lengths: None }
+        Self { x, spans: Spans { sequences, offsets: Offsets::Even(tokens), lengths: None } }
     }
 
     /// Sequences padded at the end: `x` is `[lengths.len(), tokens, width]`. The padding is never
     /// read, and comes out as zeros.
     pub fn padded(x: &'a [T], lengths: &'a [usize], tokens: usize) -> Self {
-        Self { lengths: Some(lengths), ..Self::new(x, lengths.len(), tokens) }
+        Self { x, spans: Spans { sequences: lengths.len(), offsets: Offsets::Even(tokens), lengths: Some(lengths) } }
     }
 
     /// Sequences that lie end to end: `x` is `[tokens, width]`, and `cu_seqlens` has offsets from
     /// 0 to `tokens`.
     pub fn packed(x: &'a [T], cu_seqlens: &'a [usize]) -> Self {
-        Self { x, sequences: cu_seqlens.len().saturating_sub(1), offsets: Offsets::Listed(cu_seqlens), lengths: None }
+        Self { x, spans: Spans::packed(cu_seqlens) }
+    }
+}
+
+/// A [`Batch`] of either kind of token.
+#[derive(Clone, Copy)]
+pub(crate) struct AnyBatch<'a> {
+    pub x: Tokens<'a>,
+    pub spans: Spans<'a>,
+}
+
+impl<'a> From<Batch<'a>> for AnyBatch<'a> {
+    fn from(Batch { x, spans }: Batch<'a>) -> Self {
+        Self { x: Tokens::Vectors(x), spans }
+    }
+}
+
+impl<'a> From<Batch<'a, u32>> for AnyBatch<'a> {
+    fn from(Batch { x, spans }: Batch<'a, u32>) -> Self {
+        Self { x: Tokens::Ids(x), spans }
+    }
+}
+
+impl AnyBatch<'_> {
+    /// A run of the sequences, whose tokens are `width` wide.
+    pub fn slice(self, range: Range<usize>, width: usize) -> Self {
+        let Spans { offsets, lengths, .. } = self.spans;
+        let spans = Spans {
+            sequences: range.len(),
+            offsets: match offsets {
+                Offsets::Listed(offsets) => Offsets::Listed(&offsets[range.start..=range.end]),
+                even => even,
+            },
+            lengths: lengths.map(|lengths| &lengths[range.clone()]),
+        };
+        Self { x: self.x.rows(offsets.rows(range), width), spans }
+    }
+}
+
+/// Where a batch's sequences lie among its rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spans<'a> {
+    pub sequences: usize,
+    /// With the padding.
+    pub offsets: Offsets<'a>,
+    lengths: Option<&'a [usize]>,
+}
+
+impl<'a> Spans<'a> {
+    pub fn packed(cu_seqlens: &'a [usize]) -> Self {
+        Self { sequences: cu_seqlens.len().saturating_sub(1), offsets: Offsets::Listed(cu_seqlens), lengths: None }
     }
 
-    pub(crate) fn check(&self, width: usize) -> Result<()> {
+    /// Checks them against an input of `len` values, with `width` in a row.
+    pub fn check(self, len: usize, width: usize) -> Result<()> {
         match self.offsets {
-            Offsets::Listed(offsets) => Offsets::check(offsets, whole_rows("the input", self.x.len(), width)?),
+            Offsets::Listed(offsets) => Offsets::check(offsets, whole_rows("the input", len, width)?),
             Offsets::Even(tokens) => {
                 limits::at_most("the batch size", self.sequences as u64, limits::MAX_SEQUENCES as u64)?;
-                check_len("the input", self.x.len(), &[self.sequences, tokens, width])?;
+                check_len("the input", len, &[self.sequences, tokens, width])?;
                 match self.lengths.into_iter().flatten().enumerate().find(|&(_, &length)| length > tokens) {
                     Some((i, length)) => {
                         Err(Error::invalid(format!("length {length} of sequence {i} exceeds the {tokens} tokens")))
@@ -57,59 +104,24 @@ impl<'a, T> Batch<'a, T> {
         }
     }
 
-    /// The same bits as another type of the same size.
-    pub(crate) fn cast<U: Pod>(self) -> Batch<'a, U>
-    where
-        T: Pod,
-    {
-        Batch {
-            x: bytemuck::cast_slice(self.x),
-            sequences: self.sequences,
-            offsets: self.offsets,
-            lengths: self.lengths,
-        }
-    }
-
     /// The rows of one sequence, without its padding.
-    pub(crate) fn real_rows(&self, sequence: usize) -> Range<usize> {
+    pub fn real_rows(self, sequence: usize) -> Range<usize> {
         let rows = self.offsets.rows(sequence..sequence + 1);
         self.lengths.map_or(rows.clone(), |lengths| rows.start..rows.start + lengths[sequence])
     }
 
+    /// [`real_rows`](Self::real_rows) of each sequence.
+    pub fn iter(self) -> impl Iterator<Item = Range<usize>> + Clone {
+        (0..self.sequences).map(move |sequence| self.real_rows(sequence))
+    }
+
     /// The number of rows, with the padding.
-    pub(crate) fn rows(&self) -> usize {
+    pub fn rows(self) -> usize {
         self.offsets.rows(0..self.sequences).len()
     }
 
     /// The number of real tokens.
-    pub(crate) fn tokens(&self) -> usize {
+    pub fn tokens(self) -> usize {
         self.lengths.map_or(self.rows(), |lengths| lengths.iter().sum())
-    }
-
-    /// A run of the sequences, whose tokens are `width` wide.
-    pub(crate) fn slice(&self, range: Range<usize>, width: usize) -> Self {
-        let rows = self.offsets.rows(range.clone());
-        Self {
-            x: &self.x[rows.start * width..rows.end * width],
-            sequences: range.len(),
-            offsets: match self.offsets {
-                Offsets::Listed(offsets) => Offsets::Listed(&offsets[range.start..=range.end]),
-                even => even,
-            },
-            lengths: self.lengths.map(|lengths| &lengths[range]),
-        }
-    }
-}
-
-impl Batch<'_, u32> {
-    /// Fails unless each real token of a checked batch is in the vocabulary.
-    pub(crate) fn check_ids(&self, vocab_size: usize) -> Result<()> {
-        for sequence in 0..self.sequences {
-            let ids = &self.x[self.real_rows(sequence)];
-            if let Some(token) = ids.iter().position(|&id| id as usize >= vocab_size) {
-                return Err(Error::TokenId { id: ids[token].into(), position: vec![sequence, token], vocab_size });
-            }
-        }
-        Ok(())
     }
 }

@@ -1,26 +1,30 @@
 //! Whole models, the states of their streams, and the scheduler that takes a batch through them.
+//!
+//! There is one kind of model, the [`Network`]. [`Model`] and [`LanguageModel`] are its fronts for users.
 
 mod batch;
+mod bidirectional;
+mod forward;
 mod language;
+mod likelihood;
 mod loader;
-mod predict;
+mod network;
 mod reference;
 mod schedule;
-mod stack;
 mod state;
 mod state_file;
 mod state_methods;
 mod vector;
-mod whole;
 
 pub use batch::Batch;
-pub use language::{LanguageModel, Output};
+pub use forward::Output;
+pub use language::LanguageModel;
 pub use loader::Loader;
 #[cfg(feature = "cli")]
 pub(crate) use loader::model_files;
+pub(crate) use network::Network;
 #[cfg(feature = "cli")]
 pub(crate) use reference::ReferenceState;
-pub(crate) use stack::Stack;
 pub use state::State;
 #[cfg(feature = "cli")]
 pub(crate) use state::index_ids;

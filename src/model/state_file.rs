@@ -17,7 +17,7 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::{Stack, state::index_ids};
+use super::{Network, state::index_ids};
 use crate::{
     AttentionState, Error, Precision, Result, State,
     error::{check_finite, in_file, try_zeros},
@@ -30,32 +30,31 @@ use crate::{
 
 const FORMAT: &str = "linattn-state";
 
-fn format_version(stack: &Stack, has_ids: bool) -> &'static str {
-    if stack.has_caches() || has_ids { "2" } else { "1" }
+fn format_version(network: &Network, has_ids: bool) -> &'static str {
+    if network.has_caches || has_ids { "2" } else { "1" }
 }
 
-fn model_id(stack: &Stack) -> String {
-    format!("{:032x}", stack.weights.fingerprint)
+fn model_id(network: &Network) -> String {
+    format!("{:032x}", network.weights.fingerprint)
 }
 
 /// For states of a fixed size: the name and shape of the tensor that has the plain form of each stream.
-fn all_values(stack: &Stack, streams: usize) -> (&'static str, Vec<usize>) {
-    if stack.keeps_last_hidden || stack.pooled_len > 0 || !stack.mixers().all(|mixer| matches!(mixer, Mixer::Linear(_)))
-    {
-        return ("values", vec![streams, stack.state_len()]);
+fn all_values(network: &Network, streams: usize) -> (&'static str, Vec<usize>) {
+    if network.readout_len() > 0 || !network.mixers().all(|mixer| matches!(mixer, Mixer::Linear(_))) {
+        return ("values", vec![streams, network.state_len()]);
     }
-    let layer = AttentionState::plain_shape(stack.blocks[0].mixer.layout().state_dims());
-    ("sums", [streams, stack.blocks.len()].into_iter().chain(layer).collect())
+    let layer = AttentionState::plain_shape(network.first_mixer().layout().state_dims());
+    ("sums", [streams, network.blocks.len()].into_iter().chain(layer).collect())
 }
 
 /// For states that grow: the number of cached values that a stream of `tokens` has.
-fn cache_len(stack: &Stack, tokens: u64) -> usize {
+fn cache_len(network: &Network, tokens: u64) -> usize {
     let of = |mixer: &Mixer| match mixer {
         Mixer::Softmax(mixer) => (mixer.operator.kept(tokens).end - mixer.operator.kept(tokens).start)
             .saturating_mul(2 * mixer.operator.kv_width() as u64),
         _ => 0,
     };
-    usize::try_from(stack.mixers().map(of).fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
+    usize::try_from(network.mixers().map(of).fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
 }
 
 /// Each method takes the same writer.
@@ -71,8 +70,8 @@ pub(crate) struct StateWriter {
 impl StateWriter {
     /// Starts a file to which states with exactly these numbers of `tokens` must be pushed.
     /// `ids` has one for each of them, or is empty.
-    pub fn new(stack: &Stack, tokens: Vec<u64>, ids: &[String], writer: &mut impl Write) -> Result<Self> {
-        stack.check_streams()?;
+    pub fn new(network: &Network, tokens: Vec<u64>, ids: &[String], writer: &mut impl Write) -> Result<Self> {
+        network.check_streams()?;
         limits::at_most("the number of streams", tokens.len() as u64, limits::MAX_SEQUENCES as u64)?;
         if !ids.is_empty() && ids.len() != tokens.len() {
             let (named, all) = (ids.len(), tokens.len());
@@ -80,23 +79,23 @@ impl StateWriter {
         }
         index_ids(ids)?;
         let ids: String = ids.iter().flat_map(|id| [id, "\n"]).collect();
-        let (half, mut tensors, mut end) = (stack.weights.precision == Precision::Fast, Vec::new(), 0);
+        let (half, mut tensors, mut end) = (network.weights.precision == Precision::Fast, Vec::new(), 0);
         let mut add = |name: String, dtype: Dtype, shape: Vec<usize>| {
             let start = end;
             end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
             tensors.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
         };
-        if stack.has_caches() {
+        if network.has_caches {
             for (stream, &tokens) in tokens.iter().enumerate() {
-                add(format!("values.{stream}"), Dtype::F32, vec![stack.state_len()]);
+                add(format!("values.{stream}"), Dtype::F32, vec![network.state_len()]);
                 add(
                     format!("cache.{stream}"),
                     if half { Dtype::F16 } else { Dtype::F32 },
-                    vec![cache_len(stack, tokens)],
+                    vec![cache_len(network, tokens)],
                 );
             }
         } else {
-            let (name, shape) = all_values(stack, tokens.len());
+            let (name, shape) = all_values(network, tokens.len());
             add(name.into(), Dtype::F32, shape);
         }
         add("tokens".into(), Dtype::I64, vec![tokens.len()]);
@@ -104,8 +103,8 @@ impl StateWriter {
             add("ids".into(), Dtype::U8, vec![ids.len()]);
         }
 
-        let version = format_version(stack, !ids.is_empty());
-        let about = [("format", FORMAT), ("format_version", version), ("model", &model_id(stack))];
+        let version = format_version(network, !ids.is_empty());
+        let about = [("format", FORMAT), ("format_version", version), ("model", &model_id(network))];
         let about = HashMap::from(about.map(|(key, value)| (key.into(), value.into())));
         let header = Metadata::new(Some(about), tensors).map_err(io::Error::other)?;
         // Sorted, so that equal states give equal files.
@@ -116,7 +115,7 @@ impl StateWriter {
         limits::at_most("the state file's header, in bytes,", header.len() as u64, limits::MAX_HEADER_BYTES)?;
         writer.write_all(&(header.len() as u64).to_le_bytes())?;
         writer.write_all(&header)?;
-        Ok(Self { model: stack.weights.fingerprint, half, tokens, ids, pushed: 0 })
+        Ok(Self { model: network.weights.fingerprint, half, tokens, ids, pushed: 0 })
     }
 
     pub fn push(&mut self, state: &State, writer: &mut impl Write) -> Result<()> {
@@ -164,32 +163,33 @@ impl StateWriter {
     }
 }
 
-fn write_all(stack: &Stack, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
+fn write_all(network: &Network, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
     let ids: Vec<_> = states.iter().filter_map(|state| state.borrow().id.clone()).collect();
-    let mut file = StateWriter::new(stack, states.iter().map(|state| state.borrow().tokens()).collect(), &ids, writer)?;
+    let mut file =
+        StateWriter::new(network, states.iter().map(|state| state.borrow().tokens()).collect(), &ids, writer)?;
     states.iter().try_for_each(|state| file.push(state.borrow(), writer))?;
     file.finish(writer)
 }
 
-pub(super) fn save(stack: &Stack, states: &[impl Borrow<State>], path: &Path) -> Result<()> {
+pub(super) fn save(network: &Network, states: &[impl Borrow<State>], path: &Path) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
-    file.write(|writer| write_all(stack, states, writer))?;
+    file.write(|writer| write_all(network, states, writer))?;
     file.commit()
 }
 
-pub(super) fn to_bytes(stack: &Stack, states: &[impl Borrow<State>]) -> Result<Vec<u8>> {
+pub(super) fn to_bytes(network: &Network, states: &[impl Borrow<State>]) -> Result<Vec<u8>> {
     // Enough for the header and for each stream's part of it, with its id.
     const HEADER_BYTES: usize = 256 + limits::MAX_STREAM_ID_BYTES;
-    let cached_bytes = if stack.weights.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
-    let of = |state: &State| stack.state_len() * size_of::<f32>() + cache_len(stack, state.tokens()) * cached_bytes;
+    let cached_bytes = if network.weights.precision == Precision::Fast { size_of::<f16>() } else { size_of::<f32>() };
+    let of = |state: &State| network.state_len() * size_of::<f32>() + cache_len(network, state.tokens()) * cached_bytes;
     let len = states.iter().map(|state| of(state.borrow()) + HEADER_BYTES).sum::<usize>() + HEADER_BYTES;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).map_err(|_| memory::exhausted("the states' bytes", len as u64))?;
-    write_all(stack, states, &mut bytes).map(|()| bytes)
+    write_all(network, states, &mut bytes).map(|()| bytes)
 }
 
 pub(crate) struct StateReader<'a> {
-    stack: &'a Stack,
+    network: &'a Network,
     file: SafetensorsFile,
     /// Of each stream.
     pub tokens: Vec<u64>,
@@ -205,20 +205,20 @@ struct Place {
 }
 
 impl<'a> StateReader<'a> {
-    pub fn open(stack: &'a Stack, path: &Path) -> Result<Self> {
+    pub fn open(network: &'a Network, path: &Path) -> Result<Self> {
         in_file(path, || {
-            stack.check_streams()?;
-            Self::new(stack, SafetensorsFile::open(path)?)
+            network.check_streams()?;
+            Self::new(network, SafetensorsFile::open(path)?)
         })
     }
 
-    pub(super) fn new(stack: &'a Stack, file: SafetensorsFile) -> Result<Self> {
+    pub(super) fn new(network: &'a Network, file: SafetensorsFile) -> Result<Self> {
         let (version, expected) =
-            (file.about("format_version"), format_version(stack, file.header.info("ids").is_some()));
+            (file.about("format_version"), format_version(network, file.header.info("ids").is_some()));
         if file.about("format") != FORMAT {
             return Err(Error::format("not a linattn state file"));
         }
-        if ["1", "2"].contains(&version) && file.about("model") != model_id(stack) {
+        if ["1", "2"].contains(&version) && file.about("model") != model_id(network) {
             return Err(Error::ForeignState);
         }
         if version != expected {
@@ -229,7 +229,7 @@ impl<'a> StateReader<'a> {
 
         let streams = file.header.info("tokens").and_then(|info| info.shape.first().copied()).unwrap_or(0);
         limits::at_most("the number of streams", streams as u64, limits::MAX_SEQUENCES as u64)?;
-        let mut reader = Self { stack, file, tokens: Vec::new(), ids: Vec::new() };
+        let mut reader = Self { network, file, tokens: Vec::new(), ids: Vec::new() };
         let (info, mut counts) = (reader.info("tokens", &[Dtype::I64], &[streams])?, try_zeros::<[u8; 8]>(streams)?);
         reader.file.source.read_at(reader.file.offset(info), counts.as_flattened_mut())?;
         for (stream, tokens) in counts.into_iter().map(i64::from_le_bytes).enumerate() {
@@ -237,7 +237,7 @@ impl<'a> StateReader<'a> {
                 u64::try_from(tokens).map_err(|_| Error::format(format!("a stream's token count is {tokens}")))?;
             limits::at_most("a stream's token count", tokens, AttentionState::MAX_TOKENS)?;
             reader.tokens.push(tokens);
-            if stream == 0 || stack.has_caches() {
+            if stream == 0 || network.has_caches {
                 reader.place(stream, streams)?;
             }
         }
@@ -273,12 +273,12 @@ impl<'a> StateReader<'a> {
         let tensor = |name: &str, dtypes, shape: &[usize]| {
             self.info(name, dtypes, shape).map(|info| self.file.tensor(name, info))
         };
-        let len = self.stack.state_len();
-        if !self.stack.has_caches() {
-            let (name, shape) = all_values(self.stack, streams);
+        let len = self.network.state_len();
+        if !self.network.has_caches {
+            let (name, shape) = all_values(self.network, streams);
             return Ok(Place { values: tensor(name, &[Dtype::F32], &shape)?, first_value: stream * len, cache: None });
         }
-        let cached = cache_len(self.stack, self.tokens[stream]);
+        let cached = cache_len(self.network, self.tokens[stream]);
         let cache = Some(tensor(&format!("cache.{stream}"), &[Dtype::F32, Dtype::F16], &[cached])?);
         Ok(Place { values: tensor(&format!("values.{stream}"), &[Dtype::F32], &[len])?, first_value: 0, cache })
     }
@@ -295,7 +295,7 @@ impl<'a> StateReader<'a> {
 
     pub fn read(&self, stream: usize) -> Result<State> {
         let (place, tokens) = (self.place(stream, self.tokens.len())?, self.tokens[stream]);
-        let (mut state, mut values) = (self.stack.new_state()?, try_zeros(self.stack.state_len())?);
+        let (mut state, mut values) = (self.network.new_state()?, try_zeros(self.network.state_len())?);
         place.values.read_floats(place.first_value, &mut values)?;
         state.stream.import(&values, tokens);
         state.id = self.ids.get(stream).cloned();

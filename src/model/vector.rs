@@ -1,15 +1,12 @@
 //! Models of the type `linattn`.
 
-use std::{borrow::BorrowMut, fmt, slice};
+use std::{borrow::BorrowMut, fmt, slice, sync::Arc};
 
-use super::{Batch, Stack, State, schedule, whole::Whole};
+use super::{Batch, Network, State, batch::AnyBatch};
 use crate::{
-    Config, Engine, Error, Mode, Precision, Result, Tensors,
-    error::{check_finite, check_len, try_zeros},
-    nn::{
-        self, Mixer, Stream,
-        ends::{Ends, Token},
-    },
+    Config, Engine, Mode, Precision, Result, Tensors,
+    error::check_finite,
+    nn::{Layer, Mixer},
     weights::LoadOptions,
 };
 
@@ -26,8 +23,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Model {
     config: Config,
-    pub(crate) stack: Stack,
-    pub(super) ends: Ends,
+    pub(crate) stack: Arc<Network>,
 }
 
 impl Model {
@@ -46,10 +42,7 @@ impl Model {
     }
 
     pub(super) fn build(config: &Config, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<Self> {
-        let (layers, ends) = config.build(tensors, options, seed)?;
-        let pooled_len = ends.pooling.map_or(0, |pooling| pooling.state_len(config.d_model));
-        let context_length = config.ends.learned_positions().map(|length| length as u64);
-        Ok(Self { config: config.clone(), stack: Stack { pooled_len, context_length, ..Stack::new(layers) }, ends })
+        Ok(Self { config: config.clone(), stack: Network::new(config.build(tensors, options, seed)?).into() })
     }
 
     /// The arithmetic that it runs in.
@@ -64,7 +57,7 @@ impl Model {
 
     /// The FLOPs of one token's matrix products and recurrence, without what chunking adds.
     pub fn flops_per_token(&self) -> usize {
-        self.stack.flops_per_token + self.ends.flops_per_token()
+        self.stack.flops_per_token
     }
 
     /// A hash of the config and the weights. Models with the same one accept each other's states.
@@ -74,26 +67,24 @@ impl Model {
 
     /// Runs each sequence from its start.
     pub fn forward(&self, engine: &Engine, batch: Batch<'_>) -> Result<Vec<f32>> {
-        let mut y = try_zeros(self.output_len(batch)?)?;
+        let mut y = self.zeroed_output(batch.into())?;
         self.forward_into(engine, batch, &mut y).map(|()| y)
     }
 
     /// [`forward`](Self::forward) into the caller's buffer.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_>, y: &mut [f32]) -> Result<()> {
-        self.check_batch(batch, y)?;
-        self.run(engine, batch, None, y)
+        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, y)
     }
 
     /// [`forward`](Self::forward) for a model whose input is an embedding.
     pub fn forward_ids(&self, engine: &Engine, batch: Batch<'_, u32>) -> Result<Vec<f32>> {
-        let mut y = try_zeros(self.output_len(batch)?)?;
+        let mut y = self.zeroed_output(batch.into())?;
         self.forward_ids_into(engine, batch, &mut y).map(|()| y)
     }
 
     /// [`forward_ids`](Self::forward_ids) into the caller's buffer.
     pub fn forward_ids_into(&self, engine: &Engine, batch: Batch<'_, u32>, y: &mut [f32]) -> Result<()> {
-        self.check_batch(batch, y)?;
-        self.run(engine, batch, None, y)
+        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, y)
     }
 
     /// The state of a stream that has not begun. A bidirectional model has none.
@@ -106,7 +97,7 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        let mut y = try_zeros(self.output_len(batch)?)?;
+        let mut y = self.zeroed_output(batch.into())?;
         self.advance_into(engine, batch, states, &mut y).map(|()| y)
     }
 
@@ -115,9 +106,8 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        self.check_batch(batch, y)?;
         self.check_finite(batch)?;
-        self.run_streams(engine, batch, &mut self.stack.streams(batch.sequences, states)?, y)
+        self.run_streams(engine, batch.into(), states, y)
     }
 
     /// [`advance`](Self::advance) for a model whose input is an embedding.
@@ -125,7 +115,7 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        let mut y = try_zeros(self.output_len(batch)?)?;
+        let mut y = self.zeroed_output(batch.into())?;
         self.advance_ids_into(engine, batch, states, &mut y).map(|()| y)
     }
 
@@ -140,35 +130,22 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        self.check_batch(batch, y)?;
-        self.run(engine, batch, Some(&mut self.stack.streams(batch.sequences, states)?), y)
+        self.run_streams(engine, batch.into(), states, y)
     }
 
-    /// Continues checked streams, whatever the input holds.
+    /// Continues streams, whatever the input holds.
     pub(crate) fn run_streams(
         &self,
         engine: &Engine,
-        batch: Batch<'_>,
-        streams: &mut [&mut Stream],
+        batch: AnyBatch<'_>,
+        states: &mut [impl BorrowMut<State>],
         y: &mut [f32],
     ) -> Result<()> {
-        self.run(engine, batch, Some(streams), y)
-    }
-
-    fn run<T: Token>(
-        &self,
-        engine: &Engine,
-        batch: Batch<'_, T>,
-        streams: Option<&mut [&mut Stream]>,
-        y: &mut [f32],
-    ) -> Result<()> {
-        let engine = engine.tuned_for(self.stack.tuning_key);
-        engine.run(self.work(batch), |exec| schedule::run(&Whole::new(self), exec, batch, streams, y))
+        let mut streams = self.stack.streams(batch.spans.sequences, states)?;
+        self.stack.run(engine, batch, self.stack.usual_output(), Some(&mut streams), y)
     }
 
     /// Continues a stream by one token of [`Config::input_width`] values.
-    ///
-    /// It stays on the calling thread unless that is in the engine's pool: see [`Engine::install`].
     pub fn step(&self, engine: &Engine, x: &[f32], state: &mut State) -> Result<Vec<f32>> {
         let mut y = vec![0.0; self.config.output_width()];
         self.step_into(engine, x, state, &mut y).map(|()| y)
@@ -176,11 +153,7 @@ impl Model {
 
     /// [`step`](Self::step) into the caller's buffer. After a thread's first, it allocates nothing.
     pub fn step_into(&self, engine: &Engine, x: &[f32], state: &mut State, y: &mut [f32]) -> Result<()> {
-        let (batch, states) = (Batch::new(x, 1, 1), slice::from_mut(state));
-        self.check_batch(batch, y)?;
-        self.check_finite(batch)?;
-        let (engine, mut streams) = (engine.tuned_for(self.stack.tuning_key), self.stack.streams(1, states)?);
-        engine.run_here(self.work(batch), |exec| schedule::run(&Whole::new(self), exec, batch, Some(&mut streams), y))
+        self.advance_into(engine, Batch::new(x, 1, 1), slice::from_mut(state), y)
     }
 
     /// Continues many streams by one token each, which share each pass over the weights. `x` is
@@ -200,49 +173,41 @@ impl Model {
         self.advance_into(engine, Batch::new(x, states.len(), 1), states, y)
     }
 
-    fn work<T>(&self, batch: Batch<'_, T>) -> usize {
-        nn::work(batch.tokens(), self.flops_per_token())
+    /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
+    /// with it. It is far slower.
+    pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
+        self.stack.forward_reference(batch.into())
+    }
+
+    /// [`forward_reference`](Self::forward_reference) for a model that takes token ids.
+    pub fn forward_ids_reference(&self, batch: Batch<'_, u32>) -> Result<Vec<f64>> {
+        self.stack.forward_reference(batch.into())
     }
 
     /// For `compat`, whose one layer serves two modes. The fingerprint stays as it is.
     pub(crate) fn set_mode(&mut self, mode: Mode) {
         self.config.attention.mode = mode;
-        for block in &mut self.stack.blocks {
-            if let Mixer::Linear(mixer) = &mut block.mixer {
+        for branch in Arc::make_mut(&mut self.stack).blocks.iter_mut().flat_map(|block| &mut block.branches) {
+            if let Layer::Mixer(Mixer::Linear(mixer)) = &mut branch.layer {
                 mixer.operator.mode = mode;
             }
         }
     }
 
+    fn zeroed_output(&self, batch: AnyBatch<'_>) -> Result<Vec<f32>> {
+        self.stack.zeroed_output(batch, self.stack.usual_output())
+    }
+
     fn check_finite(&self, batch: Batch<'_>) -> Result<()> {
+        self.stack.check_batch(batch.into())?;
         let width = self.config.input_width();
-        (0..batch.sequences).try_for_each(|stream| {
-            let rows = batch.real_rows(stream);
+        batch.spans.iter().enumerate().try_for_each(|(stream, rows)| {
             let check = |what: &str| {
                 check_finite(what, &batch.x[rows.start * width..rows.end * width], 0, &[rows.len(), width])
             };
             // The name is made only when it is needed, since a step must not allocate.
             check("").or_else(|_| check(&format!("the input of stream {stream}")))
         })
-    }
-
-    /// Checks a batch, and gives the number of values in its output.
-    pub(super) fn output_len<T: Token>(&self, batch: Batch<'_, T>) -> Result<usize> {
-        let vocab_size = self.config.vocab_size();
-        if T::IS_ID != vocab_size.is_some() {
-            return Err(Error::invalid(match T::IS_ID {
-                true => "this model takes vectors, not token ids",
-                false => "this model takes token ids, not vectors; use forward_ids or advance_ids",
-            }));
-        }
-        batch.check(self.config.input_width())?;
-        vocab_size.map_or(Ok(()), |vocab_size| batch.cast().check_ids(vocab_size))?;
-        let rows = if self.config.is_pooled() { batch.sequences } else { batch.rows() };
-        Ok(rows.saturating_mul(self.config.output_width()))
-    }
-
-    fn check_batch<T: Token>(&self, batch: Batch<'_, T>, y: &[f32]) -> Result<()> {
-        check_len("the output", y.len(), &[self.output_len(batch)?])
     }
 }
 

@@ -19,7 +19,7 @@ pub enum Placement {
     Post,
 }
 
-/// Where a block applies its norms: as a [`Placement`] says, or in a way that only some language models have.
+/// Where a branch applies its norm: as a [`Placement`] says, or in a way that only some language models have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum NormOn {
     /// `x + f(n(x))`.
@@ -39,88 +39,134 @@ impl From<Placement> for NormOn {
     }
 }
 
-/// One layer of a model. The blocks of one model may differ.
+/// What a config calls a layer. The blocks of one model may differ.
 #[derive(Clone, Debug)]
 pub(crate) struct Block {
-    pub mixer: Mixer,
-    /// Without it, the block is its mixer alone, and the only one of its model.
-    pub residual: Option<Residual>,
+    /// They run one after another.
+    pub branches: Vec<Branch>,
 }
 
-/// What a residual block adds to its mixer.
+/// A layer whose result is added to the residual stream.
 #[derive(Clone, Debug)]
-pub(crate) struct Residual {
-    pub norm_on: NormOn,
-    pub mixer_norm: Norm,
-    /// The branches after the mixer's. Most blocks have one.
-    pub ffns: Vec<(Ffn, Norm)>,
+pub(crate) struct Branch {
+    pub layer: Layer,
+    /// Without one there is no residual connection either, and the branch is the only one of its model.
+    pub norm: Option<(NormOn, Norm)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Layer {
+    Mixer(Mixer),
+    Ffn(Ffn),
 }
 
 impl Block {
+    pub fn new(branches: impl IntoIterator<Item = Branch>) -> Self {
+        Self { branches: branches.into_iter().collect() }
+    }
+
     /// The usual block: `x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`.
     pub fn pre_norm(mixer_norm: Norm, mixer: Mixer, ffn_norm: Norm, ffn: Ffn) -> Self {
-        Self::new(NormOn::Input, mixer_norm, mixer, vec![(ffn, ffn_norm)])
+        Self::new([Branch::new(NormOn::Input, mixer_norm, mixer), Branch::new(NormOn::Input, ffn_norm, ffn)])
+    }
+}
+
+impl From<Mixer> for Layer {
+    fn from(mixer: Mixer) -> Self {
+        Self::Mixer(mixer)
+    }
+}
+
+impl From<Ffn> for Layer {
+    fn from(ffn: Ffn) -> Self {
+        Self::Ffn(ffn)
+    }
+}
+
+impl Branch {
+    pub fn new(norm_on: NormOn, norm: Norm, layer: impl Into<Layer>) -> Self {
+        Self { layer: layer.into(), norm: Some((norm_on, norm)) }
     }
 
-    pub fn new(norm_on: NormOn, mixer_norm: Norm, mixer: Mixer, ffns: Vec<(Ffn, Norm)>) -> Self {
-        Self { mixer, residual: Some(Residual { norm_on, mixer_norm, ffns }) }
+    pub fn bare(mixer: Mixer) -> Self {
+        Self { layer: mixer.into(), norm: None }
     }
 
-    pub fn ffns(&self) -> impl Iterator<Item = &Ffn> {
-        self.residual.iter().flat_map(|residual| &residual.ffns).map(|(ffn, _)| ffn)
+    pub fn mixer(&self) -> Option<&Mixer> {
+        if let Layer::Mixer(mixer) = &self.layer { Some(mixer) } else { None }
     }
 
-    /// In the order of their histories in the block's state.
-    pub fn convolutions(&self) -> impl Iterator<Item = &Convolution> {
-        self.mixer.convolutions().iter().chain(self.ffns().filter_map(Ffn::convolution))
+    /// In the order of their histories in the branch's state.
+    pub fn convolutions(&self) -> &[Convolution] {
+        match &self.layer {
+            Layer::Mixer(mixer) => mixer.convolutions(),
+            Layer::Ffn(ffn) => ffn.convolutions(),
+        }
     }
 
     pub fn flops_per_token(&self) -> usize {
-        self.mixer.flops_per_token() + self.ffns().map(Ffn::flops_per_token).sum::<usize>()
+        match &self.layer {
+            Layer::Mixer(mixer) => mixer.flops_per_token(),
+            Layer::Ffn(ffn) => ffn.flops_per_token(),
+        }
     }
 
-    fn history_len(&self) -> usize {
-        self.convolutions().map(Convolution::history_len).sum()
+    /// About the most floats of scratch memory that a token needs at once.
+    pub fn scratch_per_token(&self) -> usize {
+        match &self.layer {
+            Layer::Mixer(mixer) => mixer.scratch_per_token(),
+            Layer::Ffn(ffn) => ffn.scratch_per_token(),
+        }
+    }
+
+    /// The floats in the matrices and in the history of a [`LayerState::Gated`].
+    fn gated_lens(&self) -> [usize; 2] {
+        let matrices = self.mixer().map_or(0, |mixer| mixer.layout().state_dims().iter().product());
+        [matrices, self.convolutions().iter().map(Convolution::history_len).sum()]
     }
 
     pub fn new_state(&self, precision: Precision, arena: &mut Arena) -> Result<LayerState> {
-        let layout = self.mixer.layout();
-        Ok(match &self.mixer {
-            Mixer::Linear(_) => LayerState::Linear(AttentionState::zeros_in(arena, layout.value_heads, layout.shape)?),
-            Mixer::Softmax(mixer) => LayerState::Softmax(mixer.operator.new_cache(precision)),
-            _ => LayerState::Gated {
-                matrices: memory::buffer_in(arena, "a state", layout.state_dims().iter().product())?,
-                history: memory::buffer_in(arena, "a state", self.history_len())?,
-            },
+        Ok(match self.mixer() {
+            Some(Mixer::Linear(mixer)) => {
+                LayerState::Linear(AttentionState::zeros_in(arena, mixer.layout.value_heads, mixer.layout.shape)?)
+            }
+            Some(Mixer::Softmax(mixer)) => LayerState::Softmax(mixer.operator.new_cache(precision)),
+            None if self.convolutions().is_empty() => LayerState::Stateless,
+            _ => {
+                let [matrices, history] = self.gated_lens().map(|len| memory::buffer_in(arena, "a state", len));
+                LayerState::Gated { matrices: matrices?, history: history? }
+            }
         })
     }
 
     /// The number of floats in the plain form of a fixed-size state.
     pub fn state_len(&self) -> usize {
-        let dims = self.mixer.layout().state_dims();
-        match self.mixer {
-            Mixer::Linear(_) => AttentionState::plain_shape(dims).iter().product(),
-            Mixer::Softmax(_) => 0,
-            _ => dims.iter().product::<usize>() + self.history_len(),
+        match self.mixer() {
+            Some(Mixer::Linear(mixer)) => AttentionState::plain_shape(mixer.layout.state_dims()).iter().product(),
+            Some(Mixer::Softmax(_)) => 0,
+            _ => self.gated_lens().iter().sum(),
         }
     }
 
     /// `y = self(x)`, or in place without `x`. Tokens that serve only as keys just update the streams.
     pub fn forward(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32], sequences: &mut Sequences) {
-        let Some(Residual { norm_on, mixer_norm, ffns }) = &self.residual else {
+        let Some((norm_on, norm)) = &self.norm else {
             let x = x.expect("a bare mixer is a model's first layer");
-            return self.mixer.forward(exec, x, sequences, Target::Overwrite(y));
+            return self.mixer().expect("it is a mixer").forward(exec, x, sequences, Target::Overwrite(y));
         };
         if let Some(x) = x {
             y.copy_from_slice(x);
         }
-        if sequences.role == Role::Keys {
-            let x = if matches!(norm_on, NormOn::Input) { mixer_norm.apply(exec, y) } else { Scratch::copy_of(y) };
-            return self.mixer.forward(exec, &x, sequences, Target::Add(y));
-        }
-        norm_on.add_branch(exec, mixer_norm, y, |x, y| self.mixer.forward(exec, x, sequences, Target::Add(y)));
-        for (ffn, norm) in ffns {
-            norm_on.add_branch(exec, norm, y, |x, y| ffn.add_to(exec, x, sequences, y));
+        match &self.layer {
+            Layer::Mixer(mixer) if sequences.role == Role::Keys => {
+                let x = if matches!(norm_on, NormOn::Input) { norm.apply(exec, y) } else { Scratch::copy_of(y) };
+                mixer.forward(exec, &x, sequences, Target::Add(y));
+            }
+            Layer::Mixer(mixer) => {
+                norm_on.add_branch(exec, norm, y, |x, y| mixer.forward(exec, x, sequences, Target::Add(y)));
+            }
+            Layer::Ffn(_) if sequences.role == Role::Keys => {}
+            Layer::Ffn(ffn) => norm_on.add_branch(exec, norm, y, |x, y| ffn.add_to(exec, x, sequences, y)),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The parts that models are made of. A [`Block`] has a [`Mixer`], which mixes tokens, and an [`Ffn`], which does not.
+//! The parts that models are made of. A [`Block`] is a list of branches. Each is a norm with a [`Mixer`], which mixes
+//! tokens, or with an [`Ffn`], which does not.
 
 mod block;
 mod convolution;
@@ -15,7 +16,7 @@ mod shift;
 mod state;
 
 pub use block::Placement;
-pub(crate) use block::{Block, NormOn};
+pub(crate) use block::{Block, Branch, Layer, NormOn};
 pub(crate) use convolution::{Convolution, QkvConvolution};
 pub(crate) use elementwise::Pointwise;
 pub(crate) use ffn::Ffn;

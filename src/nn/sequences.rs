@@ -23,7 +23,7 @@ pub(crate) struct Sequences<'a, 's> {
     pub offsets: Offsets<'a>,
     /// One for each sequence. Without them, each starts from nothing and leaves nothing.
     pub streams: Option<&'a mut [&'s mut Stream]>,
-    /// The layer that is running.
+    /// The branch that is running, counted through all the blocks.
     pub layer: usize,
     pub role: Role,
     /// The first layer's values, which RWKV-7's later layers blend into theirs.

@@ -9,20 +9,16 @@ pub(crate) struct TokenShift<const N: usize> {
     pub mixes: [Vec<f32>; N],
     /// Gives `previous x − x`, and keeps the previous x in the stream.
     pub difference: Convolution,
-    /// Where in the layer's history that lies.
-    history_offset: usize,
 }
 
 impl<const N: usize> TokenShift<N> {
-    /// `earlier` shifts come before this one in its block.
-    pub fn new(mixes: [Vec<f32>; N], earlier: usize) -> Self {
-        let width = mixes[0].len();
-        let difference = Convolution::new(&[1.0, -1.0].repeat(width), 2, None);
-        Self { mixes, difference, history_offset: earlier * width }
+    pub fn new(mixes: [Vec<f32>; N]) -> Self {
+        let difference = Convolution::new(&[1.0, -1.0].repeat(mixes[0].len()), 2, None);
+        Self { mixes, difference }
     }
 
     pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences) -> [Scratch; N] {
-        let difference = self.difference.forward(exec, x, Pointwise::IDENTITY, self.history_offset, sequences);
+        let difference = self.difference.forward(exec, x, Pointwise::IDENTITY, 0, sequences);
         self.mixes.each_ref().map(|mix| {
             let (width, mut y) = (mix.len(), Scratch::new(x.len()));
             exec.map_rows(&mut y, width, |rows, y| {

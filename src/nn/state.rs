@@ -8,8 +8,9 @@ use crate::{AttentionState, Result, exec::memory, ops::KvCache};
 pub(crate) struct Stream {
     /// How many tokens it has had, and so the position of the next.
     pub tokens: u64,
+    /// One for each branch of each block.
     pub layers: Vec<LayerState>,
-    /// What a language model's head reads for the last token, or a pooled model's running result. Zeros at first.
+    /// The running result of the model's pooling. Zeros at first.
     pub readout: Buffer,
 }
 
@@ -20,10 +21,11 @@ pub(crate) enum LayerState {
     Gated {
         /// `[value heads, K, V]`.
         matrices: Buffer,
-        /// The last inputs of the block's convolutions, each `[taps − 1, channels]`.
+        /// The last inputs of the layer's convolutions, each `[taps − 1, channels]`.
         history: Buffer,
     },
     Softmax(KvCache),
+    Stateless,
 }
 
 const MADE_BY_THE_LAYER: &str = "a state is checked against the model before it is used";
@@ -57,6 +59,7 @@ impl LayerState {
                 Self::Gated { matrices: copy(matrices)?, history: copy(history)? }
             }
             Self::Softmax(cache) => Self::Softmax(cache.clone()),
+            Self::Stateless => Self::Stateless,
         })
     }
 
@@ -65,6 +68,7 @@ impl LayerState {
             Self::Linear(state) => state.reset(),
             Self::Gated { matrices, history } => [matrices, history].into_iter().for_each(|values| values.fill(0.0)),
             Self::Softmax(cache) => cache.reset(),
+            Self::Stateless => {}
         }
     }
 
@@ -73,7 +77,7 @@ impl LayerState {
         match self {
             Self::Linear(state) => state.export(plain),
             Self::Gated { matrices, history } => plain.extend(matrices.iter().chain(history.iter())),
-            Self::Softmax(_) => {}
+            Self::Softmax(_) | Self::Stateless => {}
         }
     }
 
@@ -90,7 +94,7 @@ impl LayerState {
                     values.copy_from_slice(stored);
                 }
             }
-            Self::Softmax(_) => {}
+            Self::Softmax(_) | Self::Stateless => {}
         }
         plain
     }

@@ -133,7 +133,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("nemotron", json!({"mamba_dt_limit": [0.2, 0.1], "time_step_limit": [0, 1]}), "time_step_limit"),
         ("granite", json!({"residual_multiplier": 0}), "residual_multiplier"),
         ("granite", json!({"position_embedding_type": "alibi"}), "alibi"),
-        ("nemotron", json!({"hybrid_override_pattern": "-M*-"}), "first layer"),
+        ("nemotron", json!({"hybrid_override_pattern": "----"}), "no layer that mixes"),
         ("nemotron", json!({"hybrid_override_pattern": "*M-?"}), "'?'"),
         ("nemotron", json!({"sliding_window": 16}), "sliding_window"),
         ("nemotron-moe", json!({"topk_group": 4}), "topk_group"),

@@ -90,7 +90,7 @@ impl Blocks for Rwkv {
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
         let Self { d_model, d_ff, .. } = *self;
         let mixer = self.time_mixing(weights, &format!("{layer}.attn"), index == 0)?;
-        let shift = TokenShift::new([weights.tensor(&format!("{layer}.ffn.x_k"), &[d_model])?], 1);
+        let shift = TokenShift::new([weights.tensor(&format!("{layer}.ffn.x_k"), &[d_model])?]);
         let up = weights.linear(&format!("{layer}.ffn.key"), [d_ff, d_model])?;
         let mlp = Mlp::SquaredRelu { up, down: weights.linear(&format!("{layer}.ffn.value"), [d_model, d_ff])? };
         let mut norm = |name| self.norm(weights, &format!("{layer}.{name}"));
@@ -151,6 +151,6 @@ impl Rwkv {
                 all.extend(weights.tensor(&format!("{at}.x_{name}"), &[1, 1, width])?);
             }
         }
-        Ok(TokenShift::new(std::array::from_fn(|index| all[index * width..][..width].to_vec()), 0))
+        Ok(TokenShift::new(std::array::from_fn(|index| all[index * width..][..width].to_vec())))
     }
 }

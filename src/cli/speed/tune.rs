@@ -80,7 +80,7 @@ pub(in crate::cli) fn tune(args: &TuneArgs) -> Result<String> {
             let batch = args.batch.map_or(engine.threads().min(2), usize::from);
             let mut workload = Workload::of_model(model, batch, args.tokens.map_or(usual, usize::from))?;
             workload.name = format!("{} of {}", workload.name, describe(model));
-            (workload, model.stack().blocks[0].mixer.layout().shape.key_dim)
+            (workload, model.stack().first_mixer().layout().shape.key_dim)
         }
         None => (Workload::of_shape(&args.shape)?, args.shape.sizes.get(3).copied().unwrap_or(64)),
     };

@@ -136,7 +136,7 @@ impl<'a> Workload<'a> {
             any.stack().weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
         let (flops, key) = (rows * any.flops_per_token(), any.stack().tuning_key);
         // A stream with softmax layers slows as it grows, so it is kept short.
-        let most = any.stack().has_caches().then_some(256);
+        let most = any.stack().has_caches.then_some(256);
         let longest = any.stack().context_length.into_iter().chain(most).min();
         let run = move |engine: &Engine| {
             states.iter_mut().flatten().filter(|state| Some(state.tokens()) == longest).for_each(State::reset);

@@ -7,11 +7,11 @@ use linattn_kernels::reference::{self, widen};
 use super::layers::{Rows, combine, experts, linear, map, mlp, pointwise};
 use crate::{
     GatedAttention, Linear,
-    nn::{Block, Convolution, Ffn, LayerState, QkvConvolution, TokenShift},
+    nn::{Branch, Convolution, Ffn, LayerState, QkvConvolution, TokenShift},
     ops::HeadLayout,
 };
 
-/// What one block remembers.
+/// What one branch remembers.
 #[derive(Default)]
 pub(super) struct Memory {
     /// For each value head: `[K, V]`, or `[K, V + 1]` with a normaliser.
@@ -23,10 +23,13 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(block: &Block, state: &LayerState, tokens: u64) -> Self {
-        let per_head =
-            |all: Vec<f64>| all.chunks(all.len() / block.mixer.layout().value_heads).map(<[f64]>::to_vec).collect();
+    pub fn new(branch: &Branch, state: &LayerState, tokens: u64) -> Self {
+        let per_head = |all: Vec<f64>| match branch.mixer() {
+            Some(mixer) => all.chunks(all.len() / mixer.layout().value_heads).map(<[f64]>::to_vec).collect(),
+            None => Vec::new(),
+        };
         match state {
+            LayerState::Stateless => Self::default(),
             LayerState::Linear(state) => {
                 let mut sums = widen(&state.to_array());
                 let residues = sums.split_off(sums.len() / 2);
@@ -40,7 +43,7 @@ impl Memory {
                     (own, history) = history.split_at(filters.history_len());
                     own.chunks(filters.channels()).map(widen).collect()
                 };
-                let histories = block.convolutions().map(own).collect();
+                let histories = branch.convolutions().iter().map(own).collect();
                 Self { heads: per_head(widen(matrices)), histories, ..Self::default() }
             }
             LayerState::Softmax(cache) => {
@@ -63,7 +66,7 @@ impl Memory {
         })
     }
 
-    /// The block's convolution number `index`.
+    /// The layer's convolution number `index`.
     fn convolve(&mut self, index: usize, filters: &Convolution, mut rows: Rows) -> Rows {
         let (taps, bias, history) = (widen(&filters.taps), widen(&filters.bias), &mut self.histories[index]);
         for row in &mut rows {
@@ -74,8 +77,8 @@ impl Memory {
         rows
     }
 
-    pub fn shift<const N: usize>(&mut self, index: usize, shift: &TokenShift<N>, x: &Rows) -> [Rows; N] {
-        let difference = self.convolve(index, &shift.difference, x.clone());
+    pub fn shift<const N: usize>(&mut self, shift: &TokenShift<N>, x: &Rows) -> [Rows; N] {
+        let difference = self.convolve(0, &shift.difference, x.clone());
         let blend =
             |mix: &Vec<f32>| combine(x, &map(&difference, |column, d| d * f64::from(mix[column])), |x, d| x + d);
         shift.mixes.each_ref().map(blend)
@@ -85,7 +88,7 @@ impl Memory {
         match ffn {
             Ffn::Dense(weights) => mlp(weights, x),
             Ffn::Experts(weights) => experts(weights, x),
-            Ffn::Shifted(parts) => mlp(&parts.1, &self.shift(self.histories.len() - 1, &parts.0, x)[0]),
+            Ffn::Shifted(parts) => mlp(&parts.1, &self.shift(&parts.0, x)[0]),
         }
     }
 

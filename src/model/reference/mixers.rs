@@ -122,7 +122,7 @@ impl Memory {
     fn rwkv7(&mut self, mixer: &Rwkv7, x: &Rows, first_values: &mut Option<Rows>) -> Rows {
         let product = |a: &Rows, b: &Rows| combine(a, b, |a, b| a * b);
         let scaled = |x: &Rows, factors: &[f32]| map(x, |column, x| x * f64::from(factors[column]));
-        let (shape, [x_r, x_w, x_k, x_v, x_a, x_g]) = (mixer.layout.shape, self.shift(0, &mixer.shift, x));
+        let (shape, [x_r, x_w, x_k, x_v, x_a, x_g]) = (mixer.layout.shape, self.shift(&mixer.shift, x));
         let (r, k, mut v) = (linear(&mixer.r_proj, &x_r), linear(&mixer.k_proj, &x_k), linear(&mixer.v_proj, &x_v));
         let first = first_values.get_or_insert_with(|| v.clone());
         if let Some(v_lora) = &mixer.v_lora {

@@ -18,7 +18,7 @@ impl Pooling {
     }
 
     /// Takes more `rows` into a state, which is all zeros if it `is_new`.
-    pub(super) fn update(self, state: &mut [f32], is_new: bool, rows: &[f32]) {
+    pub fn update(self, state: &mut [f32], is_new: bool, rows: &[f32]) {
         let width = state.len() / self.state_len(1);
         if rows.is_empty() {
             return;
@@ -54,7 +54,7 @@ impl Pooling {
     }
 
     /// The pooled row of a stream of `tokens`.
-    pub(super) fn result(self, state: &[f32], tokens: u64, pooled: &mut [f32]) {
+    pub fn result(self, state: &[f32], tokens: u64, pooled: &mut [f32]) {
         if self != Self::Mean {
             return pooled.copy_from_slice(state);
         }

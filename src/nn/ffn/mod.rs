@@ -1,4 +1,4 @@
-//! The feed-forward half of a block. All but RWKV's treat each token by itself.
+//! The feed-forward networks. All but RWKV's treat each token by itself.
 
 mod experts;
 mod mlp;
@@ -37,9 +37,14 @@ impl Ffn {
         }
     }
 
-    /// The one whose history a stream must keep.
-    pub fn convolution(&self) -> Option<&Convolution> {
-        if let Self::Shifted(parts) = self { Some(&parts.0.difference) } else { None }
+    /// Those whose history a stream must keep.
+    pub fn convolutions(&self) -> &[Convolution] {
+        if let Self::Shifted(parts) = self { std::slice::from_ref(&parts.0.difference) } else { &[] }
+    }
+
+    /// How many times as many weights it has as one token reads.
+    pub fn sparsity(&self) -> usize {
+        if let Self::Experts(ffn) = self { ffn.experts.len() / ffn.router.top_k } else { 1 }
     }
 
     /// `y += self(x)`.

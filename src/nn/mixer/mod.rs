@@ -81,10 +81,6 @@ impl Mixer {
         }
     }
 
-    pub fn d_model(&self) -> usize {
-        each_kind!(self, |mixer| mixer.o_proj.outputs())
-    }
-
     pub fn layout(&self) -> HeadLayout {
         match self {
             Self::Linear(mixer) => mixer.layout,
