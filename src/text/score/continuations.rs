@@ -54,7 +54,7 @@ impl TextModel {
         // Only whole chunks are shared, so that the bits are those of a single pass.
         let chunk = engine.tuned_for(self.model().stack.tuning_key).chunk_size();
         let mut groups = BTreeMap::<&[u32], Vec<usize>>::new();
-        for (index, Pair { ids, given }) in encoded.iter().enumerate() {
+        for (index, Pair { ids, given, .. }) in encoded.iter().enumerate() {
             groups.entry(&ids[..given - given % chunk]).or_default().push(index);
         }
         let lone: Vec<_> =
