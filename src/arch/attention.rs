@@ -1,6 +1,6 @@
 //! What the recurrent and the softmax layers of all architectures share.
 
-use super::Fields;
+use super::{Fields, Size};
 use crate::{
     AttentionState, Error, Result, limits,
     nn::{Rope, mixer::Attention},
@@ -8,10 +8,11 @@ use crate::{
     weights::{Matrix, Weights},
 };
 
-/// Checks that there are `many` heads for each of `few`. Each comes with the name of its field.
-pub(super) fn check_groups((many_name, many): (&str, usize), (few_name, few): (&str, usize)) -> Result<()> {
-    if !many.is_multiple_of(few) {
-        return Err(Error::invalid(format!("{many_name} {many} is not a multiple of {few_name} {few}")));
+/// Checks that there are `many` heads for each of `few`.
+pub(super) fn check_groups(many: Size, few: Size) -> Result<()> {
+    if !many.value.is_multiple_of(few.value) {
+        let reason = format!("{} {} is not a multiple of {} {}", many.name, many.value, few.name, few.value);
+        return Err(Error::invalid(reason));
     }
     Ok(())
 }
@@ -29,15 +30,15 @@ pub(super) fn decay_rates(weights: &mut Weights<'_>, at: &str, heads: usize) -> 
     Ok(if weights.is_gguf() { stored } else { stored.iter().map(|rate| -rate.exp().min(f32::MAX)).collect() })
 }
 
-/// The operator with the usual scale. The numbers of heads come with the names of their fields.
-pub(super) fn operator(heads: (&str, usize), kv_heads: (&str, usize), head_dim: usize) -> Result<SoftmaxAttention> {
-    limits::positive("the number of heads", heads.1.min(kv_heads.1), limits::MAX_WIDTH)?;
+/// The operator with the usual scale.
+pub(super) fn operator(heads: Size, kv_heads: Size, head_dim: usize) -> Result<SoftmaxAttention> {
+    limits::positive("the number of heads", heads.value.min(kv_heads.value), limits::MAX_WIDTH)?;
     check_groups(heads, kv_heads)?;
     limits::positive("head_dim", head_dim, limits::MAX_WIDTH)?;
-    let width = (heads.1 as u64).saturating_mul(head_dim as u64);
+    let width = (heads.value as u64).saturating_mul(head_dim as u64);
     limits::at_most("the width of all heads together", width, limits::MAX_WIDTH as u64)?;
     let scale = (head_dim as f64).sqrt().recip() as f32;
-    Ok(SoftmaxAttention { query_heads: heads.1, kv_heads: kv_heads.1, head_dim, scale, window: None })
+    Ok(SoftmaxAttention { query_heads: heads.value, kv_heads: kv_heads.value, head_dim, scale, window: None })
 }
 
 /// The operator of a config from transformers, given `num_attention_heads` and the defaults of the other two fields.
@@ -49,8 +50,8 @@ pub(super) fn read_operator(
 ) -> Result<SoftmaxAttention> {
     // Biases are used where they are stored.
     fields.ignore(&["attention_bias"]);
-    let kv_heads = ("num_key_value_heads", fields.size("num_key_value_heads", kv_heads)?);
-    operator(("num_attention_heads", heads), kv_heads, fields.size("head_dim", head_dim)?)
+    let kv_heads = Size::of("num_key_value_heads", fields.size("num_key_value_heads", kv_heads)?);
+    operator(Size::of("num_attention_heads", heads), kv_heads, fields.size("head_dim", head_dim)?)
 }
 
 /// The matrices of q, k and v in the module `at`, of these heights. A GGUF file may have them as one.
@@ -68,7 +69,8 @@ pub(super) fn plain(
     weights: &mut Weights<'_>,
     at: &str,
     d_model: usize,
-    (operator, rope): (SoftmaxAttention, Option<&Rope>),
+    operator: SoftmaxAttention,
+    rope: Option<&Rope>,
 ) -> Result<Attention> {
     let (wide, narrow) = (operator.query_width(), operator.kv_width());
     let [mut q, mut k, v] = qkv(weights, at, [wide, narrow, narrow], d_model)?;

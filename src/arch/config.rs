@@ -1,6 +1,7 @@
 //! The `config.json` of the model type `linattn`.
 
 mod ends;
+mod layers;
 mod mixers;
 
 use serde::{Deserialize, de::IgnoredAny};
@@ -13,7 +14,7 @@ pub(super) use self::{
     ends::{InputKind, PositionKind},
     mixers::MixerKind,
 };
-use super::{Kind, parse, wrong_model_type};
+use super::json::parse;
 use crate::{Error, FeatureMap, LinearAttention, Mode, Placement, Result, error::check_eps, limits, nn::ends::Pooling};
 
 /// The newest `format_version` of a model folder.
@@ -150,12 +151,8 @@ impl Config {
         Self { n_layers, block: Some(block), ..self }
     }
 
-    /// Parses and checks the text of a `config.json`. An unknown field is an error.
-    pub fn from_json(text: &str) -> Result<Self> {
-        let Kind { model_type, format_version } = parse(text)?;
-        if model_type != "linattn" {
-            return Err(wrong_model_type(&model_type));
-        }
+    /// The `model_type` has been checked.
+    pub(super) fn from_own_json(text: &str, format_version: Option<u64>) -> Result<Self> {
         let version = format_version.unwrap_or(1);
         if !(1..=FORMAT_VERSION).contains(&version) {
             let reason = format!("format_version {version} is not supported; this release reads 1 to {FORMAT_VERSION}");

@@ -1,6 +1,6 @@
 //! The feed-forward layers, under the names that most architectures give them.
 
-use super::Fields;
+use super::{Fields, Size};
 use crate::{
     Error, Result,
     nn::{
@@ -41,8 +41,8 @@ pub(super) struct RoutedExperts {
 }
 
 impl RoutedExperts {
-    /// `count` comes with the name of its field, and `top_k` is the default of `num_experts_per_tok`.
-    pub fn read(fields: &mut Fields, (name, count): (&str, usize), top_k: usize, d_ff: usize) -> Result<Self> {
+    /// `top_k` is the default of `num_experts_per_tok`.
+    pub fn read(fields: &mut Fields, Size { name, value: count }: Size, top_k: usize, d_ff: usize) -> Result<Self> {
         let top_k = fields.size("num_experts_per_tok", top_k)?;
         if top_k > count {
             return Err(Error::invalid(format!("num_experts_per_tok {top_k} is more than {name} {count}")));
@@ -121,11 +121,11 @@ pub(super) struct ExpertsConfig {
 }
 
 impl ExpertsConfig {
-    /// With the defaults of `num_experts` and `num_experts_per_tok`.
-    pub fn read(fields: &mut Fields, [count, top_k]: [usize; 2], renormalize: bool) -> Result<Self> {
+    /// `count` and `top_k` are the defaults of `num_experts` and `num_experts_per_tok`.
+    pub fn read(fields: &mut Fields, count: usize, top_k: usize, renormalize: bool) -> Result<Self> {
         fields.ignore(&["output_router_logits"]);
         let (count, d_ff) = (fields.size("num_experts", count)?, fields.size("moe_intermediate_size", 512)?);
-        let routed = RoutedExperts::read(fields, ("num_experts", count), top_k, d_ff)?;
+        let routed = RoutedExperts::read(fields, Size::of("num_experts", count), top_k, d_ff)?;
         Ok(Self { routed, shared_d_ff: fields.size("shared_expert_intermediate_size", 512)?, renormalize })
     }
 

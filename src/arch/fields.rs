@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use super::config_error;
-use crate::{Error, Result, error::check_eps, limits, weights::Fingerprint};
+use super::json::config_error;
+use crate::{Error, Result, error::check_eps, limits};
 
 /// Fields of every config that do not change the result: fla's own, and then those that
 /// transformers may save for any model.
@@ -36,11 +36,27 @@ fn is_off(value: &Value) -> bool {
     matches!(value, Value::Null | Value::Bool(false)) || value.as_object().is_some_and(Map::is_empty)
 }
 
+/// The bytes of each value, by its field.
+pub(super) type Settings = BTreeMap<&'static str, Vec<u8>>;
+
+/// A size with the name of its field, for errors.
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    pub name: &'static str,
+    pub value: usize,
+}
+
+impl Size {
+    pub const fn of(name: &'static str, value: usize) -> Self {
+        Self { name, value }
+    }
+}
+
 pub(super) struct Fields {
     unread: Map<String, Value>,
     /// Those that were read and differ from their defaults. Only they are fingerprinted, so that a
     /// later release can learn a field without disowning saved states.
-    settings: BTreeMap<&'static str, Vec<u8>>,
+    settings: Settings,
 }
 
 impl Fields {
@@ -185,7 +201,7 @@ impl Fields {
     }
 
     /// Refuses any field that is left, is switched on, and might change the result.
-    pub fn finish(self, model_type: &str) -> Result<Fingerprint> {
+    pub fn finish(self, model_type: &str) -> Result<Settings> {
         let is_harmless = |name: &str| {
             IGNORED.contains(&name)
                 || name.starts_with('_')
@@ -198,12 +214,6 @@ impl Fields {
                  remove it from the config if it does not"
             )));
         }
-        let mut fingerprint = Fingerprint::default();
-        fingerprint.bytes(model_type.as_bytes());
-        for (name, value) in &self.settings {
-            fingerprint.bytes(name.as_bytes());
-            fingerprint.bytes(value);
-        }
-        Ok(fingerprint)
+        Ok(self.settings)
     }
 }

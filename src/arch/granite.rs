@@ -4,7 +4,7 @@
 //! embeddings. Only RMSNorms read that stream, and they give the same if their eps is divided by its square.
 
 use super::{
-    Adjustments, Blocks, Decoder, Fields, attention,
+    Adjustments, Blocks, Decoder, Fields, Size, attention,
     decoder::{LayerType, layer_count, layer_types},
     feed_forward::{self, RoutedExperts},
     mamba2::{MambaFields, MambaLayer},
@@ -45,7 +45,8 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     let has_rope = fields.choice("position_embedding_type", &[("null", false), ("nope", false), ("rope", true)])?;
     let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, None, 2048)?;
     let (count, d_ff) = (fields.optional_size("num_local_experts", Some(8))?, fields.size("intermediate_size", 11008)?);
-    let experts = count.map(|count| RoutedExperts::read(fields, ("num_local_experts", count), 2, d_ff)).transpose()?;
+    let experts =
+        count.map(|count| RoutedExperts::read(fields, Size::of("num_local_experts", count), 2, d_ff)).transpose()?;
     fields.ignore(&["num_experts_per_tok"]);
 
     let granite = Granite {
@@ -71,7 +72,6 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embed_tokens",
         default_token_ids: [Some(1), Some(2)],
         context_length: granite.layer_types.contains(&LayerType::FullAttention).then_some(context_length),
-        fingerprint_by_value: false,
         blocks: Box::new(granite),
     })
 }
@@ -82,11 +82,11 @@ fn mamba(fields: &mut Fields, d_model: usize, eps: f32) -> Result<MambaLayer> {
     }
     let heads = fields.size("mamba_n_heads", 128)?;
     let names = MambaFields {
-        heads: ("mamba_n_heads", heads),
-        head_dim: ("mamba_d_head", fields.size("mamba_expand", 2)? * d_model / heads),
-        groups: ("mamba_n_groups", 1),
-        state_size: ("mamba_d_state", 256),
-        taps: ("mamba_d_conv", 4),
+        heads: Size::of("mamba_n_heads", heads),
+        head_dim: Size::of("mamba_d_head", fields.size("mamba_expand", 2)? * d_model / heads),
+        groups: Size::of("mamba_n_groups", 1),
+        state_size: Size::of("mamba_d_state", 256),
+        taps: Size::of("mamba_d_conv", 4),
     };
     names.read(fields, d_model, eps)
 }
@@ -96,8 +96,8 @@ impl Blocks for Granite {
         let mixer = match self.layer_types[index] {
             LayerType::LinearAttention => self.mamba.build(weights, &format!("{layer}.mamba"))?,
             LayerType::FullAttention => {
-                let settings = (self.softmax, self.rope.as_ref());
-                attention::plain(weights, &format!("{layer}.self_attn"), self.d_model, settings)?.into()
+                let at = format!("{layer}.self_attn");
+                attention::plain(weights, &at, self.d_model, self.softmax, self.rope.as_ref())?.into()
             }
         };
         let ffn = self.feed_forward(weights, layer)?;

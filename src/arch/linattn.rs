@@ -3,20 +3,20 @@
 use linattn_kernels::Activation;
 
 use super::{
-    BlockConfig, Config, MlpKind, NormKind, Parts, attention,
+    BlockConfig, Config, MlpKind, NormKind, Parts, Size, attention,
     config::{InputKind, MixerKind, PositionKind},
-    fla,
+    fingerprint, fla,
 };
 use crate::{
-    Error, FeatureMap, Linear, Mode, Norm, Placement, Result, Tensors,
+    Error, Linear, Norm, Result, Tensors,
     exec::memory,
     nn::{
         Block, Branch, Ffn, Mixer,
-        ends::{InputEnd, InputLayer, OutputEnd, Pooling, Positions, Sinusoids},
+        ends::{InputEnd, InputLayer, OutputEnd, Positions, Sinusoids},
         ffn::Mlp,
         mixer::{Attention, LinearMixer},
     },
-    weights::{Fingerprint, LoadOptions, Weights},
+    weights::{LoadOptions, Weights},
 };
 
 impl Config {
@@ -27,7 +27,7 @@ impl Config {
             memory::check("the model's weights", self.weights() * size_of::<f32>() as u64)?;
         }
         tensors.naming_file(|| {
-            let weights = Weights::new(tensors, options, fingerprint(self))?.with_seed(seed);
+            let weights = Weights::new(tensors, options, fingerprint::of_own_format(self))?.with_seed(seed);
             let mut model = Assembler { config: self, weights };
             model.weights.check_room()?;
             let (blocks, final_norm) = match &self.block {
@@ -42,75 +42,6 @@ impl Config {
             Ok(Parts { model_type: "linattn", input, blocks, output, context_length, summary: model.weights.finish()? })
         })
     }
-}
-
-fn fingerprint(config: &Config) -> Fingerprint {
-    let attention = config.attention;
-    let mode = match attention.mode {
-        Mode::Causal => 0,
-        Mode::Strict => 1,
-        Mode::Bidirectional => 2,
-    };
-    let feature_map = match attention.feature_map {
-        FeatureMap::Elu => 0,
-        FeatureMap::Relu => 1,
-        FeatureMap::Identity => 2,
-    };
-    let sizes = [config.d_model, config.n_heads, config.n_layers].map(|size| size as u32);
-    let mut hash = Fingerprint::default();
-    hash.by_value = true;
-    hash.words(sizes.into_iter().chain([mode, feature_map, attention.normalize.into(), attention.eps.to_bits()]));
-    if let Some(block) = &config.block {
-        let norm = match block.norm {
-            NormKind::Rms => 0,
-            NormKind::Layer => 1,
-        };
-        let placement = match block.placement {
-            Placement::Pre => 0,
-            Placement::Post => 1,
-        };
-        let mlp = match block.mlp {
-            MlpKind::None => 0,
-            MlpKind::Relu => 1,
-            MlpKind::Gelu => 2,
-            MlpKind::SwiGlu => 3,
-        };
-        hash.words([norm, placement, mlp, block.norm_eps().to_bits(), block.final_norm.into()]);
-    }
-    add_format_2(config, &mut hash);
-    hash
-}
-
-/// Only what is in use counts, so a model that format 1 can describe has the same fingerprint in both formats.
-fn add_format_2(config: &Config, hash: &mut Fingerprint) {
-    let mut setting = |name: &str, value: Option<u64>| {
-        value.inspect(|value| hash.bytes(&[name.as_bytes(), &value.to_le_bytes()].concat()));
-    };
-    for layer in 0..config.n_layers {
-        let name = match config.mixer_kind(layer) {
-            MixerKind::Linear => continue,
-            MixerKind::Gla => "gla",
-            MixerKind::DeltaNet => "delta_net",
-            MixerKind::GatedDeltanet => "gated_deltanet",
-            MixerKind::Softmax => "softmax",
-        };
-        setting(name, Some(layer as u64));
-    }
-    // Every size that is not here shows in the length of some tensor.
-    let (mixer, ends) = (&config.mixer, config.ends);
-    setting("rope", mixer.rope.map(|rope| rope.theta.to_bits()));
-    setting("conv_size", mixer.conv_size.map(|taps| taps as u64));
-    setting("output_gate", mixer.output_gate.then_some(1));
-    setting("input", ends.input.map(|input| matches!(input, InputKind::Embedding { .. }).into()));
-    setting("positions", ends.positions.map(|positions| matches!(positions, PositionKind::Learned { .. }).into()));
-    setting("d_out", ends.d_out.map(|d_out| d_out as u64));
-    let pooling = |pooling| match pooling {
-        Pooling::Mean => 0,
-        Pooling::First => 1,
-        Pooling::Last => 2,
-        Pooling::Max => 3,
-    };
-    setting("pooling", ends.pooling.map(pooling));
 }
 
 struct Assembler<'a> {
@@ -164,7 +95,8 @@ impl Assembler<'_> {
     }
 
     fn softmax_mixer(&mut self, prefix: &str) -> Result<Mixer> {
-        let (heads, [q_proj, k_proj, v_proj, o_proj]) = (("n_heads", self.config.n_heads), self.projections(prefix)?);
+        let (heads, [q_proj, k_proj, v_proj, o_proj]) =
+            (Size::of("n_heads", self.config.n_heads), self.projections(prefix)?);
         Ok(Mixer::Softmax(Box::new(Attention {
             operator: attention::operator(heads, heads, self.config.head_dim())?,
             q_proj,

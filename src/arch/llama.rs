@@ -31,7 +31,6 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embed_tokens",
         default_token_ids: [Some(1), Some(2)],
         context_length: Some(context_length),
-        fingerprint_by_value: false,
         blocks: Box::new(Llama { d_model, d_ff, eps, operator, rope }),
     })
 }
@@ -55,7 +54,7 @@ impl Blocks for Llama {
         let ffn_norm = if weights.is_gguf() { "ffn_norm" } else { "post_attention_layernorm" };
         Ok(Block::pre_norm(
             self.norm(weights, &format!("{layer}.input_layernorm"))?,
-            attention::plain(weights, &format!("{layer}.self_attn"), self.d_model, (self.operator, Some(&self.rope)))?
+            attention::plain(weights, &format!("{layer}.self_attn"), self.d_model, self.operator, Some(&self.rope))?
                 .into(),
             self.norm(weights, &format!("{layer}.{ffn_norm}"))?,
             swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),

@@ -3,7 +3,7 @@
 use linattn_kernels::StateShape;
 use serde::Deserialize;
 
-use super::{Blocks, Decoder, Fields, attention, decoder::layer_count};
+use super::{Blocks, Decoder, Fields, Size, attention, decoder::layer_count};
 use crate::{
     Error, Norm, Result,
     nn::{Block, Branch, Mixer, NormOn, Pointwise, QkvConvolution, mixer::Mamba2},
@@ -22,11 +22,11 @@ pub(super) struct MambaLayer {
 
 /// What a config calls each size of the layer, and its default.
 pub(super) struct MambaFields {
-    pub heads: (&'static str, usize),
-    pub head_dim: (&'static str, usize),
-    pub groups: (&'static str, usize),
-    pub state_size: (&'static str, usize),
-    pub taps: (&'static str, usize),
+    pub heads: Size,
+    pub head_dim: Size,
+    pub groups: Size,
+    pub state_size: Size,
+    pub taps: Size,
 }
 
 pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
@@ -40,11 +40,11 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     fields.ignore(&["intermediate_size", "norm_before_gate", "rms_norm", "time_step_init_scheme", "time_step_scale"]);
     let (d_model, eps) = (fields.size("hidden_size", 4096)?, fields.eps("layer_norm_epsilon", 1e-5)?);
     let names = MambaFields {
-        heads: ("num_heads", 128),
-        head_dim: ("head_dim", 64),
-        groups: ("n_groups", 8),
-        state_size: ("state_size", 128),
-        taps: ("conv_kernel", 4),
+        heads: Size::of("num_heads", 128),
+        head_dim: Size::of("head_dim", 64),
+        groups: Size::of("n_groups", 8),
+        state_size: Size::of("state_size", 128),
+        taps: Size::of("conv_kernel", 4),
     };
     Ok(Decoder {
         vocab_size: fields.size("vocab_size", 32768)?,
@@ -54,7 +54,6 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embeddings",
         default_token_ids: [Some(0), Some(2)],
         context_length: None,
-        fingerprint_by_value: false,
         blocks: Box::new(names.read(fields, d_model, eps)?),
     })
 }
@@ -83,9 +82,9 @@ impl MambaFields {
             "chunk_size", "mamba_chunk_size", "rescale_prenorm_residual", "residual_in_fp32",
             "time_step_floor", "time_step_max", "time_step_min", "time_step_rank",
         ]);
-        let mut size = |(name, default)| fields.size(name, default);
+        let mut size = |default: Size| fields.size(default.name, default.value);
         let (heads, groups, taps) = (size(self.heads)?, size(self.groups)?, size(self.taps)?);
-        attention::check_groups((self.heads.0, heads), (self.groups.0, groups))?;
+        attention::check_groups(Size { value: heads, ..self.heads }, Size { value: groups, ..self.groups })?;
         let shape = StateShape { key_dim: size(self.state_size)?, value_dim: size(self.head_dim)? };
         let layout = attention::check_layout(HeadLayout::new([groups, groups, heads], shape))?;
         Ok(MambaLayer { d_model, layout, taps, dt_limits: time_step_limits(fields)?, eps })

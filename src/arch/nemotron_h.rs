@@ -4,7 +4,7 @@
 use serde::Deserialize;
 
 use super::{
-    Blocks, Decoder, Fields, attention,
+    Blocks, Decoder, Fields, Size, attention,
     feed_forward::{RoutedExperts, squared_relu},
     mamba2::{MambaFields, MambaLayer},
 };
@@ -72,11 +72,11 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     let (d_model, eps) = (fields.size("hidden_size", 4096)?, fields.eps("layer_norm_epsilon", 1e-5)?);
     let (heads, context_length) = (fields.size("num_attention_heads", 32)?, fields.context_length(4096)?);
     let mamba = MambaFields {
-        heads: ("mamba_num_heads", 128),
-        head_dim: ("mamba_head_dim", 64),
-        groups: ("n_groups", 8),
-        state_size: ("ssm_state_size", 128),
-        taps: ("conv_kernel", 4),
+        heads: Size::of("mamba_num_heads", 128),
+        head_dim: Size::of("mamba_head_dim", 64),
+        groups: Size::of("n_groups", 8),
+        state_size: Size::of("ssm_state_size", 128),
+        taps: Size::of("conv_kernel", 4),
     };
     let nemotron = Nemotron {
         d_model,
@@ -95,7 +95,6 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embeddings",
         default_token_ids: [Some(1), Some(2)],
         context_length: nemotron.layers.contains(&Layer::Attention).then_some(context_length),
-        fingerprint_by_value: false,
         blocks: Box::new(nemotron),
     })
 }
@@ -135,7 +134,7 @@ impl Blocks for Nemotron {
         Ok(Block::new([match self.layers[index] {
             Layer::Mamba => mixer(norm(weights)?, self.mamba.build(weights, &at)?),
             Layer::Attention => {
-                mixer(norm(weights)?, attention::plain(weights, &at, d_model, (self.softmax, None))?.into())
+                mixer(norm(weights)?, attention::plain(weights, &at, d_model, self.softmax, None)?.into())
             }
             Layer::Moe => ffn(self.moe.build(weights, &at, d_model)?, norm(weights)?),
             Layer::Mlp => ffn(squared_relu(weights, &at, d_model, self.d_ff)?.into(), norm(weights)?),
@@ -155,9 +154,9 @@ impl Moe {
     fn read(fields: &mut Fields) -> Result<Self> {
         fields.ignore(&["output_router_logits"]);
         let (count, d_ff) = (fields.size("n_routed_experts", 8)?, fields.size("moe_intermediate_size", 7688)?);
-        let routed = RoutedExperts::read(fields, ("n_routed_experts", count), 2, d_ff)?;
+        let routed = RoutedExperts::read(fields, Size::of("n_routed_experts", count), 2, d_ff)?;
         let (groups, top_groups) = (fields.size("n_group", 1)?, fields.size("topk_group", 1)?);
-        attention::check_groups(("n_routed_experts", count), ("n_group", groups))?;
+        attention::check_groups(Size::of("n_routed_experts", count), Size::of("n_group", groups))?;
         if top_groups > groups
             || top_groups * (count / groups) < routed.top_k
             || (top_groups < groups && count == groups)

@@ -4,7 +4,7 @@
 use linattn_kernels::StateShape;
 
 use super::{
-    Blocks, Decoder, Fields, attention,
+    Blocks, Decoder, Fields, Size, attention,
     decoder::{LayerType, layer_count, layer_types},
     feed_forward::swiglu,
     rope,
@@ -64,14 +64,13 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embed_tokens",
         default_token_ids: [None, Some(100_257)],
         context_length: Some(context_length),
-        fingerprint_by_value: false,
         blocks: Box::new(olmo),
     })
 }
 
 fn linear_heads(fields: &mut Fields, d_model: usize, heads: usize) -> Result<HeadLayout> {
     let (keys, values) = (fields.size("linear_num_key_heads", heads)?, fields.size("linear_num_value_heads", heads)?);
-    attention::check_groups(("linear_num_value_heads", values), ("linear_num_key_heads", keys))?;
+    attention::check_groups(Size::of("linear_num_value_heads", values), Size::of("linear_num_key_heads", keys))?;
     let key_dim = fields.size("linear_key_head_dim", 3 * d_model / (4 * keys))?;
     let value_dim = fields.size("linear_value_head_dim", 2 * key_dim)?;
     attention::check_layout(HeadLayout::new([keys, keys, values], StateShape { key_dim, value_dim }))
@@ -114,7 +113,7 @@ impl Olmo {
         // Each norm spans all the heads.
         let mut norm = |name, width| Norm::rms(&weights.gain(&format!("{at}.{name}"), width)?, self.eps);
         let qk_norms = Some([norm("q_norm", self.softmax.query_width())?, norm("k_norm", self.softmax.kv_width())?]);
-        Ok(Attention { qk_norms, ..attention::plain(weights, at, self.d_model, (self.softmax, self.rope.as_ref()))? }
+        Ok(Attention { qk_norms, ..attention::plain(weights, at, self.d_model, self.softmax, self.rope.as_ref())? }
             .into())
     }
 

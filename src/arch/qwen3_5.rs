@@ -5,7 +5,7 @@
 use linattn_kernels::StateShape;
 
 use super::{
-    Blocks, Decoder, Fields, attention,
+    Blocks, Decoder, Fields, Size, attention,
     decoder::{LayerType, layer_count, layer_types},
     feed_forward::{ExpertsConfig, swiglu},
     rope,
@@ -94,14 +94,13 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
         embeddings: "embed_tokens",
         default_token_ids: [None; 2],
         context_length: Some(context_length),
-        fingerprint_by_value: false,
         blocks: Box::new(qwen),
     })
 }
 
 fn linear_heads(fields: &mut Fields) -> Result<HeadLayout> {
     let (keys, values) = (fields.size("linear_num_key_heads", 16)?, fields.size("linear_num_value_heads", 32)?);
-    attention::check_groups(("linear_num_value_heads", values), ("linear_num_key_heads", keys))?;
+    attention::check_groups(Size::of("linear_num_value_heads", values), Size::of("linear_num_key_heads", keys))?;
     let (key_dim, value_dim) = (fields.size("linear_key_head_dim", 128)?, fields.size("linear_value_head_dim", 128)?);
     attention::check_layout(HeadLayout::new([keys, keys, values], StateShape { key_dim, value_dim }))
 }
@@ -110,10 +109,10 @@ fn experts(fields: &mut Fields, family: Family, n_layers: usize) -> Result<Vec<O
     let dense_layers: Vec<usize> = fields.take("mlp_only_layers")?.flatten().unwrap_or_default();
     Ok(match family {
         Family::Dense => vec![None; n_layers],
-        Family::Moe => vec![Some(ExpertsConfig::read(fields, [256, 8], true)?); n_layers],
+        Family::Moe => vec![Some(ExpertsConfig::read(fields, 256, 8, true)?); n_layers],
         Family::Next => {
             let (renormalize, step) = (fields.flag("norm_topk_prob", true)?, fields.size("decoder_sparse_step", 1)?);
-            let experts = ExpertsConfig::read(fields, [512, 10], renormalize)?;
+            let experts = ExpertsConfig::read(fields, 512, 10, renormalize)?;
             let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !dense_layers.contains(&layer);
             (0..n_layers).map(|layer| is_sparse(layer).then_some(experts)).collect()
         }

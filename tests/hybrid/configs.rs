@@ -41,6 +41,16 @@ fn stacked_experts_are_the_same_model() {
     assert_eq!(stacked.load().unwrap().fingerprint(), apart.load().unwrap().fingerprint());
 }
 
+/// Saved states name their models by these.
+#[test]
+fn fingerprints_never_change() {
+    let starts = crate::checkpoint::all_models().map(|model| format!("{:04x}", model.fingerprint() >> 112));
+    assert_eq!(
+        starts.collect::<Vec<_>>().join(" "),
+        "0412 67e4 6392 be04 2ab3 9a74 0cd5 bcaa 3588 1efa b0dc 473e 8c9c 86ac"
+    );
+}
+
 #[test]
 fn a_field_that_changes_the_maths_changes_the_fingerprint() {
     let fingerprint = |fields| Checkpoint::new("qwen3_next").with(fields).load().unwrap().fingerprint();

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
-    Ok(Decoder { fingerprint_by_value: false, ..super::read(fields, 24, recurrent)? })
+    super::read(fields, 24, recurrent)
 }
 
 fn recurrent(fields: &mut Fields, _: usize) -> Result<Recurrent> {

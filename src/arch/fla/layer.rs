@@ -4,7 +4,7 @@ use linattn_kernels::{Activation, Curve, StateShape};
 
 use crate::{
     Error, Linear, Norm, Result,
-    arch::{Fields, attention::check_groups},
+    arch::{Fields, Size, attention::check_groups},
     nn::{Convolution, Pointwise, QkvConvolution},
     ops::HeadLayout,
     weights::Weights,
@@ -39,7 +39,7 @@ pub(super) fn expanded_heads(
 pub(super) fn sized_heads(fields: &mut Fields, heads: usize, head_dim: usize, expand_v: f64) -> Result<HeadLayout> {
     let (heads, key_dim) = (fields.size("num_heads", heads)?, fields.size("head_dim", head_dim)?);
     let value_heads = fields.size("num_v_heads", heads)?;
-    check_groups(("num_v_heads", value_heads), ("num_heads", heads))?;
+    check_groups(Size::of("num_v_heads", value_heads), Size::of("num_heads", heads))?;
     let shape = StateShape { key_dim, value_dim: fields.expanded("expand_v", expand_v, key_dim, 1)? };
     Ok(HeadLayout::new([heads, heads, value_heads], shape))
 }
@@ -47,7 +47,7 @@ pub(super) fn sized_heads(fields: &mut Fields, heads: usize, head_dim: usize, ex
 /// Applies `num_kv_heads`.
 pub(super) fn share_keys_and_values(fields: &mut Fields, layout: HeadLayout) -> Result<HeadLayout> {
     let (heads, shared) = (layout.query_heads, fields.size("num_kv_heads", layout.query_heads)?);
-    check_groups(("num_heads", heads), ("num_kv_heads", shared))?;
+    check_groups(Size::of("num_heads", heads), Size::of("num_kv_heads", shared))?;
     Ok(HeadLayout { key_heads: shared, value_heads: shared, ..layout })
 }
 

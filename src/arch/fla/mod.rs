@@ -24,7 +24,7 @@ use crate::{
     weights::Weights,
 };
 
-type Build = dyn Fn(&mut Layer<'_, '_>) -> Result<Mixer>;
+type Build = dyn Fn(&mut Layer<'_, '_>) -> Result<Mixer> + Send;
 
 /// How to build the recurrent layer of each block.
 struct Recurrent {
@@ -33,7 +33,7 @@ struct Recurrent {
 }
 
 impl Recurrent {
-    fn new(layout: HeadLayout, build: impl Fn(&mut Layer<'_, '_>) -> Result<Mixer> + 'static) -> Result<Self> {
+    fn new(layout: HeadLayout, build: impl Fn(&mut Layer<'_, '_>) -> Result<Mixer> + Send + 'static) -> Result<Self> {
         Ok(Self { layout: check_layout(layout)?, build: Box::new(build) })
     }
 }
@@ -51,11 +51,15 @@ struct Fla {
 type ReadLayer = fn(&mut Fields, usize) -> Result<Recurrent>;
 
 fn read(fields: &mut Fields, default_layers: usize, recurrent: ReadLayer) -> Result<Decoder> {
-    read_with(fields, (default_layers, 4.0), recurrent)
+    read_with(fields, Defaults { layers: default_layers, hidden_ratio: 4.0 }, recurrent)
 }
 
-/// With the defaults of `num_hidden_layers` and `hidden_ratio`.
-fn read_with(fields: &mut Fields, (default_layers, ratio): (usize, f64), recurrent: ReadLayer) -> Result<Decoder> {
+struct Defaults {
+    layers: usize,
+    hidden_ratio: f64,
+}
+
+fn read_with(fields: &mut Fields, defaults: Defaults, recurrent: ReadLayer) -> Result<Decoder> {
     if let Some(size) = fields.take::<Value>("attnres_block_size")?.filter(|size| !size.is_null()) {
         return Err(Error::format(format!("attnres_block_size is {size}, but attention residuals are not supported")));
     }
@@ -66,8 +70,8 @@ fn read_with(fields: &mut Fields, (default_layers, ratio): (usize, f64), recurre
     fields.rename("num_key_value_heads", "num_kv_heads");
     let old_eps = fields.number("rms_norm_eps", 1e-6)?;
 
-    let (d_model, n_layers) = (fields.size("hidden_size", 2048)?, layer_count(fields, default_layers)?);
-    let ratio = fields.number("hidden_ratio", ratio)?;
+    let (d_model, n_layers) = (fields.size("hidden_size", 2048)?, layer_count(fields, defaults.layers)?);
+    let ratio = fields.number("hidden_ratio", defaults.hidden_ratio)?;
     let by_ratio = ((d_model as f64 * ratio * 2.0 / 3.0) as usize).div_ceil(256).saturating_mul(256);
     let fla = Fla {
         d_model,
@@ -85,7 +89,6 @@ fn read_with(fields: &mut Fields, (default_layers, ratio): (usize, f64), recurre
         embeddings: "embeddings",
         default_token_ids: [Some(1), Some(2)],
         context_length: sees_everything.then(|| fields.context_length(2048)).transpose()?,
-        fingerprint_by_value: fla.softmax.iter().all(Option::is_none),
         blocks: Box::new(fla),
     })
 }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
-    Ok(Decoder { fingerprint_by_value: false, ..super::read_with(fields, (24, 2.0), recurrent)? })
+    super::read_with(fields, super::Defaults { layers: 24, hidden_ratio: 2.0 }, recurrent)
 }
 
 fn recurrent(fields: &mut Fields, d_model: usize) -> Result<Recurrent> {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use crate::{
     Error, Norm, Result,
     arch::{
-        Adjustments, Blocks, Decoder, Fields,
+        Adjustments, Blocks, Decoder, Fields, Size,
         attention::{check_groups, check_layout},
         decoder::layer_count,
     },
@@ -56,7 +56,6 @@ pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
         embeddings: "embeddings",
         default_token_ids: [Some(1), Some(2)],
         context_length: None,
-        fingerprint_by_value: false,
         blocks: Box::new(rwkv),
     })
 }
@@ -73,7 +72,7 @@ fn heads(fields: &mut Fields, d_model: usize) -> Result<HeadLayout> {
     let (head_dim, heads) = (fields.optional_size("head_dim", Some(64))?, fields.optional_size("num_heads", None)?);
     let key_dim = head_dim.or(heads.map(|heads| d_model / heads)).filter(|&width| width > 0);
     let key_dim = key_dim.ok_or_else(|| Error::invalid("head_dim or num_heads must give a head of some width"))?;
-    check_groups(("hidden_size", d_model), ("head_dim", key_dim))?;
+    check_groups(Size::of("hidden_size", d_model), Size::of("head_dim", key_dim))?;
     let value_width = match fields.take("value_dim")?.flatten().unwrap_or(Widths::One(d_model)) {
         Widths::One(width @ 1..) => width,
         Widths::Each(all) if all.first().is_some_and(|&first| first > 0 && all.iter().all(|&width| width == first)) => {
@@ -81,7 +80,7 @@ fn heads(fields: &mut Fields, d_model: usize) -> Result<HeadLayout> {
         }
         _ => return Err(Error::invalid("value_dim must be positive, and the same for every layer")),
     };
-    check_groups(("value_dim", value_width), ("hidden_size", d_model))?;
+    check_groups(Size::of("value_dim", value_width), Size::of("hidden_size", d_model))?;
     let heads = d_model / key_dim;
     check_layout(HeadLayout::new([heads; 3], StateShape { key_dim, value_dim: value_width / heads }))
 }

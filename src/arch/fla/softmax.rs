@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     Error, Result,
-    arch::{Fields, attention, config_error, rope},
+    arch::{Fields, Size, attention, json::config_error, rope},
     nn::{Mixer, Rope},
     ops::SoftmaxAttention,
     weights::Weights,
@@ -42,12 +42,15 @@ pub(super) fn read(fields: &mut Fields, d_model: usize, n_layers: usize) -> Resu
         let group: Group = serde_path_to_error::deserialize(group).map_err(|error| config_error("attn", error))?;
         let (heads, theta) = (group.num_heads, group.rope_theta.unwrap_or(10_000.0));
         let kv_heads = group.num_kv_heads.unwrap_or(heads);
-        attention::check_groups(("hidden_size", d_model), ("attn.num_heads", heads))?;
+        attention::check_groups(Size::of("hidden_size", d_model), Size::of("attn.num_heads", heads))?;
         if group.window_size == Some(0) {
             return Err(Error::invalid("attn.window_size must be at least 1"));
         }
-        let operator =
-            attention::operator(("attn.num_heads", heads), ("attn.num_kv_heads", kv_heads), d_model / heads)?;
+        let operator = attention::operator(
+            Size::of("attn.num_heads", heads),
+            Size::of("attn.num_kv_heads", kv_heads),
+            d_model / heads,
+        )?;
         let operator = SoftmaxAttention { window: group.window_size, ..operator };
         let layer = SoftmaxLayer { operator, rope: rope::plain(theta, operator.head_dim)? };
         for index in group.layers {
@@ -67,6 +70,6 @@ pub(super) fn read(fields: &mut Fields, d_model: usize, n_layers: usize) -> Resu
 
 impl SoftmaxLayer {
     pub fn build(&self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Mixer> {
-        attention::plain(weights, at, d_model, (self.operator, Some(&self.rope))).map(Mixer::from)
+        attention::plain(weights, at, d_model, self.operator, Some(&self.rope)).map(Mixer::from)
     }
 }

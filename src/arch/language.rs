@@ -1,0 +1,121 @@
+//! What all language models share: embeddings, blocks, a final norm and a head.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::{
+    Decoder, Fields, Parts, fingerprint, gguf,
+    json::{Kind, parse},
+    model_types::{ARCHITECTURES, wrong_model_type},
+};
+use crate::{
+    Linear, Result, Tensors,
+    nn::ends::{InputEnd, InputLayer, OutputEnd, Pooling},
+    weights::{Fingerprint, LoadOptions, Weights, gguf::Metadata},
+};
+
+/// The checked config of a language model.
+pub(crate) struct LanguageConfig {
+    model_type: &'static str,
+    decoder: Decoder,
+    bos_token_id: Option<u32>,
+    eos_token_ids: Vec<u32>,
+    fingerprint: Fingerprint,
+    is_gguf: bool,
+}
+
+pub(crate) struct LanguageParts {
+    pub parts: Parts,
+    pub bos_token_id: Option<u32>,
+    pub eos_token_ids: Vec<u32>,
+}
+
+impl LanguageConfig {
+    pub fn has_known_type(text: &str) -> Result<bool> {
+        let Kind { model_type, .. } = parse(text)?;
+        Ok(ARCHITECTURES.iter().any(|&(known, _)| known == model_type))
+    }
+
+    pub fn from_json(text: &str) -> Result<Self> {
+        let Kind { model_type, .. } = parse(text)?;
+        Self::from_fields(&model_type, parse(text)?)
+    }
+
+    pub fn from_gguf(metadata: &Metadata, tensors: &Tensors) -> Result<Self> {
+        let (model_type, fields) = gguf::config(metadata, tensors)?;
+        Ok(Self { is_gguf: true, ..Self::from_fields(model_type, fields)? })
+    }
+
+    fn from_fields(model_type: &str, fields: Map<String, Value>) -> Result<Self> {
+        let architecture = ARCHITECTURES.iter().find(|&&(known, _)| known == model_type);
+        let &(model_type, read) = architecture.ok_or_else(|| wrong_model_type(model_type))?;
+        let mut fields = Fields::new(fields);
+        let decoder = read(&mut fields)?;
+        let [bos, eos] = decoder.default_token_ids;
+        let bos_token_id = fields.token_ids("bos_token_id", bos, decoder.vocab_size)?.first().copied();
+        let eos_token_ids = fields.token_ids("eos_token_id", eos, decoder.vocab_size)?;
+        let fingerprint = fingerprint::of_language_model(model_type, &fields.finish(model_type)?);
+        Ok(Self { model_type, decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf: false })
+    }
+
+    pub fn build(self, tensors: &Tensors, options: &LoadOptions) -> Result<LanguageParts> {
+        let Self { model_type, mut decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf } = self;
+        tensors.naming_file(|| {
+            let names = is_gguf.then_some(gguf::tensor_name as fn(&str) -> String);
+            let mut weights = Weights::new(tensors, options, fingerprint)?.with_gguf_names(names);
+            if is_gguf {
+                weights.skip(Some("draft"), |name| gguf::is_past_block(name, decoder.n_layers));
+            }
+            decoder.blocks.prepare(&mut weights)?;
+            weights.check_room()?;
+
+            // A backbone may have been saved by itself, or beside a vision model.
+            let roots = ["model.", "", "backbone.", "model.language_model.", "language_model."];
+            let root = roots.into_iter().find(|root| weights.has(&format!("{root}{}", decoder.embeddings)));
+            let root = root.unwrap_or(roots[0]);
+            let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
+            let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
+            let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
+            let blocks = (0..decoder.n_layers).map(block).collect::<Result<_>>()?;
+            let norm = Some(decoder.blocks.norm(&mut weights, &format!("{root}{}", decoder.blocks.final_norm()))?);
+
+            let input = InputEnd {
+                d_model: decoder.d_model,
+                layer: Some(InputLayer::Embedding(embeddings)),
+                scale: adjustments.embedding_scale,
+                norm: adjustments.embedding_norm,
+                positions: None,
+            };
+            let (scale, pooling) = (adjustments.logit_scale, Some(Pooling::Last));
+            let output = OutputEnd { norm, scale, pooling, is_pooled: false, head: Some(head) };
+            let (context_length, summary) = (decoder.context_length, weights.finish()?);
+            let parts = Parts { model_type, input, blocks, output, context_length, summary };
+            Ok(LanguageParts { parts, bos_token_id, eos_token_ids })
+        })
+    }
+}
+
+impl Decoder {
+    fn embeddings_and_head(&self, weights: &mut Weights<'_>, root: &str) -> Result<[Arc<Linear>; 2]> {
+        let (table, shape) = (format!("{root}{}", self.embeddings), [self.vocab_size, self.d_model]);
+        // A tied matrix may be stored under either name, or under both.
+        let only_head = self.tied && !weights.has(&table) && weights.has("lm_head");
+        let embeddings = weights.matrix(if only_head { "lm_head" } else { &table }, shape)?;
+        let mut head = (!self.tied || weights.has("lm_head")).then(|| weights.matrix("lm_head", shape)).transpose()?;
+        if let Some(stored) = head.as_ref().filter(|_| self.tied) {
+            if stored.equals(&embeddings)? {
+                head = None;
+            } else {
+                let warning = "tie_word_embeddings is true, but the stored lm_head differs from the embeddings, so it \
+                               is used; set tie_word_embeddings to false to silence this";
+                weights.summary.warnings.push(warning.into());
+            }
+        }
+        let embeddings = Arc::new(weights.pack(embeddings)?);
+        let Some(head) = head else { return Ok([embeddings.clone(), embeddings]) };
+        // A token reads only one row of the embeddings.
+        weights.summary.bytes_per_token = 0;
+        Ok([embeddings, weights.pack(head)?.into()])
+    }
+}
