@@ -1,23 +1,20 @@
 //! Finds the config and the weights of a model, in a folder or a GGUF file.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
+use super::{LanguageModel, Model};
 use crate::{
-    Config, Error, LanguageModel, Model, Precision, Quantization, Result, Tensors, Tuning,
+    Config, Error, Precision, Quantization, Result, Tensors, Tuning,
     arch::LanguageConfig,
     error::in_file,
-    files::{check_not_a_pointer, open},
-    limits,
-    weights::gguf::{Gguf, is_gguf},
-    weights::{LoadOptions, PICKLE_ADVICE, is_index, shard_names},
+    weights::{
+        LoadOptions,
+        folder::{Folder, names_gguf},
+        gguf::{Gguf, is_gguf},
+        room,
+        threads::{join, with_threads},
+    },
 };
-
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 
 /// Loads a model with options: another precision, quantised weights, a config that is elsewhere, or one part of a
 /// larger file.
@@ -70,85 +67,66 @@ impl Loader {
 
     /// Loads the folder that `path` names, or the one that holds the config or weights it names.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        if let Some(file) = gguf_at(path.as_ref())? {
+        if names_gguf(path.as_ref())? {
             let reason = "a GGUF file holds a language model, which takes token ids; load it as a LanguageModel";
-            return in_file(&file, || Err(Error::format(reason)));
+            return in_file(path.as_ref(), || Err(Error::format(reason)));
         }
-        let [config, weights] = self.locate(path.as_ref())?;
-        let tensors = open_weights(&weights)?;
-        let config = self.config.clone().map_or_else(|| Config::load(config), Ok)?;
-        Model::build(&config, &tensors, &self.options, None)
+        let folder = self.folder(path.as_ref())?;
+        let tensors = folder.open_weights()?;
+        let config = self.config.clone().map_or_else(|| Config::load(folder.config), Ok)?;
+        with_threads(tensors.bytes(), || Model::build(&config, &tensors, &self.options, None))
     }
 
     /// [`load`](Self::load) for a language model, whose config must come from a file. `path` may also be a GGUF file,
     /// or any part of a split one.
     pub fn load_language_model(&self, path: impl AsRef<Path>) -> Result<LanguageModel> {
+        self.load_language_model_and(path.as_ref(), || ()).map(|(model, ())| model)
+    }
+
+    /// Does `other` work while the weights load.
+    pub(crate) fn load_language_model_and<T: Send>(
+        &self,
+        path: &Path,
+        other: impl FnOnce() -> T + Send,
+    ) -> Result<(LanguageModel, T)> {
         if self.config.is_some() {
             return Err(Error::invalid("a Config does not describe a language model; name a config file instead"));
         }
-        if let Some(file) = gguf_at(path.as_ref())? {
-            return in_file(&file, || self.load_gguf(&file));
-        }
-        let [config, weights] = self.locate(path.as_ref())?;
-        if !config.exists() && weights == path.as_ref() {
-            // What is wrong with the file that was named is likelier to help.
-            open_weights(&weights)?;
-        }
-        let config = read_config(&config, LanguageConfig::from_json)?;
-        config.build(&open_weights(&weights)?, &self.options).map(LanguageModel::new)
+        let (config, tensors) =
+            if names_gguf(path)? { in_file(path, || self.open_gguf(path)) } else { self.open_folder(path) }?;
+        let build = || config.build(&tensors, &self.options).map(LanguageModel::new);
+        let (model, other) = with_threads(tensors.bytes(), || join(build, other));
+        Ok((model?, other))
     }
 
     /// Whether `path` is for [`load_language_model`](Self::load_language_model), and not for [`load`](Self::load).
     pub fn is_language_model(&self, path: impl AsRef<Path>) -> Result<bool> {
         let path = path.as_ref();
         Ok(is_gguf(path)
-            || (self.config.is_none() && read_config(&self.locate(path)?[0], LanguageConfig::has_known_type)?))
+            || (self.config.is_none() && read_config(&self.folder(path)?.config, LanguageConfig::has_known_type)?))
     }
 
-    fn load_gguf(&self, path: &Path) -> Result<LanguageModel> {
+    fn open_folder(&self, path: &Path) -> Result<(LanguageConfig, Tensors)> {
+        let folder = self.folder(path)?;
+        if !folder.config.exists() && folder.weights == path {
+            // What is wrong with the file that was named is likelier to help.
+            folder.open_weights()?;
+        }
+        Ok((read_config(&folder.config, LanguageConfig::from_json)?, folder.open_weights()?))
+    }
+
+    fn open_gguf(&self, path: &Path) -> Result<(LanguageConfig, Tensors)> {
         if self.config_file.is_some() {
             return Err(Error::invalid("a GGUF file has its own config, so it takes no other"));
         }
         let Gguf { metadata, files, tensors } = Gguf::open(path)?;
         let tensors = Tensors::from_gguf(path, files, tensors);
-        let config = LanguageConfig::from_gguf(&metadata, &tensors)?;
-        drop(metadata);
-        config.build(&tensors, &self.options).map(LanguageModel::new)
+        Ok((LanguageConfig::from_gguf(&metadata, &tensors)?, tensors))
     }
 
-    fn locate(&self, path: &Path) -> Result<[PathBuf; 2]> {
-        locate(path).map(|[config, weights]| [self.config_file.clone().unwrap_or(config), weights])
+    fn folder(&self, path: &Path) -> Result<Folder> {
+        Folder::of(path).map(|folder| Folder { config: self.config_file.clone().unwrap_or(folder.config), ..folder })
     }
-}
-
-/// `path`, if it is a GGUF file. A folder with such files and no config is an error that names them.
-fn gguf_at(path: &Path) -> Result<Option<PathBuf>> {
-    if path.is_dir() && !path.join(CONFIG).exists() && !path.join(WEIGHTS).exists() {
-        let files = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        if let Some(file) = files.filter(|file| file.extension().is_some_and(|end| end == "gguf")).min() {
-            let reason = format!("this folder has no {CONFIG}; name one of its GGUF files, such as {}", file.display());
-            return in_file(path, || Err(Error::invalid(reason)));
-        }
-    }
-    Ok(is_gguf(path).then(|| path.into()))
-}
-
-/// The config that `path` stands for, and the weights or their index.
-fn locate(path: &Path) -> Result<[PathBuf; 2]> {
-    let weights_beside = |config: PathBuf| {
-        let [whole, index] = [WEIGHTS, INDEX].map(|name| config.with_file_name(name));
-        [config, if !whole.exists() && index.exists() { index } else { whole }]
-    };
-    if in_file(path, || Ok(path.metadata()?))?.is_dir() {
-        return Ok(weights_beside(path.join(CONFIG)));
-    }
-    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) && !is_index(path) {
-        return Ok(weights_beside(path.into()));
-    }
-    // One shard stands for them all.
-    let index = path.with_file_name(INDEX);
-    let is_shard = shard_names(&index).is_ok_and(|names| names.iter().any(|name| path.ends_with(name)));
-    Ok([path.with_file_name(CONFIG), if is_shard { index } else { path.into() }])
 }
 
 /// The files that the model at `path` is read from, with a folder's tokenizer.
@@ -157,37 +135,11 @@ pub(crate) fn model_files(path: &Path) -> Result<Vec<PathBuf>> {
     if is_gguf(path) {
         return Ok(Gguf::open(path)?.files.into_iter().map(|(path, _)| path).collect());
     }
-    let [config, weights] = locate(path)?;
-    let shards = if is_index(&weights) { shard_names(&weights)? } else { Vec::new() };
-    let beside = shards.iter().map(String::as_str).chain(["tokenizer.json"]).map(|name| weights.with_file_name(name));
-    Ok([config, weights.clone()].into_iter().chain(beside).collect())
-}
-
-fn open_weights(weights: &Path) -> Result<Tensors> {
-    match (!weights.exists()).then(|| pickle_beside(weights)).flatten() {
-        Some(pickle) => in_file(&pickle, || Err(Error::format(PICKLE_ADVICE))),
-        None => Tensors::open(weights),
-    }
-}
-
-fn pickle_beside(weights: &Path) -> Option<PathBuf> {
-    let files = weights.with_file_name(".").read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.file_name()));
-    let paths = files.map(|name| weights.with_file_name(name));
-    paths
-        .filter(|path| {
-            path.extension().is_some_and(|end| ["pt", "pth", "bin", "ckpt"].iter().any(|known| end == *known))
-        })
-        .min()
+    Folder::of(path)?.files()
 }
 
 fn read_config<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    in_file(path, || {
-        let (file, len) = open(path)?;
-        limits::at_most("the config's size in bytes", len, limits::MAX_CONFIG_BYTES)?;
-        let text = io::read_to_string(file)?;
-        check_not_a_pointer(text.as_bytes())?;
-        parse(&text)
-    })
+    in_file(path, || parse(&room::read_config(path)?))
 }
 
 impl Model {

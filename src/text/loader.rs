@@ -1,17 +1,22 @@
 //! Finds a model's tokenizer, and builds it while the weights load.
 
 use std::{
-    io, panic,
+    io,
     path::{Path, PathBuf},
-    thread,
 };
+
+use serde_json::{Map, Value};
 
 use super::{
     TextModel,
     tokenizer::{Settings, Tokenizer},
     tokens::GENERATION_CONFIG,
 };
-use crate::{LanguageModel, Loader, Result, error::in_file, weights::gguf::is_gguf};
+use crate::{
+    LanguageModel, Loader, Result,
+    error::in_file,
+    weights::gguf::{Gguf, Metadata, is_gguf},
+};
 
 /// Loads a [`TextModel`] whose tokenizer is elsewhere, or whose weights need a [`Loader`]'s options.
 ///
@@ -47,24 +52,33 @@ impl TextLoader {
     /// Loads the model at `path` and its tokenizer.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<TextModel> {
         let path = path.as_ref();
-        thread::scope(|scope| {
-            let tokenizer = thread::Builder::new().spawn_scoped(scope, || self.load_tokenizer(path))?;
-            let model = self.weights.load_language_model(path)?;
-            let tokenizer = tokenizer.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
-            TextModel::from_parts(model, &generation_config(path)?, tokenizer)
-        })
+        let (model, files) = self.weights.load_language_model_and(path, || self.read_files(path))?;
+        files?.pair_with(model)
     }
 
     /// Loads only the tokenizer, for a `model` that was loaded from `path`.
     pub fn load_for(&self, model: LanguageModel, path: impl AsRef<Path>) -> Result<TextModel> {
-        let tokenizer = self.load_tokenizer(path.as_ref())?;
-        TextModel::from_parts(model, &generation_config(path.as_ref())?, tokenizer)
+        self.read_files(path.as_ref())?.pair_with(model)
     }
 
     /// The files besides the weights and their config that loading `path` may read.
     #[cfg(feature = "cli")]
     pub(crate) fn files(&self, path: &Path) -> Vec<PathBuf> {
         Tokenizer::files(&self.tokenizer_path(path)).into_iter().chain([beside(path, GENERATION_CONFIG)]).collect()
+    }
+
+    fn read_files(&self, model: &Path) -> Result<TextFiles> {
+        if !is_gguf(model) {
+            let tokenizer = self.load_tokenizer(model)?;
+            return Ok(TextFiles { tokenizer, generation: Settings::read(&beside(model, GENERATION_CONFIG))? });
+        }
+        // A GGUF file stands alone: what lies beside it may be another model's.
+        in_file(model, || {
+            let metadata = Gguf::open(model)?.metadata;
+            let tokenizer =
+                self.tokenizer.as_deref().map_or_else(|| Tokenizer::from_gguf(&metadata), Tokenizer::load)?;
+            Ok(TextFiles { tokenizer, generation: Settings::new(model, recommended_sampling(&metadata)) })
+        })
     }
 
     fn load_tokenizer(&self, model: &Path) -> Result<Tokenizer> {
@@ -83,12 +97,42 @@ impl TextLoader {
     }
 }
 
+impl TextModel {
+    /// [`LanguageModel::load`], and the tokenizer in the GGUF file or beside the weights. [`TextLoader`] has
+    /// more options.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        TextLoader::new().load(path)
+    }
+}
+
+/// What a model's files say about text.
+struct TextFiles {
+    tokenizer: Tokenizer,
+    generation: Settings,
+}
+
+impl TextFiles {
+    fn pair_with(self, model: LanguageModel) -> Result<TextModel> {
+        TextModel::from_parts(model, &self.generation, self.tokenizer)
+    }
+}
+
 /// `model` is a folder, or any file in one.
 fn beside(model: &Path, name: &str) -> PathBuf {
     if model.is_dir() { model.join(name) } else { model.with_file_name(name) }
 }
 
-/// A GGUF file stands alone: what lies beside it may be another model's.
-fn generation_config(model: &Path) -> Result<Settings> {
-    if is_gguf(model) { Ok(Settings::default()) } else { Settings::read(&beside(model, GENERATION_CONFIG)) }
+/// The settings of a GGUF file, as a generation config would have them.
+fn recommended_sampling(metadata: &Metadata) -> Map<String, Value> {
+    let field = |key: &str| {
+        let name = match key.strip_prefix("general.sampling.")? {
+            "temp" => "temperature",
+            "penalty_repeat" => "repetition_penalty",
+            same => same,
+        };
+        // What is no number is refused when it is used.
+        let number = metadata.require::<f64>(key).ok().filter(|number| number.is_finite());
+        Some((name.into(), number.map_or("no number".into(), Value::from)))
+    };
+    metadata.keys().filter_map(field).collect()
 }

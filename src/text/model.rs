@@ -1,9 +1,9 @@
 //! A language model with its tokenizer.
 
-use std::{fmt, path::Path, slice, sync::Arc};
+use std::{fmt, slice, sync::Arc};
 
 use super::{
-    Sampling, TextLoader,
+    Sampling,
     tokenizer::{Settings, Tokenizer},
     tokens::TextTokens,
 };
@@ -68,21 +68,14 @@ pub struct TextModel {
 }
 
 impl TextModel {
-    /// Pairs a model with the contents of a `tokenizer.json`, whose padding and truncation are ignored.
+    /// Pairs a model with the contents of a `tokenizer.json`, which neither pads nor truncates, as in transformers.
     pub fn new(model: LanguageModel, tokenizer_json: &str) -> Result<Self> {
         Self::from_parts(model, &Settings::default(), Tokenizer::from_json(tokenizer_json)?)
     }
 
-    /// [`LanguageModel::load`], and the tokenizer in the GGUF file or beside the weights. [`TextLoader`] has
-    /// more options.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        TextLoader::new().load(path)
-    }
-
     pub(super) fn from_parts(model: LanguageModel, generation_config: &Settings, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = TextTokens::choose(&model, generation_config, &tokenizer)?.into();
-        let chat_sampling = tokenizer.declared.sampling.clone();
-        let chat_sampling = chat_sampling.unwrap_or_else(|| Sampling::from_generation_config(generation_config));
+        let chat_sampling = Sampling::from_generation_config(generation_config);
         Ok(Self { model, tokenizer: tokenizer.into(), tokens, chat_sampling })
     }
 
@@ -105,6 +98,12 @@ impl TextModel {
     /// The Jinja source of the template that lays out a conversation for this model.
     pub fn chat_template(&self) -> Option<&str> {
         self.tokenizer.chat_template.as_deref()
+    }
+
+    /// A hash of all that lies between a text and its ids: the tokenizer, the start and end tokens and the chat
+    /// template. The weights have [their own](LanguageModel::fingerprint).
+    pub fn tokenizer_fingerprint(&self) -> u128 {
+        self.tokenizer.fingerprint(self.start_token_ids(), self.end_token_ids())
     }
 
     /// The sampling that the model's makers recommend in `generation_config.json` or the GGUF file, with no limit on

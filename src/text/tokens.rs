@@ -1,9 +1,6 @@
 //! Which tokens start and end a text, when several files have a say.
 
-use super::{
-    Sampling,
-    tokenizer::{Settings, Tokenizer},
-};
+use super::tokenizer::{Choice, Settings, Tokenizer};
 use crate::{LanguageModel, Result};
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -11,41 +8,6 @@ const MODEL_CONFIG: &str = "the model's config";
 /// fla saves these unless it is told otherwise, whatever the tokenizer is.
 const FLA_BOS: u32 = 1;
 const FLA_EOS: u32 = 2;
-
-/// Some tokens, perhaps none, and the file that says so.
-#[derive(Clone, Debug)]
-pub(crate) struct Choice {
-    pub ids: Vec<u32>,
-    pub source: &'static str,
-}
-
-impl Choice {
-    pub(super) fn new(ids: impl IntoIterator<Item = u32>, source: &'static str) -> Self {
-        Self { ids: ids.into_iter().collect(), source }
-    }
-
-    fn distinct(mut self) -> Self {
-        self.ids.sort_unstable();
-        self.ids.dedup();
-        self
-    }
-}
-
-/// What a tokenizer's own files say.
-#[derive(Default)]
-pub(super) struct Declared {
-    /// What goes before every text.
-    pub start: Option<Choice>,
-    /// All that end a generation, which only a GGUF file and an RWKV vocabulary know.
-    pub ends: Option<Choice>,
-    /// Whether a generation config may add to those.
-    pub adds_configured_ends: bool,
-    /// The tokens that it calls its first and last, whether or not it adds them.
-    pub bos: Option<u32>,
-    pub eos: Option<Choice>,
-    /// What a GGUF file recommends.
-    pub sampling: Option<Sampling>,
-}
 
 pub(crate) struct TextTokens {
     pub start: Choice,

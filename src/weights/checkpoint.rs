@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, fmt, panic::RefUnwindSafe, sync::Arc};
 
 use linattn_kernels::{Arena, Packed, Random, Storage};
 
-use super::{Fingerprint, Matrix, Quantization, Tensor, Tensors, pack::pack};
-use crate::{Error, Linear, Precision, Result, error::try_zeros, exec::memory, limits, nn::Convolution};
+use super::{Fingerprint, Matrix, Quantization, Tensor, Tensors, pack::pack, room};
+use crate::{Error, Linear, Precision, Result, error::try_zeros, limits, nn::Convolution};
 
 /// What training and compiling put into names, at whichever depth they wrap a module: DataParallel, `torch.compile`,
 /// activation checkpointing and offloading, and FSDP.
@@ -82,6 +82,7 @@ impl<'a> Weights<'a> {
         if prefix.ends_with(|last| !['.', '_'].contains(&last)) {
             prefix.push('.');
         }
+        tensors.check_room_for_names()?;
         let mut unused = BTreeMap::new();
         for (stored, tensor) in &tensors.entries {
             let Some(name) = unwrapped(stored).strip_prefix(&prefix).map(String::from) else { continue };
@@ -136,15 +137,12 @@ impl<'a> Weights<'a> {
     /// Fails, before anything is read, unless all that has not been skipped fits in memory.
     pub fn check_room(&mut self) -> Result<()> {
         let mut bytes = 0u64;
-        for tensor in self.unused.values().filter(|tensor| tensor.len() > 0) {
-            let (stored, inputs) =
-                (tensor.storage().unwrap_or(Storage::F32), tensor.shape.last().map_or(1, |&len| len));
-            let storage = self.storage_for(stored, inputs);
-            bytes += (tensor.len() / inputs) as u64 * storage.row_bytes(inputs) as u64;
+        for tensor in self.unused.values() {
+            bytes += tensor.bytes_as(self.storage_for(tensor.storage().unwrap_or(Storage::F32), tensor.row_len()));
             self.progress.1 += tensor.len() as u64;
         }
         limits::at_most("the number of weights", self.progress.1, limits::MAX_WEIGHTS)?;
-        memory::check("the model's weights", bytes)?;
+        room::check("the model's weights", bytes)?;
         self.arena = Arena::new(usize::try_from(bytes).unwrap_or(0) / size_of::<f32>());
         Ok(())
     }

@@ -2,21 +2,24 @@
 
 mod checkpoint;
 mod fingerprint;
+pub(crate) mod folder;
 pub(crate) mod gguf;
 mod matrix;
 mod pack;
 mod quantization;
+pub(crate) mod room;
 mod safetensors;
 mod shards;
 mod tensor;
 mod tensors;
+pub(crate) mod threads;
 
 pub(crate) use self::{
     checkpoint::{LoadOptions, Summary, Weights},
     fingerprint::Fingerprint,
     matrix::Matrix,
-    safetensors::{PICKLE_ADVICE, SafetensorsFile},
-    shards::{is_index, shard_names},
+    safetensors::SafetensorsFile,
+    shards::shard_names,
     tensor::Tensor,
 };
 pub use self::{quantization::Quantization, tensors::Tensors};

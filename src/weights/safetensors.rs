@@ -8,7 +8,10 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::tensor::{Data, Element, Source, Tensor};
+use super::{
+    room,
+    tensor::{Data, Element, Source, Tensor},
+};
 use crate::{
     Error, Result,
     error::{in_file, try_zeros},
@@ -16,7 +19,7 @@ use crate::{
     limits,
 };
 
-pub(crate) const PICKLE_ADVICE: &str = "this looks like a PyTorch pickle, which is not read because loading one can run code; \
+pub(super) const PICKLE_ADVICE: &str = "this looks like a PyTorch pickle, which is not read because loading one can run code; \
     convert it in Python with safetensors.torch.save_file(torch.load(PATH, map_location=\"cpu\", weights_only=True), \
     \"model.safetensors\")";
 
@@ -61,8 +64,9 @@ impl SafetensorsFile {
             return Err(Error::format("the file ends inside its header"));
         }
 
-        let mut text = vec![0; header_len as usize];
+        let mut text = try_zeros(header_len as usize)?;
         source.read_at(8, &mut text)?;
+        room::check_json(&text)?;
         let header: Metadata = serde_json::from_slice(&text)
             .map_err(|error| Error::format(format!("not a valid safetensors header: {error}")))?;
         let (promised, found) = (header.data_len() as u64, file_len - data_start);

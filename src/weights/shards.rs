@@ -2,13 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
     path::Path,
 };
 
 use serde::Deserialize;
 
-use crate::{Error, Result, error::in_file, files::open, limits};
+use super::room;
+use crate::{Error, Result, error::in_file, limits};
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
@@ -16,16 +16,16 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub(crate) fn is_index(path: &Path) -> bool {
+pub(super) fn is_index(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.to_string_lossy().ends_with(".index.json"))
 }
 
 /// The names of the files that an index lists, sorted. They lie beside it.
 pub(crate) fn shard_names(index: &Path) -> Result<Vec<String>> {
     in_file(index, || {
-        let (file, len) = open(index)?;
-        limits::at_most("the index's size in bytes", len, limits::MAX_HEADER_BYTES)?;
-        let Index { weight_map } = serde_json::from_str(io::read_to_string(file)?.trim_start_matches('\u{feff}'))
+        let text = room::read_text(index, "the index's size in bytes", limits::MAX_HEADER_BYTES)?;
+        room::check_json(text.as_bytes())?;
+        let Index { weight_map } = serde_json::from_str(&text)
             .map_err(|error| Error::format(format!("not a valid index of shards: {error}")))?;
         let names: BTreeSet<_> = weight_map.into_values().collect();
         match names.iter().find(|name| Path::new(name).file_name().is_none_or(|last| last != name.as_str())) {

@@ -66,6 +66,18 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    pub(super) fn row_len(&self) -> usize {
+        self.shape.last().map_or(1, |&len| len)
+    }
+
+    /// Its size in memory, in a type whose blocks divide its rows.
+    pub(super) fn bytes_as(&self, storage: Storage) -> u64 {
+        self.len()
+            .checked_div(self.row_len())
+            .filter(|&rows| rows > 0)
+            .map_or(0, |rows| rows as u64 * storage.row_bytes(self.row_len()) as u64)
+    }
+
     pub(super) fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match &self.data {
             Data::Stored { source, .. } => source.naming_file(work),

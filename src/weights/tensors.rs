@@ -6,14 +6,18 @@ use std::{
     sync::Arc,
 };
 
+use linattn_kernels::Storage;
+
 use super::{
-    SafetensorsFile, Tensor, is_index, shard_names,
+    SafetensorsFile, Tensor,
+    gguf::TensorInfo,
+    room,
+    shards::{is_index, shard_names},
     tensor::{Data, Element, Source},
 };
 use crate::{
     Error, Result,
     error::{check_finite, check_len, in_any_file, list},
-    weights::gguf::TensorInfo,
 };
 
 /// Named tensors, in safetensors files or in memory. A file's are read only when asked for.
@@ -96,6 +100,16 @@ impl Tensors {
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = || self.entries.get(name).cloned().ok_or_else(|| self.missing(name, shape));
         self.naming_file(|| tensor()?.with_shape(shape)?.read_all())
+    }
+
+    /// What they would take in memory as they are stored.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.entries.values().map(|tensor| tensor.bytes_as(tensor.storage().unwrap_or(Storage::F32))).sum()
+    }
+
+    /// Fails unless there is room to list them a few times over.
+    pub(super) fn check_room_for_names(&self) -> Result<()> {
+        room::check("the names of the tensors", self.names().map(|name| 3 * name.len() as u64 + 256).sum())
     }
 
     /// Runs `work`, naming the file, if there is one, in any error.

@@ -10,6 +10,8 @@ mod hub;
 #[cfg(feature = "text")]
 mod jobs;
 mod language;
+#[cfg(all(target_os = "linux", feature = "text"))]
+mod memory;
 #[cfg(target_os = "linux")]
 mod redirects;
 mod results;

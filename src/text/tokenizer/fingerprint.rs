@@ -4,12 +4,16 @@ use serde_json::json;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::Tokenizer;
-use crate::{
-    text::TextModel,
-    weights::gguf::{Metadata, Strings},
-};
+use crate::weights::gguf::{Metadata, Strings};
 
 impl Tokenizer {
+    /// With the tokens that start and end a text for its model.
+    pub fn fingerprint(&self, start: &[u32], end: &[u32]) -> u128 {
+        let (source, eos) = (format!("{:032x}", self.source_hash), self.declared.eos.as_ref().map(|eos| &eos.ids));
+        let tokens = json!([start, end, self.declared.bos, eos, self.markers()]);
+        xxh3_128(json!([source, tokens, self.chat_template]).to_string().as_bytes())
+    }
+
     pub(super) fn read_from(self, text: &str) -> Self {
         Self { source_hash: xxh3_128(text.as_bytes()), ..self }
     }
@@ -29,17 +33,5 @@ impl Tokenizer {
         let scores = metadata.get::<Vec<f64>>(&key("scores")).ok().flatten().unwrap_or_default();
         scores.into_iter().for_each(|score| hash.update(&score.to_le_bytes()));
         Self { source_hash: hash.digest128(), ..self }
-    }
-}
-
-impl TextModel {
-    /// A hash of all that lies between a text and its ids: the tokenizer, the start and end tokens and the chat
-    /// template. The weights have [their own](crate::LanguageModel::fingerprint).
-    pub fn tokenizer_fingerprint(&self) -> u128 {
-        let tokenizer = &self.tokenizer;
-        let (source, declared) = (format!("{:032x}", tokenizer.source_hash), &tokenizer.declared);
-        let eos = declared.eos.as_ref().map(|eos| &eos.ids);
-        let tokens = json!([self.start_token_ids(), self.end_token_ids(), declared.bos, eos, tokenizer.markers()]);
-        xxh3_128(json!([source, tokens, self.chat_template()]).to_string().as_bytes())
     }
 }

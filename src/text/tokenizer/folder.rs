@@ -1,20 +1,20 @@
 //! A `tokenizer.json` or an RWKV vocabulary, and the files that transformers saves beside it.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Pipeline, Tokenizer, world};
+use super::{
+    Pipeline, Tokenizer,
+    declared::{Choice, Declared},
+    settings::{Settings, check_room, read_text},
+    world,
+};
 use crate::{
     Error, Result,
     error::in_file,
-    files::{WORLD_VOCABULARY, open},
-    json::without_non_finite,
-    limits,
-    text::tokens::{Choice, Declared},
+    files::WORLD_VOCABULARY,
+    weights::gguf::{Gguf, is_gguf},
 };
 
 const TOKENIZER: &str = "tokenizer.json";
@@ -23,8 +23,14 @@ const TOKEN_MAP: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
 
 impl Tokenizer {
+    /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, or a folder that has one.
+    pub fn load(path: &Path) -> Result<Self> {
+        if is_gguf(path) { in_file(path, || Self::from_gguf(&Gguf::open(path)?.metadata)) } else { load(path) }
+    }
+
     /// From the contents of a `tokenizer.json` alone.
     pub fn from_json(json: &str) -> Result<Self> {
+        check_room(json)?;
         let pipeline: Pipeline = serde_json::from_str(json.trim_start_matches('\u{feff}'))
             .map_err(|error| Error::format(format!("not a valid tokenizer: {error}")))?;
         let start = leading_ids(&serde_json::to_value(pipeline.get_post_processor()).unwrap_or_default());
@@ -46,7 +52,7 @@ impl Tokenizer {
     }
 }
 
-pub(super) fn load(path: &Path) -> Result<Tokenizer> {
+fn load(path: &Path) -> Result<Tokenizer> {
     let [file, config, token_map, template] = Tokenizer::files(path);
     let (config, token_map) = (Settings::read(&config)?, Settings::read(&token_map)?);
     let mut tokenizer = in_file(&file, || {
@@ -78,7 +84,7 @@ pub(super) fn load(path: &Path) -> Result<Tokenizer> {
     }
     tokenizer.chat_template = match template.exists() {
         true => Some(in_file(&template, || read_text(&template))?),
-        false => default_template(&config.fields["chat_template"]).map(String::from),
+        false => default_template(config.field("chat_template")).map(String::from),
     };
     Ok(tokenizer)
 }
@@ -103,65 +109,4 @@ fn leading_ids(processor: &Value) -> Vec<u32> {
 /// The field is one template, or a list of named ones.
 fn default_template(field: &Value) -> Option<&str> {
     field.as_str().or_else(|| field.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str())
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    let (file, len) = open(path)?;
-    limits::at_most("the file's size in bytes", len, limits::MAX_HEADER_BYTES)?;
-    let mut text = io::read_to_string(file)?;
-    if text.starts_with("version https://git-lfs") {
-        return Err(Error::format("this is a git-lfs pointer, not the file that it stands for; run `git lfs pull`"));
-    }
-    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-    Ok(text)
-}
-
-/// One of transformers' optional JSON files.
-#[derive(Default)]
-pub(in crate::text) struct Settings {
-    path: PathBuf,
-    /// Null if there is no such file.
-    fields: Value,
-}
-
-impl Settings {
-    pub fn read(path: &Path) -> Result<Self> {
-        in_file(path, || {
-            if !path.try_exists()? {
-                return Ok(Self::default());
-            }
-            let fields = serde_json::from_str(&without_non_finite(&read_text(path)?))
-                .map_err(|error| Error::format(format!("not a valid JSON object: {error}")))?;
-            Ok(Self { path: path.into(), fields: Value::Object(fields) })
-        })
-    }
-
-    /// Null if it is absent.
-    pub fn field(&self, name: &str) -> &Value {
-        &self.fields[name]
-    }
-
-    pub fn exists(&self) -> bool {
-        !self.fields.is_null()
-    }
-
-    /// None if the field is absent or null.
-    fn get<'a, T>(&'a self, field: &str, expected: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        let value = &self.fields[field];
-        let wrong = || Error::format(format!("{field} should be {expected}, but is {value}"));
-        in_file(&self.path, || (!value.is_null()).then(|| read(value).ok_or_else(wrong)).transpose())
-    }
-
-    fn token(&self, field: &str) -> Result<Option<&str>> {
-        self.get(field, "a token's text", |token| token.as_str().or(token["content"].as_str()))
-    }
-
-    /// Those that lie in the vocabulary, of one id or a list.
-    pub fn ids(&self, field: &str, vocab_size: usize) -> Result<Vec<u32>> {
-        let ids = self.get(field, "a token id or a list of them", |ids| match ids {
-            Value::Array(ids) => ids.iter().map(Value::as_i64).collect(),
-            id => Some(vec![id.as_i64()?]),
-        })?;
-        Ok(ids.into_iter().flatten().filter(|id| (0..vocab_size as i64).contains(id)).map(|id| id as u32).collect())
-    }
 }

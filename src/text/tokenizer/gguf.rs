@@ -1,7 +1,5 @@
 //! The tokenizer in a GGUF file's metadata. Where a key is absent, the default is llama.cpp's.
 
-use std::path::Path;
-
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
     decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip},
@@ -16,16 +14,16 @@ use tokenizers::{
 use super::{
     Pipeline, Tokenizer, Vocabulary,
     bpe::{Bpe, Kind, Tokens},
+    declared::{Choice, Declared},
     failed,
+    settings::AUTOMATON_BYTES,
 };
 use crate::{
     Error, Result,
-    error::in_file,
-    text::{
-        Sampling,
-        tokens::{Choice, Declared},
+    weights::{
+        gguf::{Metadata, Strings},
+        room,
     },
-    weights::gguf::{Gguf, Metadata, Strings},
 };
 
 const SOURCE: &str = "the GGUF file";
@@ -80,19 +78,18 @@ const END_MARKERS: [&str; 8] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-pub(super) fn load(path: &Path) -> Result<Tokenizer> {
-    in_file(path, || {
-        let metadata = Gguf::open(path)?.metadata;
+impl Tokenizer {
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
         let tokenizer = match metadata.get::<String>("tokenizer.ggml.model")?.as_deref() {
-            Some("gpt2") => byte_level(&metadata),
-            Some("llama") => sentence_piece(&metadata),
+            Some("gpt2") => byte_level(metadata),
+            Some("llama") => sentence_piece(metadata),
             None | Some("none" | "no_vocab") => {
                 Err(Error::format("the file has no tokenizer, so it takes only token ids unless you name one"))
             }
             Some(other) => Err(unsupported("tokenizer", other, &["gpt2", "llama"])),
         };
-        Ok(tokenizer?.read_from_gguf(&metadata))
-    })
+        Ok(tokenizer?.read_from_gguf(metadata))
+    }
 }
 
 fn unsupported(what: &str, name: &str, supported: &[&str]) -> Error {
@@ -191,17 +188,8 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
     let classic = tokens.id("</s>").filter(|&id| tokens.kinds[id as usize] == Kind::Control);
     let ends = [id("eos", defaults.eos)?, id("eot", None)?, id("eom", None)?, classic];
     let adds_start = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.adds_start);
-    let recommended = |name: &str| {
-        let key = match name {
-            "temperature" => "temp",
-            "repetition_penalty" => "penalty_repeat",
-            same => same,
-        };
-        metadata.get::<f64>(&format!("general.sampling.{key}")).ok().flatten()
-    };
     Ok(Declared {
         adds_configured_ends: false,
-        sampling: Some(Sampling::recommended(recommended)),
         start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
         ends: Some(Choice::new(ends.into_iter().flatten().chain(markers), SOURCE)),
         bos,
@@ -211,6 +199,8 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
 
 fn pipeline(bpe: Bpe) -> Result<Pipeline> {
     let added = bpe.tokens.kinds.iter().zip(0..).filter(|(kind, _)| matches!(kind, Kind::Control | Kind::UserDefined));
+    let bytes = added.clone().map(|(_, id)| AUTOMATON_BYTES * (bpe.tokens.spelling(id).len() as u64 + 4));
+    room::check("the tokenizer's added tokens", bytes.sum())?;
     let added: Vec<_> = added
         .map(|(&kind, id)| AddedToken::from(bpe.tokens.spelling(id), kind == Kind::Control).normalized(false))
         .collect();

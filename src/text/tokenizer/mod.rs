@@ -2,26 +2,26 @@
 
 mod bpe;
 mod bytes;
+mod declared;
 mod fingerprint;
 mod folder;
 mod gguf;
+mod longest_match;
 mod offsets;
+mod settings;
 mod stream;
 mod vocabulary;
 mod windows;
 mod world;
-
-use std::path::Path;
 
 use tokenizers::{
     AddedVocabulary, DecoderWrapper, Encoding, Model, NormalizerWrapper, OffsetType, PostProcessorWrapper,
     PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
 };
 
-use self::vocabulary::Vocabulary;
-pub(super) use self::{folder::Settings, stream::Detokenizer};
-use super::tokens::Declared;
-use crate::{Error, Result, weights::gguf::is_gguf};
+pub(super) use self::{declared::Choice, settings::Settings, stream::Detokenizer};
+use self::{declared::Declared, vocabulary::Vocabulary};
+use crate::{Error, Result};
 
 type Pipeline = TokenizerImpl<Vocabulary, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
@@ -44,11 +44,6 @@ impl Tokenizer {
         let mut plain_tokens = pipeline.get_added_vocabulary().clone();
         plain_tokens.set_encode_special_tokens(true);
         Self { pipeline, plain_tokens, declared, chat_template, source_hash: 0 }
-    }
-
-    /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, or a folder that has one.
-    pub fn load(path: &Path) -> Result<Self> {
-        if is_gguf(path) { gguf::load(path) } else { folder::load(path) }
     }
 
     /// Gives `take` the ids of `text`, some thousands at a time. With `special`, the spelling of a special
@@ -121,7 +116,7 @@ impl Tokenizer {
     }
 
     /// What a token adds to a text, which need not be whole characters. A special token gives its spelling.
-    #[cfg(feature = "serve")]
+    #[allow(dead_code, reason = "some features alone need it")]
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         let spelling = self.spelling(id).unwrap_or_default();
         if self.plain_tokens.get_added_tokens_decoder().contains_key(&id) {

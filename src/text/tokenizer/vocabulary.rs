@@ -10,7 +10,7 @@ use tokenizers::{Model, ModelWrapper, Result, Token, models::TrainerWrapper, mod
 
 use super::{
     bpe::{Bpe, Tokens},
-    world::LongestMatch,
+    longest_match::LongestMatch,
 };
 
 #[derive(Deserialize)]

@@ -1,65 +1,29 @@
-//! RWKV's "World" tokenizer, which takes the longest token that the bytes of a text start with, again and again.
+//! RWKV's "World" tokenizer.
 //!
 //! Each line of its file is an id, the token as a Python literal, and its length in bytes: `261 '\n\n' 2`.
 
 use std::str::Chars;
 
-use tokenizers::{AddedToken, Token, pre_tokenizers::byte_level::ByteLevel};
+use tokenizers::{AddedToken, pre_tokenizers::byte_level::ByteLevel};
 
 use super::{
     Pipeline, Settings, Tokenizer, Vocabulary,
     bpe::{Kind, Tokens},
     bytes::char_of,
+    declared::{Choice, Declared},
     failed,
+    longest_match::LongestMatch,
 };
-use crate::{
-    Error, Result, limits,
-    text::tokens::{Choice, Declared},
-};
+use crate::{Error, Result, limits, weights::room};
 
 /// The file leaves this id out. It lies between texts.
 const END_OF_TEXT: u32 = 0;
 const END_OF_TEXT_SPELLING: &str = "<|rwkv_tokenizer_end_of_text|>";
 
-/// The tokens are spelled as byte-level tokenizers spell them, so that the same decoder serves.
-pub(super) struct LongestMatch {
-    pub tokens: Tokens,
-    /// The bytes of each token that is text, with its id, sorted.
-    sorted: Vec<(Vec<u8>, u32)>,
-}
-
-impl LongestMatch {
-    /// The tokens have ids and offsets, but no text.
-    pub fn tokenize(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
-        let (mut tokens, mut start) = (Vec::new(), 0);
-        while start < text.len() {
-            let rest = &text.as_bytes()[start..];
-            let (len, id) =
-                self.longest(rest).ok_or_else(|| format!("it has no token for the byte {:#04x}", rest[0]))?;
-            let characters = (text.floor_char_boundary(start), text.ceil_char_boundary(start + len));
-            tokens.push(Token::new(id, String::new(), characters));
-            start += len;
-        }
-        Ok(tokens)
-    }
-
-    /// The length and the id of the longest token that `text` starts with.
-    fn longest(&self, text: &[u8]) -> Option<(usize, u32)> {
-        let (mut candidates, mut best) = (&self.sorted[..], None);
-        for (at, byte) in text.iter().enumerate() {
-            candidates = &candidates[candidates.partition_point(|(token, _)| token.get(at) < Some(byte))..];
-            candidates = &candidates[..candidates.partition_point(|(token, _)| token.get(at) == Some(byte))];
-            let Some((shortest, id)) = candidates.first() else { break };
-            if shortest.len() == at + 1 {
-                best = Some((at + 1, *id));
-            }
-        }
-        best
-    }
-}
-
 /// From the text of the vocabulary's file, and the `tokenizer_config.json` beside it, which may add markers.
 pub(super) fn read(vocabulary: &str, config: &Settings) -> Result<Tokenizer> {
+    // A line of eight bytes makes an entry of forty, in a list that doubles as it grows.
+    room::check("the vocabulary", 16 * vocabulary.len() as u64)?;
     let mut sorted = Vec::new();
     for (line, number) in vocabulary.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
         let wrong = || Error::format(format!("line {number} is not an id, a Python literal and its length in bytes"));

@@ -2,13 +2,29 @@
 
 use std::io::{BufRead, Read};
 
-use super::{MAGIC, Metadata, TensorInfo, source::Source, types};
+use linattn_kernels::Storage;
+
+use super::{Metadata, source::Source, types};
 use crate::{Error, Result, error::volume, limits};
 
+pub(super) const MAGIC: [u8; 4] = *b"GGUF";
 const DEFAULT_ALIGNMENT: u32 = 32;
 const MAX_AXES: u32 = 4;
 /// A name of one byte with its length, the number of axes, the type and the offset.
 const SMALLEST_TENSOR_BYTES: u64 = 9 + 4 + 4 + 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct TensorInfo {
+    pub name: String,
+    /// Outermost first, as in PyTorch. ggml's own tools leave out leading axes of size 1.
+    pub shape: Vec<usize>,
+    /// The last axis is a whole number of its blocks.
+    pub storage: Storage,
+    /// An index into the model's parts.
+    pub file: usize,
+    /// From the start of that file.
+    pub offset: u64,
+}
 
 pub(super) struct Header {
     pub metadata: Metadata,

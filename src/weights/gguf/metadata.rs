@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io::Read};
 
 use super::source::Source;
-use crate::{Error, Result, limits};
+use crate::{Error, Result, limits, weights::room};
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -32,6 +32,9 @@ impl Metadata {
     /// None if the key is absent, and an error if its value is no `T`. Integers of any width will do.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.0.get(key) else { return Ok(None) };
+        if let bytes @ 1_000_000.. = value.bytes_in_use() {
+            room::check(key, bytes)?;
+        }
         let wrong = || Error::format(format!("the key {key:?} should be {}, but is {}", T::EXPECTED, value.describe()));
         T::from_value(value).map(Some).ok_or_else(wrong)
     }
@@ -89,6 +92,17 @@ impl Value {
                 Self::Number(kind.decode(&bytes))
             }
         })
+    }
+
+    /// The most memory that its user may need, such as a tokenizer for its tables.
+    fn bytes_in_use(&self) -> u64 {
+        let (items, text) = match self {
+            Self::Number(_) => (1, 0),
+            Self::String(bytes) => (1, bytes.len()),
+            Self::Numbers(kind, bytes) => (bytes.len() / kind.size(), 0),
+            Self::Strings(strings) => (strings.len(), strings.bytes.len()),
+        };
+        64 * items as u64 + room::STRING_COPIES * text as u64
     }
 
     fn numbers(&self) -> Option<impl Iterator<Item = Number>> {

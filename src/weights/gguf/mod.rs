@@ -17,15 +17,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use linattn_kernels::Storage;
-
-use self::header::Header;
-pub(crate) use self::metadata::Metadata;
+use self::header::{Header, MAGIC};
 #[cfg(any(feature = "text", test))]
 pub(crate) use self::metadata::Strings;
+pub(crate) use self::{header::TensorInfo, metadata::Metadata};
 use crate::{Error, Result, error::in_file, files};
-
-const MAGIC: [u8; 4] = *b"GGUF";
 
 /// Whether `path` is a file with GGUF's magic, or anything but a folder with its extension.
 pub(crate) fn is_gguf(path: &Path) -> bool {
@@ -43,19 +39,6 @@ pub(crate) struct Gguf {
     /// The parts in their order. Their cursors are at no particular place.
     pub files: Vec<(PathBuf, File)>,
     pub tensors: Vec<TensorInfo>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct TensorInfo {
-    pub name: String,
-    /// Outermost first, as in PyTorch. ggml's own tools leave out leading axes of size 1.
-    pub shape: Vec<usize>,
-    /// The last axis is a whole number of its blocks.
-    pub storage: Storage,
-    /// An index into [`Gguf::files`].
-    pub file: usize,
-    /// From the start of that file.
-    pub offset: u64,
 }
 
 impl Gguf {

@@ -2,20 +2,25 @@
 
 use std::io::Read;
 
-use crate::{Error, Result, limits};
+use crate::{Error, Result, limits, weights::room};
 
 /// The specification's bound on a key. Tensor names are shorter still.
 const MAX_NAME_BYTES: u64 = u16::MAX as u64;
+
+/// Little enough that the headroom covers what its keys and tensors take beyond their bytes.
+const CHECK_EVERY_BYTES: u64 = 1 << 20;
 
 pub(super) struct Source<R> {
     reader: R,
     position: u64,
     file_len: u64,
+    /// There is memory for the header up to here.
+    checked: u64,
 }
 
 impl<R: Read> Source<R> {
     pub fn new(reader: R, file_len: u64) -> Self {
-        Self { reader, position: 0, file_len }
+        Self { reader, position: 0, file_len, checked: 0 }
     }
 
     pub fn position(&self) -> u64 {
@@ -55,6 +60,11 @@ impl<R: Read> Source<R> {
     /// Adds `count` items of `size` bytes to `bytes`.
     pub fn append(&mut self, count: u64, size: u64, bytes: &mut Vec<u8>) -> Result<()> {
         let (start, len) = (bytes.len(), self.room_for(count, size)?);
+        if self.position + len as u64 > self.checked {
+            self.checked = self.position + len as u64 + CHECK_EVERY_BYTES;
+            // Lists double as they grow.
+            room::check("the file's header", 2 * self.checked)?;
+        }
         bytes.resize(start + len, 0);
         self.reader.read_exact(&mut bytes[start..])?;
         self.position += len as u64;

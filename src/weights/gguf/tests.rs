@@ -1,6 +1,6 @@
 use std::fs;
 
-use linattn_kernels::Random;
+use linattn_kernels::{Random, Storage};
 
 use self::writer::GgufWriter;
 use super::*;
