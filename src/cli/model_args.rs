@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -31,10 +31,13 @@ pub(super) struct ModelArgs {
     /// Round a float model's matrices as it loads: q8_0, q5_1, q5_0, q4_1 or q4_0
     #[arg(long, value_name = "TYPE", requires = "model")]
     quantize: Option<Quantization>,
-    /// Where the model is with its tokenizer, so that the hub is asked once.
+    /// The commit that a name on the hub is kept at.
+    #[arg(skip)]
+    pinned: OnceLock<String>,
+    /// Without the tokenizer and with it, so that the hub is asked once.
     #[cfg(feature = "hub")]
     #[arg(skip)]
-    located: std::sync::OnceLock<PathBuf>,
+    located: [OnceLock<crate::hub::Located>; 2],
 }
 
 impl ModelArgs {
@@ -69,12 +72,37 @@ impl ModelArgs {
         #[cfg_attr(not(feature = "hub"), expect(unused_variables))] tokenizer: bool,
     ) -> Result<Option<PathBuf>> {
         #[cfg(feature = "hub")]
-        if let Some(model) = &self.model {
-            let needs = crate::hub::Needs { config: self.config.is_none(), tokenizer };
-            let path = self.located.get().cloned().map_or_else(|| crate::hub::locate_files(model, needs), Ok)?;
-            return Ok(Some(if tokenizer { self.located.get_or_init(|| path).clone() } else { path }));
-        }
+        return Ok(self.locate(tokenizer)?.map(|located| located.path.clone()));
+        #[cfg(not(feature = "hub"))]
         Ok(self.model.clone())
+    }
+
+    #[cfg(feature = "hub")]
+    fn locate(&self, tokenizer: bool) -> Result<Option<&crate::hub::Located>> {
+        let (Some(model), enough) = (&self.model, &self.located[usize::from(tokenizer)..]) else { return Ok(None) };
+        if let Some(located) = enough.iter().find_map(OnceLock::get) {
+            return Ok(Some(located));
+        }
+        let needs = crate::hub::Needs { config: self.config.is_none(), tokenizer };
+        let located = crate::hub::locate_files(model, needs, self.pinned.get().map(String::as_str))?;
+        // The tokenizer must come from the commit of the weights.
+        located.commit.iter().for_each(|commit| self.pin(commit));
+        Ok(Some(enough[0].get_or_init(|| located)))
+    }
+
+    /// The commit of a model on the hub, which is fetched if it has not been.
+    #[allow(dead_code, reason = "some features alone record it")]
+    pub fn commit(&self) -> Result<Option<String>> {
+        #[cfg(feature = "hub")]
+        return Ok(self.locate(false)?.and_then(|located| located.commit.clone()));
+        #[cfg(not(feature = "hub"))]
+        Ok(None)
+    }
+
+    /// Keeps a name on the hub at `commit`, unless the model has been located already or the name has its own.
+    #[allow(dead_code, reason = "some features alone record it")]
+    pub fn pin(&self, commit: &str) {
+        self.pinned.get_or_init(|| commit.into());
     }
 
     pub fn loader(&self) -> Loader {

@@ -70,8 +70,9 @@ impl Cache {
         Some(text.lines().filter(|file| is_relative_path(file)).map(String::from).collect())
     }
 
-    pub fn save_listing(&self, commit: &str, files: &[String]) -> Result<()> {
-        save(&self.folder.join(".linattn").join(commit), &files.join("\n"))
+    /// As with a mark of absence, a cache that cannot be written does without.
+    pub fn save_listing(&self, commit: &str, files: &[String]) {
+        save(&self.folder.join(".linattn").join(commit), &files.join("\n")).ok();
     }
 
     /// The files of a commit that have been downloaded, by their names on the hub.

@@ -12,10 +12,25 @@ use ureq::{
     tls::{Certificate, RootCerts, TlsConfig},
 };
 
-use super::{failure, name::is_file_name, not_found, retry::Failure, settings};
+use super::{
+    error::{failure, not_found},
+    name::is_file_name,
+    retry::Failure,
+    settings,
+};
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 20;
+const TIMEOUT_SECONDS: f64 = 10.0;
+const BRIEF_TIMEOUT_SECONDS: f64 = 3.0;
+
+/// How long to wait for a file's description, unless `HF_HUB_ETAG_TIMEOUT` says.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    Usual,
+    /// When the cache can stand in for the hub.
+    Brief,
+}
 
 pub(super) struct Client {
     /// They differ in their time-outs.
@@ -64,16 +79,20 @@ impl Answer {
 }
 
 impl Client {
-    pub fn new() -> Result<Self> {
+    pub fn new(patience: Patience) -> Result<Self> {
         let endpoint = settings::endpoint();
         let hub = endpoint.parse().ok().filter(is_web_address);
         let hub =
             hub.ok_or_else(|| Error::invalid("HF_ENDPOINT must be an address that starts with https:// or http://"))?;
         let authorization = settings::token()?.map(|token| bearer(&token)).transpose()?;
         let tls = TlsConfig::builder().root_certs(trusted_roots()?).build();
+        let seconds = match patience {
+            Patience::Usual => TIMEOUT_SECONDS,
+            Patience::Brief => BRIEF_TIMEOUT_SECONDS,
+        };
         Ok(Self {
-            metadata: agent(&tls, settings::timeout("HF_HUB_ETAG_TIMEOUT")?),
-            downloads: agent(&tls, settings::timeout("HF_HUB_DOWNLOAD_TIMEOUT")?),
+            metadata: agent(&tls, settings::timeout("HF_HUB_ETAG_TIMEOUT", seconds)?),
+            downloads: agent(&tls, settings::timeout("HF_HUB_DOWNLOAD_TIMEOUT", TIMEOUT_SECONDS)?),
             endpoint,
             hub,
             authorization,

@@ -12,7 +12,7 @@ use ring::digest;
 use super::{
     cache::create_parent,
     client::Answer,
-    failure,
+    error::failure,
     name::is_file_name,
     retry::{Backoff, Failure},
     settings,

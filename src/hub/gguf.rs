@@ -1,6 +1,6 @@
 //! Chooses among a repository's GGUF files by their names, as llama.cpp does.
 
-use super::not_found;
+use super::error::not_found;
 use crate::Result;
 
 /// For a name without a type, in order of preference.

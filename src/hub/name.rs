@@ -1,6 +1,6 @@
 //! Names on the hub: `owner/name`, then `@revision` and `:quantization` in either order.
 
-use std::{fs, path::Path};
+use std::{fmt, fs, path::Path};
 
 use crate::{Error, Result};
 
@@ -13,6 +13,8 @@ pub(super) struct Name<'a> {
 }
 
 impl<'a> Name<'a> {
+    pub const MAIN: &'static str = "main";
+
     /// `None` for a path.
     pub fn parse(model: &'a Path) -> Result<Option<Self>> {
         let Some(text) = model.to_str() else { return Ok(None) };
@@ -25,7 +27,7 @@ impl<'a> Name<'a> {
         }
 
         let suffix = |mark, other| suffixes.split(other).find_map(|part| Some(part.split_once(mark)?.1));
-        let (revision, quantization) = (suffix('@', ':').unwrap_or("main"), suffix(':', '@'));
+        let (revision, quantization) = (suffix('@', ':').unwrap_or(Self::MAIN), suffix(':', '@'));
         let repeats = ['@', ':'].iter().any(|&mark| suffixes.matches(mark).count() > 1);
         if repeats || !is_relative_path(revision) || !quantization.is_none_or(is_plain) {
             return Err(Error::invalid(
@@ -34,10 +36,17 @@ impl<'a> Name<'a> {
         }
         Ok(Some(Self { repository, revision, quantization }))
     }
+}
 
-    pub fn names_a_commit(&self) -> bool {
-        self.revision.len() == 40 && self.revision.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.repository, self.revision)?;
+        self.quantization.iter().try_for_each(|quantization| write!(f, ":{quantization}"))
     }
+}
+
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Whether `name` means the same in a URL and in a path, and stays in its folder.

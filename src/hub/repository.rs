@@ -1,10 +1,6 @@
 //! The files of one commit of a repository, from the cache or else from the hub.
 
-use std::{
-    cell::OnceCell,
-    io::{self, ErrorKind::InvalidData, Write},
-    path::PathBuf,
-};
+use std::{io::ErrorKind::InvalidData, path::PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -12,15 +8,14 @@ use ureq::http::Method;
 
 use super::{
     cache::Cache,
-    client::{Answer, Client},
+    client::{Answer, Client, Patience},
     download::{Blob, download},
-    failure,
-    name::{Name, is_file_name, is_relative_path},
-    not_found,
+    error::{failure, not_found},
+    name::{Name, is_commit, is_file_name, is_relative_path},
     retry::{Failure, with_retries},
     settings,
 };
-use crate::{Result, limits};
+use crate::{Error, Result, limits, weights::room};
 
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
@@ -29,9 +24,13 @@ pub(super) struct Repository<'a> {
     pub name: Name<'a>,
     cache: Cache,
     /// Once it is known, every file comes from it, even if the branch moves on.
-    commit: Option<String>,
-    /// Made for the first request, so that a cached model needs no token and no certificates.
-    client: OnceCell<Client>,
+    pub commit: Option<String>,
+    /// Whether the commit was asked for, so that it cannot move.
+    is_pinned: bool,
+    /// `None` while only the cache is used, which needs no token and no certificates.
+    client: Option<Client>,
+    /// Whether the cache did not know if some file exists.
+    has_doubts: bool,
 }
 
 #[derive(Deserialize)]
@@ -46,24 +45,44 @@ struct Sibling {
 }
 
 impl<'a> Repository<'a> {
-    /// At the commit that the cache has for the revision, if any.
-    pub fn new(name: Name<'a>) -> Result<Self> {
+    /// In the cache alone, at `pinned` or else at the commit that the cache has for the revision, if any.
+    pub fn new(mut name: Name<'a>, pinned: Option<&str>) -> Result<Self> {
         let cache = Cache::new(&settings::cache_folder()?, name.repository);
-        let commit = if name.names_a_commit() { Some(name.revision.into()) } else { cache.commit(name.revision) };
-        Ok(Self { name, cache, commit, client: OnceCell::new() })
+        let pinned = if is_commit(name.revision) { Some(name.revision) } else { pinned };
+        if !pinned.is_none_or(is_file_name) {
+            return Err(Error::invalid("the commit to go on with cannot be one"));
+        }
+        let commit = pinned.map(String::from).or_else(|| cache.commit(name.revision));
+        // Some mirrors know the main branch only by that name.
+        if pinned.is_some() && commit == cache.commit(Name::MAIN) {
+            name.revision = Name::MAIN;
+        }
+        Ok(Self { name, cache, commit, is_pinned: pinned.is_some(), client: None, has_doubts: false })
     }
 
-    pub fn is_offline(&self) -> bool {
-        settings::offline_switch().is_some()
+    /// Whether the hub has nothing to add to what the cache has given. It is asked at most once, and briefly.
+    pub fn is_up_to_date(&self) -> Result<bool> {
+        if self.is_pinned && !self.has_doubts {
+            return Ok(true);
+        }
+        // A mirror names the commit only for a file that exists.
+        let Some(file) = self.commit.iter().flat_map(|commit| self.cache.files(commit)).min() else { return Ok(false) };
+        let (client, path) = (Client::new(Patience::Brief)?, self.path_of(self.name.revision, &file));
+        let answer = client.send(&Method::HEAD, &path, 0).map_err(Failure::into_error)?;
+        if answer.status() >= 400 && !answer.is_absent() {
+            return Err(client.refusal(&answer));
+        }
+        Ok(answer.commit == self.commit && !self.has_doubts)
     }
 
-    /// Lets the hub's next answer say which commit the revision stands for.
-    pub fn move_to_newest_commit(&mut self) {
-        self.commit.take_if(|_| !self.name.names_a_commit());
+    /// From now on the hub is asked. Its next answer says which commit the revision stands for.
+    pub fn go_online(&mut self) -> Result<()> {
+        self.commit.take_if(|_| !self.is_pinned);
+        Client::new(Patience::Usual).map(|client| self.client = Some(client))
     }
 
     pub fn save_commit(&self) -> Result<()> {
-        let commit = self.commit.as_ref().filter(|_| !self.name.names_a_commit());
+        let commit = self.commit.as_ref().filter(|_| !self.is_pinned);
         commit.map_or(Ok(()), |commit| self.cache.save_commit(self.name.revision, commit))
     }
 
@@ -87,30 +106,31 @@ impl<'a> Repository<'a> {
         self.get(file)?.ok_or_else(|| not_found(format!("this model on the hub has no {file}")))
     }
 
-    /// Fetches those of `files` that exist. They are for a cached model, which must work without the hub.
-    pub fn add_if_reachable(&mut self, files: impl Iterator<Item = &'static str>) {
-        for file in files {
-            if self.is_offline() || self.cached(file).is_some() {
-                continue;
-            }
-            let blob = self.describe(file).map_err(Failure::into_error);
-            if let Err(error) = blob.and_then(|blob| blob.map(|blob| self.store(file, &blob)).transpose()) {
-                writeln!(
-                    io::stderr(),
-                    "warning: using the cached {} without any {file}: {error}",
-                    self.name.repository
-                )
-                .ok();
-                return;
-            }
+    /// The names of all the files of the commit.
+    pub fn listing(&mut self) -> Result<Vec<String>> {
+        if let Some(files) = self.commit.as_ref().and_then(|commit| self.cache.listing(commit)) {
+            return Ok(files);
         }
+        if self.client.is_none() {
+            // For a name with a type, the files that another program has downloaded may do.
+            let commit = self.commit.as_ref().filter(|_| self.name.quantization.is_some());
+            self.has_doubts = true;
+            return Ok(commit.map(|commit| self.cache.files(commit)).unwrap_or_default());
+        }
+        let mut info = self.info(self.name.revision)?;
+        if let Some(commit) = self.commit.as_ref().filter(|&commit| *commit != info.sha) {
+            info = self.info(commit)?;
+        }
+        let files: Vec<_> =
+            info.siblings.into_iter().map(|it| it.rfilename).filter(|it| is_relative_path(it)).collect();
+        self.cache.save_listing(self.commit.get_or_insert(info.sha), &files);
+        Ok(files)
     }
 
-    /// The names of all the files of the revision.
-    pub fn listing(&mut self) -> Result<Vec<String>> {
-        let revision = utf8_percent_encode(self.name.revision, ESCAPED_IN_REVISION);
-        let (path, client) = (format!("api/models/{}/revision/{revision}", self.name.repository), self.client("it")?);
+    fn info(&self, revision: &str) -> Result<ModelInfo> {
+        let (client, revision) = (self.client(), utf8_percent_encode(revision, ESCAPED_IN_REVISION));
         let json = with_retries(|| {
+            let path = format!("api/models/{}/revision/{revision}", self.name.repository);
             let mut answer = client.send(&Method::GET, &path, 0)?;
             if answer.status() != 200 {
                 return Err(client.refusal(&answer).into());
@@ -118,49 +138,28 @@ impl<'a> Repository<'a> {
             let json = answer.response.body_mut().with_config().limit(limits::MAX_HEADER_BYTES).read_to_vec();
             json.map_err(|error| Failure::Transient(error.into_io().into(), None))
         })?;
+        room::check_json(&json)?;
         let info = serde_json::from_slice(&json).ok().filter(|info: &ModelInfo| is_file_name(&info.sha));
-        let info =
-            info.ok_or_else(|| failure(InvalidData, "the answer is not a hub's list of files; see HF_ENDPOINT"))?;
-        self.commit.get_or_insert(info.sha);
-        Ok(info.siblings.into_iter().map(|file| file.rfilename).filter(|file| is_relative_path(file)).collect())
-    }
-
-    pub fn save_listing(&self, files: &[String]) -> Result<()> {
-        self.commit.as_ref().map_or(Ok(()), |commit| self.cache.save_listing(commit, files))
-    }
-
-    /// The saved listing. For a name with a type, the downloaded files will do as well.
-    pub fn cached_listing(&self) -> Vec<String> {
-        let Some(commit) = &self.commit else { return Vec::new() };
-        let may_stand_in = self.name.quantization.is_some();
-        self.cache.listing(commit).or_else(|| may_stand_in.then(|| self.cache.files(commit))).unwrap_or_default()
+        info.ok_or_else(|| failure(InvalidData, "the answer is not a hub's list of files; see HF_ENDPOINT"))
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
         Some(self.folder()?.join(file)).filter(|path| path.is_file())
     }
 
-    /// `wanted` is what the cache lacks.
-    fn client(&self, wanted: &str) -> Result<&Client> {
-        if let Some(switch) = settings::offline_switch() {
-            return Err(not_found(format!(
-                "no such folder, and the hub's cache does not have {wanted}; {switch} is set"
-            )));
-        }
-        if let Some(client) = self.client.get() {
-            return Ok(client);
-        }
-        Client::new().map(|client| self.client.get_or_init(|| client))
+    fn client(&self) -> &Client {
+        self.client.as_ref().expect("requests are made only online")
+    }
+
+    fn path_of(&self, revision: &str, file: &str) -> String {
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_REVISION);
+        format!("{}/resolve/{revision}/{}", self.name.repository, utf8_percent_encode(file, ESCAPED_IN_PATH))
     }
 
     /// Asks by the revision's name, which every mirror knows, and again by the commit if that has moved on.
     fn request(&self, method: &Method, file: &str, start: u64) -> Result<Answer, Failure> {
-        let client = self.client(&format!("its {file}"))?;
-        let send = |revision| {
-            let revision = utf8_percent_encode(revision, ESCAPED_IN_REVISION);
-            let file = utf8_percent_encode(file, ESCAPED_IN_PATH);
-            client.send(method, &format!("{}/resolve/{revision}/{file}", self.name.repository), start)
-        };
+        let client = self.client();
+        let send = |revision| client.send(method, &self.path_of(revision, file), start);
         let mut answer = send(self.name.revision)?;
         let is_of_another = |answer: &Answer, commit| answer.commit.as_ref().is_some_and(|found| found != commit);
         if let Some(commit) = self.commit.as_ref().filter(|&commit| is_of_another(&answer, commit)) {
@@ -181,6 +180,10 @@ impl<'a> Repository<'a> {
     /// `None` if the commit has no such file.
     fn describe(&mut self, file: &str) -> Result<Option<Blob>, Failure> {
         if self.commit.as_ref().is_some_and(|commit| self.cache.is_marked_absent(commit, file)) {
+            return Ok(None);
+        }
+        if self.client.is_none() {
+            self.has_doubts = true;
             return Ok(None);
         }
         let answer = self.request(&Method::HEAD, file, 0)?;

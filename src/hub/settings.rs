@@ -8,8 +8,6 @@ use std::{
 
 use crate::{Error, Result, error::in_file};
 
-const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
-
 /// People write a huge time-out for none at all, which must not overflow a clock.
 const MAX_TIMEOUT_SECONDS: f64 = 1e6;
 
@@ -56,9 +54,9 @@ pub(super) fn token() -> Result<Option<String>> {
 }
 
 /// The time-out in the variable `name`, for which 0 means the default.
-pub(super) fn timeout(name: &str) -> Result<Duration> {
+pub(super) fn timeout(name: &str, default_seconds: f64) -> Result<Duration> {
     let seconds = match variable(name).map_or(Ok(0.0), |text| text.trim().parse::<f64>()) {
-        Ok(0.0) => DEFAULT_TIMEOUT_SECONDS,
+        Ok(0.0) => default_seconds,
         Ok(seconds) if seconds > 0.0 => seconds.min(MAX_TIMEOUT_SECONDS),
         _ => return Err(Error::invalid(format!("{name} must be a number of seconds"))),
     };

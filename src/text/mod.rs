@@ -28,7 +28,7 @@ mod tokenizer;
 mod tokens;
 
 #[cfg(feature = "hub")]
-pub use crate::hub::{locate, locate_with_tokenizer};
+pub use crate::hub::{locate, locate_with_tokenizer, pin};
 
 #[cfg(all(feature = "text", feature = "cli"))]
 pub(crate) use self::model::check_no_nul;

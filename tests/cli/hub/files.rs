@@ -2,7 +2,10 @@
 
 use std::{
     fs,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use super::{Commit, Hub, Reply, Server, WEIGHTS};
@@ -19,16 +22,49 @@ fn sharded() -> Commit {
 }
 
 #[test]
-fn a_name_is_downloaded_once_and_then_needs_no_hub() {
+fn a_name_is_downloaded_once_and_then_takes_one_request() {
     for hub in [Commit::of_built_in(), sharded()].map(Hub::of) {
         assert_exit(hub.score_with(OFFLINE), 1, &["owner/name", "HF_HUB_OFFLINE"]);
         assert!(hub.server.requests().is_empty());
         hub.assert_scores(hub.score("owner/name"));
         let requests = hub.server.requests().len();
         hub.assert_scores(hub.score_with(OFFLINE));
-        hub.assert_scores(hub.score("owner/name"));
         assert_eq!(hub.server.requests().len(), requests);
+        hub.assert_scores(hub.score("owner/name"));
+        assert_eq!(hub.server.requests().len(), requests + 1);
     }
+}
+
+#[test]
+fn a_name_follows_its_branch_and_a_commit_stays() {
+    let old = Commit::of_built_in();
+    let config = String::from_utf8(old.files["config.json"].clone()).unwrap().replace("1e-06", "0.5");
+    let new = Commit { id: "2".repeat(40), ..old.clone() }.with("config.json", config);
+    let (pinned, has_moved) = (format!("owner/name@{}", old.id), Arc::new(AtomicBool::new(false)));
+    let is_new = has_moved.clone();
+    let hub = Hub::new(Server::start(move |request| {
+        if is_new.load(Relaxed) && !request.path.contains(&old.id) { &new } else { &old }.answer(request)
+    }));
+    hub.assert_scores(hub.score("owner/name"));
+    has_moved.store(true, Relaxed);
+    let updated = hub.score("owner/name").output().unwrap();
+    assert!(updated.status.success(), "{updated:?}");
+    assert_ne!(updated.stdout, hub.folder.succeeds("score a.txt").as_bytes());
+    assert_eq!(hub.score_with(OFFLINE).output().unwrap().stdout, updated.stdout);
+    hub.assert_scores(hub.score(&pinned));
+    assert_eq!(hub.server.downloads(WEIGHTS), [0]);
+}
+
+#[test]
+fn a_tokenizer_is_not_used_without_the_files_that_go_with_it() {
+    let commit = Commit::of_built_in().with("tokenizer_config.json", "{}");
+    let hub = Hub::new(Server::start(move |request| match request.is("GET", "tokenizer_config.json") {
+        true => Reply::status(503).with("retry-after", 0),
+        false => commit.answer(request),
+    }));
+    hub.assert_runs_on_ids();
+    assert_exit(hub.score("owner/name"), 1, &["503"]);
+    assert_exit(hub.score_with(OFFLINE), 1, &["HF_HUB_OFFLINE"]);
 }
 
 #[cfg(unix)]
@@ -65,14 +101,16 @@ fn the_small_files_come_with_the_weights_or_the_tokenizer() {
 
 #[test]
 fn a_cached_model_works_while_the_hub_is_down() {
-    let hub = Hub::altered(|_, _| Reply::status(503));
-    fs::create_dir_all(hub.snapshot("")).unwrap();
-    fs::create_dir_all(hub.cached("refs")).unwrap();
-    let commit = Commit::of_built_in();
-    commit.files.iter().for_each(|(file, bytes)| fs::write(hub.snapshot(file), bytes).unwrap());
-    fs::write(hub.cached("refs/main"), commit.id).unwrap();
-    hub.assert_scores(hub.score("owner/name"));
-    assert_eq!(hub.server.requests().len(), 1);
+    for status in [503, 401, 0] {
+        let hub = Hub::altered(move |_, _| Reply::status(status));
+        fs::create_dir_all(hub.snapshot("")).unwrap();
+        fs::create_dir_all(hub.cached("refs")).unwrap();
+        let commit = Commit::of_built_in();
+        commit.files.iter().for_each(|(file, bytes)| fs::write(hub.snapshot(file), bytes).unwrap());
+        fs::write(hub.cached("refs/main"), commit.id).unwrap();
+        hub.assert_scores(hub.score("owner/name"));
+        assert_eq!(hub.server.requests().len(), 1);
+    }
 }
 
 #[test]
@@ -113,7 +151,7 @@ fn all_files_are_of_one_commit_when_the_branch_moves() {
         if is_new { &new } else { &old }.answer(request)
     }));
     hub.assert_runs_on_ids();
-    hub.assert_scores(hub.score("owner/name"));
+    hub.assert_scores(hub.score(&format!("owner/name@{}", Commit::empty().id)));
 }
 
 /// The files are no models, so the program names the one that it was given and fails.
