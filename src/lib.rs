@@ -35,6 +35,8 @@ mod exec;
 mod files;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(any(feature = "jobs", all(feature = "cli", feature = "text")))]
+pub mod jobs;
 mod json;
 pub mod limits;
 mod model;

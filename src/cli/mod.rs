@@ -32,13 +32,16 @@ enum Command {
     Run(args::RunArgs),
     /// Show the back ends, caches, threads and build, and optionally a model.
     Info(args::InfoArgs),
-    /// Print the log-likelihood and perplexity of each line of a file.
+    /// Give each record of a file the likeliest of some labels.
+    #[cfg(feature = "text")]
+    Classify(text::ClassifyArgs),
+    /// Give the log-likelihood and perplexity of each record of a file.
     #[cfg(feature = "text")]
     Score(text::ScoreArgs),
-    /// Write a vector for each line of a file.
+    /// Write a vector for each record of a file.
     #[cfg(feature = "text")]
     Embed(text::EmbedArgs),
-    /// Continue a prompt, or each line of a file.
+    /// Continue a prompt, or each record of a file.
     #[cfg(feature = "text")]
     Generate(Box<text::GenerateArgs>),
     /// Talk with a model.
@@ -64,9 +67,11 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
         Command::Run(args) => run::run(&args).and_then(print),
         Command::Info(args) => info::info(&args).and_then(print),
         #[cfg(feature = "text")]
-        Command::Score(args) => text::score(&args, built_in).and_then(|report| Ok(writeln!(io::stderr(), "{report}")?)),
+        Command::Classify(args) => text::classify(&args, built_in),
         #[cfg(feature = "text")]
-        Command::Embed(args) => text::embed(&args, built_in).and_then(|report| Ok(writeln!(io::stderr(), "{report}")?)),
+        Command::Score(args) => text::score(&args, built_in),
+        #[cfg(feature = "text")]
+        Command::Embed(args) => text::embed(&args, built_in),
         #[cfg(feature = "text")]
         Command::Generate(args) => text::generate(&args, built_in),
         #[cfg(feature = "text")]
@@ -78,8 +83,10 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        // The work is done, and whoever read the report has seen enough of it.
-        Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            writeln!(io::stderr(), "error: the output's pipe was closed before all of it was written").ok();
+            ExitCode::FAILURE
+        }
         Err(error) => {
             writeln!(io::stderr(), "error: {error}").ok();
             ExitCode::FAILURE

@@ -153,13 +153,6 @@ fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
     NpyHeader::from_reader(&bytes[..]).map_err(|error| Error::format(format!("not a valid .npy header: {error}")))
 }
 
-/// A header for a matrix of `f32` that has the same length for any shape, so that it can be written again.
-#[cfg(feature = "text")]
-pub(super) fn fixed_header([rows, columns]: [usize; 2]) -> Vec<u8> {
-    let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
-    [b"\x93NUMPY\x01\x00\x76\x00", format!("{fields:<117}\n").as_bytes()].concat()
-}
-
 /// Starts a C-order file of little-endian `f32`.
 pub(super) fn write_header(writer: impl Write, shape: &[usize]) -> Result<()> {
     let dtype = DType::Plain("<f4".parse().expect("a valid type string"));

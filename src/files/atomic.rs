@@ -37,7 +37,7 @@ impl AtomicFile {
         Self::with_access(path, &Access::Owner)
     }
 
-    fn with_access(path: &Path, access: &Access) -> Result<Self> {
+    pub fn with_access(path: &Path, access: &Access) -> Result<Self> {
         in_file(path, || {
             let direct = |file| Ok(Self { path: path.into(), writer: BufWriter::new(file), pending: None });
             if let Some(entry) = descriptor_entry(path) {
@@ -81,13 +81,13 @@ impl AtomicFile {
     }
 
     /// The hidden file and the file that it will replace.
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "jobs"))]
     pub fn pending(&self) -> Option<(&Path, &Path)> {
         self.pending.as_ref().map(|(hidden, target)| (&**hidden, &**target))
     }
 
     /// Of the file that is being written.
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "jobs"))]
     pub fn id(&self) -> Option<FileId> {
         FileId::of(self.writer.get_ref())
     }
@@ -134,7 +134,7 @@ pub(crate) struct FileId {
 
 impl FileId {
     #[cfg(unix)]
-    fn new(metadata: &fs::Metadata) -> Option<Self> {
+    pub fn new(metadata: &fs::Metadata) -> Option<Self> {
         use std::os::unix::fs::{FileTypeExt, MetadataExt};
         Some(Self {
             file_system: metadata.dev(),
@@ -144,7 +144,7 @@ impl FileId {
     }
 
     #[cfg(not(unix))]
-    fn new(_: &fs::Metadata) -> Option<Self> {
+    pub fn new(_: &fs::Metadata) -> Option<Self> {
         None
     }
 
@@ -152,11 +152,11 @@ impl FileId {
         Self::new(&path.metadata().ok()?)
     }
 
-    fn of(file: &File) -> Option<Self> {
+    pub fn of(file: &File) -> Option<Self> {
         Self::new(&file.metadata().ok()?)
     }
 
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "jobs"))]
     pub fn of_stdout() -> Option<Self> {
         Self::of(standard_streams()[0].as_ref()?)
     }
@@ -205,7 +205,7 @@ fn open_descriptor(entry: &Path) -> io::Result<File> {
 }
 
 /// The absolute path of the file that writing to `path` would make or change.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
     match fs::canonicalize(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let names_a_folder = path.as_os_str().to_string_lossy().ends_with(std::path::is_separator);

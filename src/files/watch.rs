@@ -7,7 +7,8 @@ use std::{
     time::SystemTime,
 };
 
-use crate::{Error, Result, error::in_file, files};
+pub(crate) use super::changed;
+use crate::{Result, error::in_file, files};
 
 /// It follows the open file and not its name, since renaming another over it changes nothing for a reader.
 pub(crate) struct Watch {
@@ -29,10 +30,6 @@ impl Watch {
     pub fn check(&self) -> Result<()> {
         in_file(&self.path, || if size_and_time(&self.file)? == self.first_seen { Ok(()) } else { Err(changed()) })
     }
-}
-
-pub(crate) fn changed() -> Error {
-    io::Error::other("the file changed while it was being read; run again once it is complete").into()
 }
 
 fn size_and_time(file: &File) -> io::Result<(u64, Option<SystemTime>)> {

@@ -128,10 +128,17 @@ impl Embedder {
 impl TextModel {
     /// A row of [`d_model`](LanguageModel::d_model) values for each text. They are batched, which changes no result.
     pub fn embed(&self, engine: &Engine, texts: &[impl AsRef<str>], pooling: Pooling) -> Result<Vec<f32>> {
-        let encode = |(index, text): (usize, &str)| {
-            check_text(text).and_then(|()| self.encode(text)).map_err(|error| of_item("text", index, error))
-        };
+        let encode = |(index, text)| self.encode_for_embedding(text).map_err(|error| of_item("text", index, error));
         let texts = texts.iter().map(AsRef::as_ref).enumerate().map(encode).collect::<Result<_>>()?;
+        self.embed_ids(engine, texts, pooling)
+    }
+
+    pub(crate) fn encode_for_embedding(&self, text: &str) -> Result<Vec<u32>> {
+        let ids = check_text(text).and_then(|()| self.encode(text))?;
+        if ids.is_empty() { Err(Error::invalid("it has no tokens")) } else { self.check_ids(&ids).map(|()| ids) }
+    }
+
+    pub(crate) fn embed_ids(&self, engine: &Engine, texts: Vec<Vec<u32>>, pooling: Pooling) -> Result<Vec<f32>> {
         let mut embedder = Embedder::new(self, texts, pooling)?;
         while !embedder.is_done() {
             embedder.step(self.model(), engine, PIECE_TOKENS)?;

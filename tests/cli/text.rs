@@ -71,7 +71,7 @@ fn a_bad_line_is_named_before_any_score() {
         ("a.jsonl", b"{\"text\": NaN}", ["line 1", "expected a string"]),
         ("a.txt", &long, ["line 2", "limit"]),
         ("a.jsonl", b"\"a\"\n{\"text\": }\n", ["line 2", "JSON"]),
-        ("a.jsonl", b"\"a\"\n\n{\"text\": 3}\n", ["line 3", "\"text\""]),
+        ("a.jsonl", b"\"a\"\n\n{\"text\": 3}\n", ["line 3", "expected a string in \"text\""]),
     ] {
         fs::write(folder.path(name), contents).unwrap();
         folder.fails(&format!("score {name}"), 1, &[name, words[0], words[1]]);

@@ -1,101 +1,186 @@
-//! What `score`, `generate` and `embed` share: they turn the rows of a file into results, a batch at a time.
+//! The arguments that every job has, and what it prints while it runs.
 
 use std::{
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     path::{Path, PathBuf},
+    time::Instant,
 };
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{
-    documents::{Format, Reader, Row, UnseenFields},
-    results::{Progress, Results, with_suffix},
-    table::{self, Cell},
-};
+use super::TokenizerArgs;
 use crate::{
-    Error, Result,
-    cli::{model_args::ModelArgs, npy},
+    Engine, Error, Result,
+    cli::{
+        BuiltIn,
+        args::{EngineArgs, up_to},
+        model_args::ModelArgs,
+    },
     error::{Printable, in_file},
+    jobs::{Event, Format, HubModel, Job, Shard, Summary, Task},
     text::TextModel,
     weights::gguf::is_gguf,
 };
 
-/// The FLOPs of a batch, were each byte a token: enough for many cores, and few enough to show progress.
-const BATCH_FLOPS: usize = 100_000_000_000;
+/// The arguments that say which model a command runs, and how.
+#[derive(Args)]
+pub(super) struct TextModelArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub tokenizer: TokenizerArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+/// How records become prompts, and results a table.
+#[derive(Args)]
+pub(super) struct RecordArgs {
+    /// The field or column that has the text; a.b is the field b of a [default: messages, prompt or text]
+    #[arg(long, value_name = "NAME")]
+    field: Option<String>,
+    /// Make each record a conversation that begins with this system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Make each record a conversation that asks this: Jinja over the record's fields, such as 'Sum up: {{ text }}'
+    #[arg(long, value_name = "TEMPLATE", allow_hyphen_values = true)]
+    user: Option<String>,
+    /// Ask the model to think before it answers
+    #[arg(long)]
+    thinking: bool,
+    /// Ask the model not to think before it answers [default, but for generate]
+    #[arg(long, conflicts_with = "thinking")]
+    no_thinking: bool,
+    /// Keep only the first N tokens of each text in a record
+    #[arg(long, value_name = "N", value_parser = up_to(usize::MAX))]
+    truncate: Option<usize>,
+    /// Copy these fields of each record into its result; new=old renames one
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    keep: Vec<String>,
+    /// Of the input: text, jsonl, csv, tsv, unquoted-tsv or parquet [default: what its name says, or text]
+    #[arg(long, value_name = "FORMAT")]
+    format: Option<Format>,
+    /// Report a bad record and go on, in place of stopping
+    #[arg(long)]
+    skip_bad: bool,
+    /// Write JSON Lines, not a table
+    #[arg(long)]
+    json: bool,
+}
+
+impl RecordArgs {
+    pub fn job(&self, task: Task) -> Job {
+        Job {
+            field: self.field.clone(),
+            system: self.system.clone(),
+            user: self.user.clone(),
+            thinking: (self.thinking || self.no_thinking).then_some(self.thinking),
+            truncate: self.truncate,
+            keep: self.keep.clone(),
+            format: self.format,
+            skip_bad: self.skip_bad,
+            json: self.json,
+            ..Job::new(task)
+        }
+    }
+}
 
 #[derive(Args)]
 pub(super) struct JobArgs {
-    /// [default: jsonl for a name that ends in .jsonl, .ndjson or .json, or for JSON objects with --field; otherwise text]
-    #[arg(long, value_name = "FORMAT")]
-    format: Option<Format>,
-    /// The field of each JSON object that has the text; a.b is the field b of a [default: text; for generate, messages
-    /// or prompt]
-    #[arg(long, value_name = "NAME")]
-    field: Option<String>,
-    /// Copy these fields of each JSON object into its result
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    keep: Vec<String>,
-    /// Report a bad row and go on, in place of stopping
-    #[arg(long)]
-    skip_bad: bool,
-    /// Write the results to this file
+    /// Write the results to this .parquet file, or this .tsv, .csv or .jsonl file, perhaps with .gz or .zst
     #[arg(long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
-    /// Go on from where an earlier run with this --output stopped
+    output: Option<PathBuf>,
+    /// Go on from where an earlier run with this --output stopped, or do nothing if it finished
     #[arg(long, requires = "output")]
     resume: bool,
+    /// Do only part I of N, counted from 0
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
 }
 
-/// One row's result.
-pub(super) struct Outcome {
-    pub cells: Vec<(&'static str, Cell)>,
-    pub vector: Vec<f32>,
+/// A job that is ready to run.
+pub(super) struct Loaded<'a> {
+    pub job: Job,
+    pub model: TextModel,
+    engine: Engine,
+    input: &'a Path,
 }
 
-pub(super) trait Work {
-    /// The fields in which a JSON object's text is looked for, unless `--field` names one.
-    const FIELDS: &[&str] = &["text"];
-    /// The columns of its results.
-    const COLUMNS: &[&str];
-
-    fn is_json(&self) -> bool;
-
-    /// The options that change its results.
-    fn settings(&self) -> String;
-
-    /// The width of each result's vector, if it has one.
-    fn vector_len(&self) -> Option<usize> {
-        None
+impl JobArgs {
+    /// Whatever can be refused without the model is refused before it loads.
+    pub fn load<'a>(&self, job: Job, input: &'a Path, args: &TextModelArgs, built_in: BuiltIn) -> Result<Loaded<'a>> {
+        let mut job = Job { output: self.output.clone(), resume: self.resume, shard: self.shard, ..job };
+        let engine = args.engine.build()?;
+        job.check_paths(input)?;
+        let name = args.model.name();
+        job.resumed_commit(&name).iter().for_each(|commit| args.model.pin(commit));
+        let model = args.tokenizer.load(&args.model, built_in)?;
+        job.hub_model = args.model.commit()?.map(|commit| HubModel { name, commit });
+        job.protected = args.tokenizer.inputs(&args.model, &args.engine)?;
+        Ok(Loaded { job, model, engine, input })
     }
-
-    /// Whether these rows, of this many bytes, make a batch. Those that are only read do at `enough` bytes.
-    fn is_batch(&self, _rows: usize, bytes: usize, enough: usize) -> bool {
-        bytes >= enough
-    }
-
-    /// A result for each row. On an error, it is called again for each row alone.
-    fn run(&mut self, rows: &[Row]) -> Result<Vec<Outcome>>;
 }
 
-/// A job whose input has been checked.
-pub(super) struct Job<'a> {
-    args: &'a JobArgs,
-    reader: Reader,
-    bar: ProgressBar,
-    is_pipe: bool,
+impl Loaded<'_> {
+    /// Prints a summary that begins with how many of `what` it did, and goes on with `details`.
+    pub fn run(&self, what: &str, details: impl FnOnce(&Summary) -> String) -> Result<()> {
+        // Results on a terminal show the progress themselves.
+        let shows_results = self.job.output.is_none() && io::stdout().is_terminal();
+        let bar = if shows_results { ProgressBar::hidden() } else { ProgressBar::no_length() };
+        let bar = bar.with_finish(ProgressFinish::AndClear).with_style(style("{spinner} checked {human_pos} rows"));
+        let mut began = None;
+        let summary = self.job.run(&self.model, &self.engine, self.input, |event| {
+            match event {
+                Event::Checked(records) => bar.set_position(records),
+                Event::Progress { records, total, tokens } => {
+                    bar.set_position(records);
+                    let began = began.get_or_insert_with(|| {
+                        total.into_iter().for_each(|total| bar.set_length(total));
+                        bar.set_style(style(match total {
+                            Some(_) => "{wide_bar} {human_pos}/{human_len} rows, {msg}, {eta} left",
+                            None => "{spinner} {human_pos} rows, {msg}",
+                        }));
+                        bar.reset_eta();
+                        Instant::now()
+                    });
+                    bar.set_message(format!(
+                        "{} tokens/s",
+                        HumanCount((tokens as f64 / began.elapsed().as_secs_f64()) as u64)
+                    ));
+                }
+                Event::Skipped(error) => bar.suspend(|| tell(&format!("skipped: {error}"))),
+                Event::Warning(warning) => bar.suspend(|| tell(&format!("warning: {}", Printable(warning)))),
+            }
+            Ok(())
+        })?;
+        drop(bar);
+        let skipped = if summary.skipped > 0 { format!(", skipped {}", summary.skipped) } else { String::new() };
+        let is_idle = summary.resumed > 0 && summary.resumed == summary.records;
+        let details = if is_idle { ", all done earlier".into() } else { details(&summary) };
+        tell(&format!("{what} {}{skipped}{details}", summary.records));
+        Ok(())
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("a valid template")
+}
+
+/// A closed standard error is no reason to stop.
+fn tell(line: &str) {
+    writeln!(io::stderr(), "{line}").ok();
 }
 
 /// The model is optional, so a lone argument is taken for the file even if it was meant as the model.
-pub(super) fn check_file_is_no_model(command: &str, file: &Path, args: &JobArgs, model: &ModelArgs) -> Result<()> {
+pub(super) fn check_file_is_no_model(command: &str, file: &Path, job: &Job, model: &ModelArgs) -> Result<()> {
     let name = file.to_string_lossy();
     let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-    let is_model = file.is_dir() || is_weights || is_gguf(file) || file.ends_with("config.json");
+    let is_model = file.join("config.json").exists() || is_weights || is_gguf(file) || file.ends_with("config.json");
     // Like `owner/name`, with no such folder here.
     let is_hub_name = file.is_relative() && file.iter().count() == 2 && !file.with_file_name("").exists();
     let what = match () {
-        _ if args.format.is_some() && file.is_file() => return Ok(()),
+        _ if job.format.is_some() && file.is_file() => return Ok(()),
         _ if is_model => "this looks like a model, not a file of documents",
         _ if is_hub_name && !model.is_given() => {
             "there is no such file; if it names a model, the documents are missing"
@@ -105,181 +190,4 @@ pub(super) fn check_file_is_no_model(command: &str, file: &Path, args: &JobArgs,
     in_file(file, || {
         Err(Error::invalid(format!("{what}: write `linattn {command} MODEL FILE`, with - for standard input")))
     })
-}
-
-impl<'a> Job<'a> {
-    /// `context` names a second field of text.
-    pub fn check<W: Work>(args: &'a JobArgs, file: &Path, context: Option<&str>) -> Result<Self> {
-        if let Some(name) = args.keep.iter().find(|name| *name == "line" || W::COLUMNS.contains(&name.as_str())) {
-            return Err(Error::invalid(format!("--keep {name}: the results have a column of that name already")));
-        }
-        let fields =
-            args.field.clone().map_or_else(|| W::FIELDS.iter().map(|&name| name.into()).collect(), |name| vec![name]);
-        let reader = Reader {
-            path: file.into(),
-            format: args.format,
-            expects_json: args.field.is_some() || context.is_some() || !args.keep.is_empty(),
-            takes_messages: W::FIELDS.contains(&"messages"),
-            fields,
-            context: context.map(String::from),
-            keep: args.keep.clone(),
-        };
-        // A bad line is better found before hours of work, but a pipe can be read only once.
-        let (is_pipe, bar) = (reader.is_pipe()?, ProgressBar::no_length());
-        let mut unseen = UnseenFields::new(&args.keep);
-        if !is_pipe {
-            reader.for_each(|line| {
-                bar.set_length(line.position);
-                unseen.look_at(&line);
-                line.row
-                    .filter(|_| !args.skip_bad)
-                    .transpose()
-                    .map(drop)
-                    .map_err(|why| reader.bad_line(line.number, why))
-            })?;
-            unseen.warn()?;
-        }
-        let template = if is_pipe { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };
-        bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
-        Ok(Self { args, reader, bar: bar.with_finish(ProgressFinish::AndClear), is_pipe })
-    }
-
-    /// Returns how many rows it did and how many it skipped, with those of a run that it resumed. `inputs` are the
-    /// other files that it has read.
-    pub fn run<W: Work>(
-        self,
-        model: &TextModel,
-        threads: usize,
-        mut inputs: Vec<PathBuf>,
-        work: &mut W,
-    ) -> Result<[u64; 2]> {
-        let Self { args, reader, bar, is_pipe } = &self;
-        inputs.push(reader.path.clone());
-        let mut targets = Vec::from_iter(args.output.clone());
-        targets
-            .extend(args.output.iter().filter(|_| work.vector_len().is_some()).map(|path| with_suffix(path, ".tsv")));
-        let (lm, Reader { fields, context, keep, .. }) = (model.model(), reader);
-        let job = format!(
-            "{} {} {} {:?} {:?} {fields:?} {context:?} {keep:?} {}",
-            lm.fingerprint(),
-            lm.precision(),
-            tokenizer_hash(model),
-            W::COLUMNS,
-            args.format,
-            work.settings()
-        );
-        let (results, progress) =
-            Results::open(targets, &inputs, format!("{:016x}", xxh3_64(job.as_bytes())), args.resume)?;
-
-        let enough = (BATCH_FLOPS / lm.flops_per_token()).clamp(2048 * threads, 1 << 22);
-        let (resumed, mut batch) = (progress.clone(), Batch { job: &self, work, results, progress, rows: Vec::new() });
-        let (mut hash, mut last, mut bytes) = (Xxh3::new(), 0, 0);
-        let changed =
-            || in_file(&reader.path, || Err(Error::invalid("this is not the input of the job that is resumed")));
-        let mut unseen = UnseenFields::new(if *is_pipe { keep } else { &[] });
-        bar.tick();
-        reader.for_each(|line| {
-            unseen.look_at(&line);
-            [line.bytes, b"\n"].iter().for_each(|part| hash.update(part));
-            last = line.number;
-            if line.number <= resumed.line {
-                return if line.number < resumed.line || digest(&hash) == resumed.input { Ok(()) } else { changed() };
-            }
-            match line.row {
-                Some(Ok(row)) => batch.rows.push(row),
-                Some(Err(why)) => batch.skip(line.number, why)?,
-                None => {}
-            }
-            bytes += line.bytes.len() + 1;
-            if batch.work.is_batch(batch.rows.len(), bytes, enough) {
-                batch.flush(last, &hash)?;
-                bytes = 0;
-                bar.set_position(line.position);
-            }
-            Ok(())
-        })?;
-        if last < resumed.line {
-            changed()?;
-        }
-        batch.flush(last, &hash)?;
-        bar.suspend(|| unseen.warn())?;
-        let Batch { results, progress: Progress { rows, skipped, .. }, work, .. } = batch;
-        results
-            .finish(&work.vector_len().map(|width| npy::fixed_header([rows as usize, width])).unwrap_or_default())?;
-        Ok([rows, skipped])
-    }
-}
-
-/// Of the vocabulary, the start and end tokens and the chat template.
-fn tokenizer_hash(model: &TextModel) -> String {
-    let mut hash = Xxh3::new();
-    let spellings = (0..model.model().vocab_size() as u32).filter_map(|id| model.tokenizer.spelling(id));
-    let rest = format!("{:?} {:?} {:?}", model.start_token_ids(), model.end_token_ids(), model.chat_template());
-    spellings.chain([rest]).for_each(|part| hash.update((part + "\0").as_bytes()));
-    digest(&hash)
-}
-
-fn digest(hash: &Xxh3) -> String {
-    format!("{:032x}", hash.digest128())
-}
-
-struct Batch<'a, W> {
-    job: &'a Job<'a>,
-    work: &'a mut W,
-    results: Results,
-    progress: Progress,
-    rows: Vec<Row>,
-}
-
-impl<W: Work> Batch<'_, W> {
-    fn skip(&mut self, line: u64, why: String) -> Result<()> {
-        let error = self.job.reader.bad_line(line, why);
-        if !self.job.args.skip_bad {
-            return Err(error);
-        }
-        self.progress.skipped += 1;
-        Ok(self.job.bar.suspend(|| writeln!(io::stderr(), "skipped: {}", Printable(&error.to_string())))?)
-    }
-
-    fn outcomes(&mut self, rows: &[Row]) -> Result<Vec<Option<Outcome>>> {
-        match (self.work.run(rows), rows) {
-            (Ok(outcomes), _) => Ok(outcomes.into_iter().map(Some).collect()),
-            // It is no fault of a row that memory is short.
-            (Err(error @ Error::Io(_)), _) | (Err(error), []) => Err(error),
-            (Err(error), [row]) => self.skip(row.line, without_index(&error)).map(|()| vec![None]),
-            (Err(_), _) => rows.chunks(1).map(|row| self.outcomes(row).map(|mut one| one.remove(0))).collect(),
-        }
-    }
-
-    /// Runs the rows, which are all that come before and on `line`.
-    fn flush(&mut self, line: u64, input: &Xxh3) -> Result<()> {
-        let (rows, mut text, mut vectors) = (std::mem::take(&mut self.rows), String::new(), Vec::new());
-        if self.progress.input.is_empty() {
-            vectors.extend(self.work.vector_len().into_iter().flat_map(|width| npy::fixed_header([0, width])));
-        }
-        for (outcome, row) in self.outcomes(&rows)?.into_iter().zip(rows) {
-            let Some(Outcome { cells, vector }) = outcome else { continue };
-            let kept = self.job.args.keep.iter().map(String::as_str).zip(row.kept.into_iter().map(Cell::Raw));
-            let cells: Vec<_> = cells.into_iter().chain([("line", Cell::Value(row.line.into()))]).chain(kept).collect();
-            text += &table::line(&cells, self.work.is_json(), self.progress.rows == 0);
-            vectors.extend(vector.into_iter().flat_map(f32::to_le_bytes));
-            self.progress.rows += 1;
-        }
-        (self.progress.line, self.progress.input) = (line, digest(input));
-        let parts = if self.work.vector_len().is_some() { vec![vectors, text.into()] } else { vec![text.into()] };
-        self.job.bar.suspend(|| self.results.append(&parts, &mut self.progress))
-    }
-}
-
-/// A row that was run alone is the first of its batch, which says nothing.
-fn without_index(error: &Error) -> String {
-    let message = error.to_string();
-    let prefixes = ["document 0: ", "text 0: "];
-    let message = prefixes.iter().find_map(|prefix| message.strip_prefix(prefix)).unwrap_or(&message);
-    message.replacen("sequence 0 would", "it would", 1)
-}
-
-/// The start of a job's summary.
-pub(super) fn counted(what: &str, [rows, skipped]: [u64; 2]) -> String {
-    format!("{what} {rows}{}", if skipped > 0 { format!(", skipped {skipped}") } else { String::new() })
 }

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use crate::text::Sampling;
+use crate::{jobs::SamplingOptions, text::Sampling};
 
 #[derive(Args)]
 pub(super) struct SamplingArgs {
@@ -53,17 +53,23 @@ where
 }
 
 impl SamplingArgs {
+    pub fn options(&self) -> SamplingOptions {
+        SamplingOptions {
+            max_tokens: self.max_tokens,
+            temperature: self.temperature.or(self.greedy.then_some(0.0)),
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repetition_penalty: self.repetition_penalty,
+            stop: self.stop.clone(),
+            seed: self.seed,
+        }
+    }
+
     /// `base`, with the settings that were given.
     pub fn over(&self, base: Sampling) -> Sampling {
-        let sampling = self.max_tokens.into_iter().fold(base, Sampling::with_max_tokens);
-        let sampling =
-            self.temperature.or(self.greedy.then_some(0.0)).into_iter().fold(sampling, Sampling::with_temperature);
-        let sampling = self.top_k.into_iter().fold(sampling, Sampling::with_top_k);
-        let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
-        let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
-        let sampling = self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
-        let sampling = self.frequency_penalty.into_iter().fold(sampling, Sampling::with_frequency_penalty);
-        let sampling = self.repetition_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
-        self.seed.into_iter().fold(self.stop.iter().fold(sampling, Sampling::with_stop), Sampling::with_seed)
+        self.options().over(base)
     }
 }

@@ -1,18 +1,20 @@
 //! Scores texts given their contexts, token by token.
 
-use std::{collections::BTreeMap, iter};
+use std::{borrow::Cow, mem};
 
-use super::Score;
+use super::{
+    Score,
+    prefixes::{MAX_FORKS, Prefixes, common_len},
+};
 use crate::{
-    Batch, Engine, Output, Result, State,
-    text::{TextModel, batcher::of_item, model::check_text},
+    Engine, Output, Result,
+    text::{EncodeOptions, TextModel, batcher::of_item, model::check_text},
 };
 
-/// The most continuations that are read at once. Each needs a fork of its context's state.
-const FORKS: usize = 16;
-
-/// The same for texts that share no context, and need no state.
-const PACKED: usize = 1024;
+/// Texts are packed until they have this many tokens, which bounds the memory for their ids.
+const BATCH_TOKENS: usize = 1 << 18;
+/// A token that spans the end of a context begins within this many bytes of it.
+const JOIN_BYTES: usize = 1024;
 
 /// The score of a text, and its share from each token.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,9 +28,9 @@ pub struct TokenScores {
     pub log_likelihoods: Vec<f32>,
 }
 
-struct Pair {
-    /// Of the context and the text together.
-    ids: Vec<u32>,
+/// A text and what comes before it, ready to be scored.
+pub(crate) struct Continuation {
+    pub ids: Vec<u32>,
     /// How many of them are not scored.
     given: usize,
     /// Of no token yet.
@@ -36,8 +38,8 @@ struct Pair {
 }
 
 impl TextModel {
-    /// Scores each text of `(context, text)` as the continuation of its context, which may be empty. A context that
-    /// several texts share is read once, which changes no result.
+    /// Scores each text of `(context, text)` as the continuation of its context, which may be empty. A beginning that
+    /// several contexts share is read once, which changes no result.
     ///
     /// The two are tokenised together. A token that spans their join counts as the text's.
     pub fn score_continuations(
@@ -45,62 +47,87 @@ impl TextModel {
         engine: &Engine,
         pairs: &[(impl AsRef<str>, impl AsRef<str>)],
     ) -> Result<Vec<TokenScores>> {
-        let encode = |(index, (context, text)): (usize, &(_, _))| {
-            self.encode_pair(AsRef::as_ref(context), AsRef::as_ref(text))
-                .map_err(|error| of_item("document", index, error))
-        };
-        let encoded: Vec<Pair> = pairs.iter().enumerate().map(encode).collect::<Result<_>>()?;
-
-        // Only whole chunks are shared, so that the bits are those of a single pass.
-        let chunk = engine.tuned_for(self.model().stack.tuning_key).chunk_size();
-        let mut groups = BTreeMap::<&[u32], Vec<usize>>::new();
-        for (index, Pair { ids, given, .. }) in encoded.iter().enumerate() {
-            groups.entry(&ids[..given - given % chunk]).or_default().push(index);
-        }
-        let lone: Vec<_> =
-            groups.extract_if(.., |_, members| members.len() == 1).map(|(_, members)| members[0]).collect();
-        groups.entry(&[]).or_default().extend(lone);
-
-        let mut scores = vec![TokenScores::default(); pairs.len()];
-        for (shared, members) in groups {
-            let state = (!shared.is_empty()).then(|| self.stream_after(engine, shared)).transpose()?;
-            for members in members.chunks(if state.is_some() { FORKS } else { PACKED }) {
-                let rests: Vec<_> = members.iter().map(|&index| &encoded[index].ids[shared.len()..]).collect();
-                let mut each = &self.log_likelihoods_after(engine, state.as_ref(), &rests)?[..];
-                for (&index, rest) in members.iter().zip(rests) {
-                    let (own, given) = (&mut scores[index], encoded[index].given - shared.len());
-                    (own.ids, own.log_likelihoods) = (rest[given..].into(), each[given..rest.len()].into());
-                    own.score = encoded[index].score;
-                    own.score.add(&own.log_likelihoods)?;
-                    each = &each[rest.len()..];
-                }
-            }
-        }
+        let mut scores = Vec::with_capacity(pairs.len());
+        let pairs = pairs.iter().map(|(context, text)| (context.as_ref(), text.as_ref()));
+        self.score_each(engine, pairs.enumerate(), |own| scores.push(own))?;
         Ok(scores)
     }
 
-    fn encode_pair(&self, context: &str, text: &str) -> Result<Pair> {
-        let whole = [context, text].concat();
+    /// Takes the pairs with their numbers, and gives `take` their scores in order.
+    pub(super) fn score_each<'a>(
+        &self,
+        engine: &Engine,
+        pairs: impl Iterator<Item = (usize, (&'a str, &'a str))>,
+        mut take: impl FnMut(TokenScores),
+    ) -> Result<()> {
+        let (mut prefixes, mut batch, mut tokens) = (Prefixes::new(self, engine), Vec::new(), 0);
+        let mut pairs = pairs.peekable();
+        while let Some((index, (context, text))) = pairs.next() {
+            let own = self.encode_continuation(context, text).map_err(|error| of_item("document", index, error))?;
+            tokens += own.ids.len() + 1;
+            batch.push(own);
+            if tokens >= BATCH_TOKENS || pairs.peek().is_none() {
+                prefixes.score(&mut Vec::from_iter(&mut batch))?.into_iter().for_each(&mut take);
+                (batch, tokens) = (Vec::new(), 0);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn encode_continuation(&self, context: &str, text: &str) -> Result<Continuation> {
+        let whole = if context.is_empty() { Cow::from(text) } else { [context, text].concat().into() };
         check_text(&whole)?;
         let ids = self.encode(&whole)?;
         self.check_ids(&ids)?;
-        let common = iter::zip(self.encode(context)?, &ids).take_while(|(a, b)| a == *b).count();
+        let of_context = if context.is_empty() { self.start_token_ids().into() } else { self.encode(context)? };
+        let common = common_len(&of_context, &ids);
+        let scored_bytes = match of_context.len() - common {
+            _ if common < self.unscored() => self.scored_bytes(&whole)?,
+            0 => text.len(),
+            joined => {
+                let end = &context[context.floor_char_boundary(context.len().saturating_sub(JOIN_BYTES))..];
+                let tokens = self.encode_with(end, EncodeOptions::new().with_start(false))?.len();
+                text.len() + end.len() - self.tokenizer.offset_after(end, tokens.saturating_sub(joined))?
+            }
+        };
         let given = common.max(self.unscored()).min(ids.len());
-        Ok(Pair { score: self.empty_score(&whole, text.len(), given)?, given, ids })
+        Ok(Continuation { score: Score::of(text, scored_bytes), given, ids })
     }
 
-    fn stream_after(&self, engine: &Engine, ids: &[u32]) -> Result<State> {
-        let mut state = self.model().new_state()?;
-        self.read_ids(engine, ids, &mut state).map(|()| state)
+    /// The reply is tokenised by itself, as the model would write it after `prompt`.
+    #[cfg(any(feature = "jobs", feature = "cli"))]
+    pub(crate) fn encode_reply(&self, mut prompt: Vec<u32>, reply: &str) -> Result<Continuation> {
+        check_text(reply)?;
+        let given = prompt.len();
+        prompt.extend(self.encode_with(reply, EncodeOptions::new().with_start(false))?);
+        self.check_ids(&prompt)?;
+        Ok(Continuation { ids: prompt, given, score: Score::of(reply, reply.len()) })
     }
+}
 
-    /// Those of all the sequences, end to end. Each follows `state`, or nothing.
-    fn log_likelihoods_after(&self, engine: &Engine, state: Option<&State>, sequences: &[&[u32]]) -> Result<Vec<f32>> {
-        let ends = sequences.iter().scan(0, |end, ids| Some(*end + ids.len()).inspect(|next| *end = *next));
-        let (ids, offsets) = (sequences.concat(), iter::once(0).chain(ends).collect::<Vec<_>>());
-        let batch = Batch::packed(&ids, &offsets);
-        let Some(state) = state else { return self.model().forward(engine, batch, Output::LogLikelihoods) };
-        let mut forks = sequences.iter().map(|_| state.try_clone()).collect::<Result<Vec<_>>>()?;
-        self.model().advance(engine, batch, Output::LogLikelihoods, &mut forks)
+impl Prefixes<'_> {
+    /// On success the results have taken the ids of `batch`. They can be long, so nothing is copied for a lone one.
+    pub fn score(&mut self, batch: &mut [&mut Continuation]) -> Result<Vec<TokenScores>> {
+        let sequences: Vec<_> = batch.iter().map(|own| &own.ids[..]).collect();
+        let starts = self.plan(&batch.iter().map(|own| &own.ids[..own.given]).collect::<Vec<_>>())?;
+        let (alone, sharing): (Vec<_>, Vec<_>) = starts.into_iter().partition(|start| start.shared == 0);
+        let mut scores = vec![TokenScores::default(); batch.len()];
+        for starts in alone.chunks(batch.len().max(1)).chain(sharing.chunks(MAX_FORKS)) {
+            let mut states = (starts[0].shared > 0).then(|| self.fork(&sequences, starts)).transpose()?;
+            let mut all = self.run(&sequences, starts, Output::LogLikelihoods, states.as_deref_mut())?;
+            for start in starts.iter().rev() {
+                let (Continuation { ids, given, score }, own) = (&*batch[start.index], &mut scores[start.index]);
+                let at = all.len() - (ids.len() - start.shared);
+                own.log_likelihoods = if starts.len() == 1 { mem::take(&mut all) } else { all.split_off(at) };
+                own.log_likelihoods.drain(..given - start.shared);
+                own.score = *score;
+                own.score.add(&own.log_likelihoods)?;
+            }
+        }
+        for (own, Continuation { ids, given, .. }) in scores.iter_mut().zip(batch) {
+            own.ids = mem::take(ids);
+            own.ids.drain(..*given);
+        }
+        Ok(scores)
     }
 }

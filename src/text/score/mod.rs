@@ -1,17 +1,18 @@
-//! Log-likelihoods of documents.
+//! Log-likelihoods of documents, continuations and labels.
 
-mod continuations;
+pub(crate) mod continuations;
+#[cfg(any(feature = "jobs", feature = "cli"))]
+pub(crate) mod labels;
+pub(crate) mod prefixes;
 
 use std::{f64::consts::LN_2, iter::Sum, slice};
 
 pub use self::continuations::TokenScores;
 use super::{TextModel, batcher::of_item, model::check_text};
-use crate::{Batch, Engine, Error, Output, Result, error::check_finite, limits};
+use crate::{Batch, Engine, Output, Result, error::check_finite, limits};
 
-/// Documents are packed until they have this many tokens, which bounds the memory for their ids.
-const BATCH_TOKENS: usize = 1 << 20;
 /// A longer document is scored as a stream, and its ids are never all in memory.
-const LONG_DOCUMENT_BYTES: usize = 1 << 18;
+pub(crate) const LONG_DOCUMENT_BYTES: usize = 1 << 18;
 /// The tokens of such a stream that are read at a time: whole blocks, as a single pass would take.
 const PIECE_TOKENS: usize = limits::MAX_BLOCK_SIZE;
 
@@ -26,7 +27,12 @@ pub struct Score {
 }
 
 impl Score {
-    pub(super) fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
+    /// Of no token yet.
+    fn of(text: &str, scored_bytes: usize) -> Self {
+        Self { bytes: text.len() as u64, scored_bytes: scored_bytes as u64, ..Self::default() }
+    }
+
+    fn add(&mut self, log_likelihoods: &[f32]) -> Result<()> {
         let (done, new) = (self.tokens as usize, log_likelihoods.len());
         check_finite("the model overflowed: a document's log-likelihoods", log_likelihoods, done, &[done + new])?;
         self.log_likelihood = log_likelihoods.iter().fold(self.log_likelihood, |sum, &nats| sum + f64::from(nats));
@@ -75,46 +81,26 @@ impl Sum for Score {
 impl TextModel {
     /// Scores each document from its start. They are packed into batches, which changes no result.
     pub fn score(&self, engine: &Engine, documents: &[impl AsRef<str>]) -> Result<Vec<Score>> {
+        let documents: Vec<&str> = documents.iter().map(AsRef::as_ref).collect();
         for (index, document) in documents.iter().enumerate() {
-            check_text(document.as_ref()).map_err(|error| of_item("document", index, error))?;
+            check_text(document).map_err(|error| of_item("document", index, error))?;
         }
         let mut scores = Vec::with_capacity(documents.len());
-        while let rest @ [first, ..] = &documents[scores.len()..] {
-            let done = scores.len();
-            let among_all = |error| match error {
-                Error::ContextLength { sequence, tokens, limit } => {
-                    Error::ContextLength { sequence: done + sequence, tokens, limit }
-                }
-                other => other,
-            };
-            if first.as_ref().len() > LONG_DOCUMENT_BYTES {
-                scores.push(self.score_long(engine, first.as_ref()).map_err(among_all)?);
-                continue;
-            }
-            let (mut ids, mut offsets) = (Vec::new(), vec![0]);
-            for document in rest.iter().map(AsRef::as_ref) {
-                if document.len() > LONG_DOCUMENT_BYTES || ids.len().max(offsets.len()) >= BATCH_TOKENS {
-                    break;
-                }
-                ids.extend(self.encode(document)?);
-                offsets.push(ids.len());
-            }
-            let each = self
-                .model()
-                .forward(engine, Batch::packed(&ids, &offsets), Output::LogLikelihoods)
-                .map_err(among_all)?;
-            for (document, bounds) in rest.iter().zip(offsets.windows(2)) {
-                let mut score = self.empty_score(document.as_ref(), document.as_ref().len(), self.unscored())?;
-                score.add(each[bounds[0]..bounds[1]].get(self.unscored()..).unwrap_or_default())?;
-                scores.push(score);
+        for run in documents.chunk_by(|one, next| one.len().max(next.len()) <= LONG_DOCUMENT_BYTES) {
+            let first = scores.len();
+            if run[0].len() > LONG_DOCUMENT_BYTES {
+                scores.push(self.score_long(engine, run[0]).map_err(|error| of_item("document", first, error))?);
+            } else {
+                self.score_each(engine, (first..).zip(run.iter().map(|&text| ("", text))), |own| {
+                    scores.push(own.score)
+                })?;
             }
         }
         Ok(scores)
     }
 
     fn score_long(&self, engine: &Engine, document: &str) -> Result<Score> {
-        let (mut score, mut state) =
-            (self.empty_score(document, document.len(), self.unscored())?, self.model().new_state()?);
+        let (mut score, mut state) = (Score::of(document, self.scored_bytes(document)?), self.model().new_state()?);
         let mut read = |ids: &[u32]| {
             let unscored = if state.tokens() == 0 { self.unscored() } else { 0 };
             let (batch, states) = (Batch::new(ids, 1, ids.len()), slice::from_mut(&mut state));
@@ -131,17 +117,14 @@ impl TextModel {
         Ok(score)
     }
 
-    /// The score, so far, of the last `bytes` of `whole`. Of its ids, the first `given` will not be scored.
-    fn empty_score(&self, whole: &str, bytes: usize, given: usize) -> Result<Score> {
-        let unscored_bytes = match given.saturating_sub(self.start_token_ids().len()) {
-            0 => 0,
-            tokens => self.tokenizer.offset_after(whole, tokens)?,
-        };
-        Ok(Score { bytes: bytes as u64, scored_bytes: (whole.len() - unscored_bytes) as u64, ..Score::default() })
+    /// How many of a document's bytes its scored tokens spell.
+    fn scored_bytes(&self, document: &str) -> Result<usize> {
+        let has_start = !self.start_token_ids().is_empty();
+        Ok(document.len() - if has_start { 0 } else { self.tokenizer.offset_after(document, 1)? })
     }
 
     /// The start tokens are given, and nothing predicts a stream's first.
-    pub(super) fn unscored(&self) -> usize {
+    fn unscored(&self) -> usize {
         self.start_token_ids().len().max(1)
     }
 }

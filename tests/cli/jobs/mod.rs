@@ -1,4 +1,6 @@
-//! `score`, `embed` and `generate` over files.
+//! `score`, `embed`, `classify` and `generate` over files.
+
+mod resuming;
 
 use std::{
     fs::{self, File},
@@ -115,58 +117,6 @@ fn embeddings_come_with_their_lines() {
     assert_same_bits(&folder.load("e.npy", &[2, 96]), &expected);
     assert_eq!(fs::read_to_string(folder.path("e.npy.tsv")).unwrap(), "line\tid\n1\tNaN\n3\t-7\n");
     folder.fails("embed a.jsonl --field doc.text --output a.jsonl", 1, &["input of another kind"]);
-}
-
-#[test]
-fn a_stopped_job_goes_on_where_it_stopped() {
-    // With one stream, a batch has eight rows. The bad one stops the second batch.
-    let good: Vec<_> = (0..12).map(|row| format!("\"{row}. And\"\n")).collect();
-    let folder =
-        with_rows(&format!("{}{{\"messages\": [{{\"role\": \"user\", \"content\": \"\"}}]}}\n", good[..11].concat()));
-    let command = "generate --input a.jsonl --greedy --max-tokens 2 --streams 1";
-    let [to_file, resumed] = ["--output out", "--output out --resume"].map(|flags| format!("{command} {flags}"));
-    folder.fails(&to_file, 1, &["line 12"]);
-    assert!(!folder.path("out").exists());
-    // As if it had been killed while it wrote.
-    File::options().append(true).open(folder.path("out.partial")).unwrap().write_all(b"half a r").unwrap();
-
-    fs::write(folder.path("a.jsonl"), good[1..].concat()).unwrap();
-    folder.fails(&resumed, 1, &["not the input"]);
-    fs::write(folder.path("a.jsonl"), good.concat()).unwrap();
-    folder.fails(&to_file, 1, &["--resume"]);
-    for option in ["--stop x", "--format text"] {
-        folder.fails(&format!("{resumed} {option}"), 1, &["same model and options"]);
-    }
-
-    // The frozen file of version 1 says the same as the new one.
-    let progress = fs::read(folder.path("out.progress")).unwrap();
-    let [frozen, new] = [include_bytes!("../fixtures/progress-v1.json"), &progress[..]]
-        .map(|bytes| serde_json::from_slice::<Value>(bytes).unwrap());
-    assert_eq!(frozen, new);
-    folder.succeeds(&resumed);
-    assert_eq!(fs::read_to_string(folder.path("out")).unwrap(), folder.succeeds(command));
-    assert!(!folder.path("out.progress").exists() && !folder.path("out.partial").exists());
-}
-
-#[test]
-fn an_input_is_never_taken_for_the_partial_results() {
-    let folder = with_rows("");
-    fs::write(folder.path("out.partial"), "Amen.\n").unwrap();
-    folder.fails("generate --input out.partial --max-tokens 1 --output out", 1, &["replace an input"]);
-    assert_eq!(fs::read(folder.path("out.partial")).unwrap(), b"Amen.\n");
-}
-
-#[cfg(unix)]
-#[test]
-fn results_collect_beside_the_file_that_a_link_names() {
-    let folder = with_rows("{\"prompt\": \"a\"}\n{\"messages\": [{\"role\": \"user\", \"content\": \"\"}]}\n");
-    fs::write(folder.path("real"), "old").unwrap();
-    std::os::unix::fs::symlink("real", folder.path("link")).unwrap();
-    let command = "generate --input a.jsonl --max-tokens 1 --output link";
-    folder.fails(command, 1, &["line 2"]);
-    assert!(folder.path("real.partial").exists());
-    folder.succeeds(&format!("{command} --skip-bad --resume"));
-    assert!(folder.path("link").is_symlink() && fs::read_to_string(folder.path("real")).unwrap().contains("line"));
 }
 
 #[test]

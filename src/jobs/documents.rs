@@ -1,0 +1,180 @@
+//! Makes of a record what the model is to read: a text, or a conversation.
+
+use serde_json::{json, value::RawValue};
+
+use super::{
+    input::entry::Wanted,
+    job::{Job, Scoring, Task},
+    record::{Record, Value},
+    sampling::{OTHER_SETTINGS, SETTINGS, SamplingOptions},
+    template::Template,
+};
+use crate::{
+    Error, Result,
+    text::{Conversation, TextModel, check_no_nul},
+};
+
+pub(super) enum Document {
+    Text {
+        text: String,
+        context: String,
+    },
+    Chat {
+        conversation: Conversation,
+        /// The one that is scored.
+        reply: Option<String>,
+    },
+}
+
+/// What a record has in the field that a job reads.
+enum Content<'r> {
+    Text(&'r str),
+    /// The JSON of each.
+    Messages(Vec<String>),
+}
+
+fn message(role: &str, content: &str) -> String {
+    format!(r#"{{"role":"{role}","content":{}}}"#, json!(content))
+}
+
+pub(super) struct Documents<'a> {
+    job: &'a Job,
+    pub template: Option<Template<'a>>,
+    /// Where the text or the messages may be. The first that has a value counts.
+    pub fields: Vec<&'a str>,
+    pub context_field: Option<&'a str>,
+    /// The fields that would be settings.
+    settings: Vec<&'static str>,
+}
+
+impl<'a> Documents<'a> {
+    pub fn new(job: &'a Job) -> Result<Self> {
+        job.check()?;
+        job.columns_with(&[])?;
+        let template = job.user.as_deref().map(Template::new).transpose()?;
+        let fields = match (&job.field, &job.task) {
+            (Some(field), _) => vec![field.as_str()],
+            (None, Task::Score(_)) => vec!["text", "messages"],
+            (None, _) if template.is_some() => Vec::new(),
+            (None, Task::Generate(_)) => vec!["messages", "prompt", "text"],
+            (None, Task::Classify(_)) => vec!["text", "messages"],
+            (None, _) => vec!["text"],
+        };
+        let (context_field, mut settings) = match &job.task {
+            Task::Score(Scoring { context_field, .. }) => (context_field.as_deref(), Vec::new()),
+            Task::Generate(options) if options.record_settings != Some(false) => {
+                (None, [&SETTINGS[..], &OTHER_SETTINGS].concat())
+            }
+            _ => (None, Vec::new()),
+        };
+        let in_template = |name: &str| template.iter().any(|template| template.fields.iter().any(|own| own == name));
+        settings.retain(|name| !fields.contains(name) && !in_template(name));
+        Ok(Self { job, template, fields, context_field, settings })
+    }
+
+    pub fn wanted(&self) -> Wanted {
+        let Self { job, template, fields, context_field, settings } = self;
+        let in_template = template.iter().flat_map(|template| &template.fields).map(String::as_str);
+        let names = fields.iter().chain(context_field).chain(settings).copied().chain(in_template);
+        let tools = (!matches!(job.task, Task::Embed(_)) && !fields.is_empty()).then_some("tools");
+        let mut names: Vec<_> =
+            names.chain(tools).chain(job.kept().map(|(_, field)| field)).map(String::from).collect();
+        names.sort();
+        names.dedup();
+        let refuses_text = job.field.is_some() || context_field.is_some() || !job.keep.is_empty();
+        Wanted { names, refuses_text, expects_json: refuses_text || template.is_some() }
+    }
+
+    /// The settings that the record has for itself.
+    pub fn settings(&self, record: &Record<'_>) -> Result<SamplingOptions> {
+        let is_ambiguous = matches!(&self.job.task, Task::Generate(own) if own.record_settings.is_none());
+        match self.settings.iter().find(|name| record.filled(name).is_some()) {
+            Some(name) if is_ambiguous && self.template.is_some() => Err(Error::invalid(format!(
+                "{name:?} may be a setting or data; give --record-settings true to apply it, or false to leave it"
+            ))),
+            _ => SamplingOptions::of_record(record, &self.settings),
+        }
+    }
+
+    fn cut<'t>(&self, model: &TextModel, text: &'t str) -> Result<&'t str> {
+        check_no_nul(text)?;
+        self.job.truncate.map_or(Ok(text), |tokens| Ok(&text[..model.tokenizer.offset_after(text, tokens)?]))
+    }
+
+    fn content<'r>(&self, model: &TextModel, record: &'r Record<'_>) -> Result<Content<'r>> {
+        let found = self.fields.iter().find_map(|&name| Some((name, record.filled(name)?)));
+        match (found, &record.bare_text) {
+            (Some(("messages", Value::Text(_))), _) if self.job.field.is_none() => {
+                Err(Error::invalid("messages must be a list, not a string that holds one"))
+            }
+            (Some((_, Value::Text(text))), _) | (None, Some(text)) => self.cut(model, text).map(Content::Text),
+            (Some((_, Value::Json(list))), _) if list.starts_with('[') && !matches!(self.job.task, Task::Embed(_)) => {
+                let messages: Vec<&RawValue> =
+                    serde_json::from_str(list).map_err(|error| Error::format(error.to_string()))?;
+                let cut = |own: &RawValue| self.cut_message(model, own.get());
+                messages.into_iter().map(cut).collect::<Result<_>>().map(Content::Messages)
+            }
+            (Some((name, _)), _) => Err(record.lacks(&[name], "")),
+            (None, None) => Err(record.lacks(&self.fields, " (--field names another)")),
+        }
+    }
+
+    fn cut_message(&self, model: &TextModel, json: &str) -> Result<String> {
+        let parsed = self.job.truncate.and_then(|_| serde_json::from_str::<serde_json::Value>(json).ok());
+        let Some(mut message) = parsed.filter(|message| message["content"].is_string()) else { return Ok(json.into()) };
+        message["content"] = self.cut(model, message["content"].as_str().unwrap_or_default())?.into();
+        Ok(message.to_string())
+    }
+
+    pub fn document(&self, model: &TextModel, record: &Record<'_>) -> Result<Document> {
+        let Job { task, system, thinking, .. } = self.job;
+        let question = self.template.as_ref().map(|template| template.render(record, |text| self.cut(model, text)));
+        let mut messages = Vec::from_iter(question.transpose()?.map(|question| message("user", &question)));
+        let is_scored = matches!(task, Task::Score(_));
+        let asks = matches!(task, Task::Classify(_)) && model.chat_template().is_some();
+        match (!self.fields.is_empty()).then(|| self.content(model, record)).transpose()? {
+            Some(Content::Text(text)) if messages.is_empty() && system.is_none() && !asks => {
+                if thinking.is_some() {
+                    return Err(Error::invalid("only a conversation has thinking; make one with --user '{{ text }}'"));
+                }
+                let context = match self.context_field.map(|name| (name, record.get(name))) {
+                    None | Some((_, Some(Value::Blank))) => "",
+                    Some((_, Some(Value::Text(context)))) => self.cut(model, context)?,
+                    Some((name, _)) => return Err(record.lacks(&[name], "")),
+                };
+                return Ok(Document::Text { text: text.into(), context: context.into() });
+            }
+            Some(Content::Text(text)) => messages.push(message(if is_scored { "assistant" } else { "user" }, text)),
+            Some(Content::Messages(_)) if !messages.is_empty() || self.context_field.is_some() => {
+                return Err(Error::invalid(
+                    "messages are a whole conversation, which takes no --user or --context-field",
+                ));
+            }
+            Some(Content::Messages(own)) => messages = own,
+            None => {}
+        }
+        let parsed = |json: &String| serde_json::from_str::<serde_json::Value>(json).unwrap_or_default();
+        if let Some(system) = system {
+            if messages.first().is_some_and(|first| parsed(first)["role"] == "system") {
+                return Err(Error::invalid("it has a system message of its own, besides --system"));
+            }
+            messages.insert(0, message("system", system));
+        }
+        let reply = match is_scored.then(|| messages.pop().as_ref().map(parsed).unwrap_or_default()) {
+            None => None,
+            Some(last)
+                if last["role"] == "assistant" && last["content"].is_string() && last["tool_calls"].is_null() =>
+            {
+                last["content"].as_str().map(String::from)
+            }
+            Some(_) => return Err(Error::invalid("the last message is scored, so it must be a text of the assistant")),
+        };
+        // Labels and a scored reply come straight after the prompt, so that must not end by opening a thought.
+        let thinking = thinking.or((!matches!(task, Task::Generate(_))).then_some(false));
+        let thinking = thinking.map(|thinks| format!(r#","enable_thinking":{thinks}"#)).unwrap_or_default();
+        let tools = record.filled("tools").filter(|_| self.template.is_none()).map_or("null".into(), Value::to_json);
+        let tools = if tools.starts_with('[') { &tools } else { "null" };
+        let whole = format!(r#"{{"messages":[{}],"tools":{tools}{thinking}}}"#, messages.join(","));
+        Ok(Document::Chat { conversation: Conversation::from_json(&whole)?, reply })
+    }
+}

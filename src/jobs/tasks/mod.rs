@@ -1,0 +1,178 @@
+//! What each task makes of a record, and of a batch of them.
+
+mod generate;
+
+use super::{
+    documents::{Document, Documents},
+    job::{Job, Scoring, Task},
+    pass::Prepare,
+    record::{Record, Row, Value},
+    work::{Batches, Work},
+};
+use crate::{
+    Engine, Result,
+    text::{
+        Pooling, Score, TextModel, TokenScores,
+        score::{
+            LONG_DOCUMENT_BYTES,
+            continuations::Continuation,
+            labels::Labels,
+            prefixes::{Prefixes, common_len},
+        },
+    },
+};
+
+/// Takes a job's records through some work.
+pub(super) trait Driver {
+    /// `check` fails for the records that `prepare` fails for, and may be quicker.
+    fn drive<I: Send>(&mut self, check: Prepare<'_, ()>, prepare: Prepare<'_, I>, work: &mut dyn Work<I>)
+    -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+struct Tools<'a> {
+    model: &'a TextModel,
+    engine: &'a Engine,
+    documents: &'a Documents<'a>,
+}
+
+/// Returns the sum of what it has scored.
+pub(super) fn run(
+    job: &Job,
+    model: &TextModel,
+    engine: &Engine,
+    documents: &Documents<'_>,
+    driver: &mut impl Driver,
+) -> Result<Score> {
+    let tools = Tools { model, engine, documents };
+    match &job.task {
+        Task::Score(options) => return tools.score(options, driver),
+        Task::Embed(pooling) => tools.embed(*pooling, driver),
+        Task::Classify(labels) => tools.classify(labels, driver),
+        Task::Generate(options) => generate::run(tools, options, job.streams, driver),
+    }?;
+    Ok(Score::default())
+}
+
+enum Scored {
+    Whole(Continuation),
+    /// It is tokenised as it is read.
+    Long(String),
+}
+
+impl Tools<'_> {
+    /// With a check that does not tokenise a text which is far too short to reach the end of the context.
+    fn drive<I: Send>(
+        self,
+        driver: &mut impl Driver,
+        prepare: impl Fn(Document) -> Result<I> + Sync,
+        work: &mut dyn Work<I>,
+    ) -> Result<()> {
+        // A byte is at most a token, unless a normaliser spells a character out.
+        let fits =
+            |bytes: usize| self.model.model().context_length().is_none_or(|limit| 2 * bytes as u64 + 256 < limit);
+        let check = |record: &Record<'_>| match self.documents.document(self.model, record)? {
+            Document::Text { text, context } if !text.is_empty() && fits(text.len() + context.len()) => Ok(()),
+            document => prepare(document).map(drop),
+        };
+        driver.drive(&check, &|record| prepare(self.documents.document(self.model, record)?), work)
+    }
+
+    fn ids(self, document: Document) -> Result<Vec<u32>> {
+        self.model.encode_prompt(&match document {
+            Document::Text { text, .. } => text.into(),
+            Document::Chat { conversation, .. } => conversation.into(),
+        })
+    }
+
+    fn score(self, options: &Scoring, driver: &mut impl Driver) -> Result<Score> {
+        let Self { model, engine, .. } = self;
+        let streams = !options.per_token && model.model().context_length().is_none();
+        let prepare = |document| match document {
+            Document::Text { text, context } if streams && context.is_empty() && text.len() > LONG_DOCUMENT_BYTES => {
+                Ok(Scored::Long(text))
+            }
+            Document::Text { text, context } => model.encode_continuation(&context, &text).map(Scored::Whole),
+            Document::Chat { conversation, reply } => {
+                let prompt = model.encode_prompt(&conversation.into())?;
+                model.encode_reply(prompt, &reply.unwrap_or_default()).map(Scored::Whole)
+            }
+        };
+        let count_tokens = |item: &Scored| match item {
+            Scored::Whole(own) => own.ids.len(),
+            Scored::Long(text) => text.len(),
+        };
+        let (mut prefixes, mut total) = (Prefixes::new(model, engine), Score::default());
+        let run = |items: &mut [Scored]| {
+            let (mut whole, mut long) = (Vec::new(), Vec::new());
+            for item in items.iter_mut() {
+                match item {
+                    Scored::Whole(own) => whole.push(own),
+                    Scored::Long(text) => long.push(&**text),
+                }
+            }
+            let mut long = model.score(engine, &long)?.into_iter();
+            let mut whole = prefixes.score(&mut whole)?.into_iter();
+            let row = |item: &Scored| {
+                let own = match item {
+                    Scored::Whole(_) => whole.next()?,
+                    Scored::Long(_) => TokenScores { score: long.next()?, ..TokenScores::default() },
+                };
+                let TokenScores { score, ids, log_likelihoods } = own;
+                total = [total, score].into_iter().sum();
+                let floats = [score.log_likelihood(), score.perplexity(), score.bits_per_byte()].map(Value::Float);
+                let counts = [score.tokens(), score.bytes()].map(Value::Integer);
+                let lists = options.per_token.then_some([Value::Ids(ids), Value::Floats(log_likelihoods)]);
+                Some(floats.into_iter().chain(counts).chain(lists.into_iter().flatten()).collect::<Row>())
+            };
+            Ok(items.iter().filter_map(row).collect())
+        };
+        self.drive(driver, prepare, &mut Batches::new(model, engine, count_tokens, run))?;
+        Ok(total)
+    }
+
+    fn embed(self, pooling: Pooling, driver: &mut impl Driver) -> Result<()> {
+        let Self { model, engine, .. } = self;
+        let prepare = |document| match document {
+            Document::Text { text, .. } => model.encode_for_embedding(&text),
+            chat => self.ids(chat),
+        };
+        let run = |items: &mut [Vec<u32>]| {
+            let vectors = model.embed_ids(engine, items.to_vec(), pooling)?;
+            Ok(vectors.chunks(model.model().d_model()).map(|vector| vec![Value::Floats(vector.into())]).collect())
+        };
+        self.drive(driver, prepare, &mut Batches::new(model, engine, Vec::len, run))
+    }
+
+    fn classify(self, names: &[String], driver: &mut impl Driver) -> Result<()> {
+        let Self { model, engine, documents } = self;
+        let labels = Labels::new(&names.iter().map(|name| model.encode_label(name)).collect::<Result<Vec<_>>>()?)?;
+        let prepare = |document| {
+            let mut ids = self.ids(document)?;
+            ids.extend(&labels.common);
+            model.model().stack.check_context(0, (ids.len() + labels.depth) as u64).map(|()| ids)
+        };
+
+        // What two unlike records' prompts have in common is the instruction.
+        let fields = documents.template.iter().flat_map(|template| &template.fields);
+        let [one, other] = ["a", "0"].map(|text| {
+            let fields = fields.clone().map(|name| (name.as_str(), Value::Text(text.into()))).collect();
+            let record = Record { bare_text: Some(text.into()), fields, columns: None };
+            documents.document(model, &record).and_then(|document| self.ids(document)).unwrap_or_default()
+        });
+        let mut prefixes = Prefixes::new(model, engine).with_fixed(one[..common_len(&one, &other)].into());
+
+        let row = |probabilities: Vec<f64>| {
+            let likeliest =
+                (1..names.len()).fold(0, |best, own| if probabilities[own] > probabilities[best] { own } else { best });
+            let field = |(name, own): (&String, f64)| format!("{}:{}", serde_json::json!(name), serde_json::json!(own));
+            let fields: Vec<_> = names.iter().zip(probabilities).map(field).collect();
+            vec![Value::Text(names[likeliest].clone()), Value::Json(format!("{{{}}}", fields.join(",")))]
+        };
+        let run = |items: &mut [Vec<u32>]| {
+            let prompts: Vec<_> = items.iter().map(Vec::as_slice).collect();
+            Ok(prefixes.classify(&prompts, &labels)?.into_iter().map(row).collect())
+        };
+        self.drive(driver, prepare, &mut Batches::new(model, engine, Vec::len, run))
+    }
+}

@@ -1,0 +1,141 @@
+//! Finds how likely each of some labels is as the start of a reply.
+//!
+//! The labels form a tree of tokens. Only where a label goes on does the model read a token of it, once for all the
+//! labels that begin so.
+
+use std::sync::Arc;
+
+use linattn_kernels::Kernels;
+
+use super::prefixes::{MAX_FORKS, Prefixes, common_len};
+use crate::{
+    Batch, Error, Output, Result, State,
+    error::check_finite,
+    text::{EncodeOptions, TextModel},
+};
+
+/// A token that some labels have in the same place, after the same tokens.
+struct Branch {
+    id: u32,
+    labels: Vec<usize>,
+    next: Vec<Branch>,
+}
+
+fn branches(labels: &[Vec<u32>], members: &[usize], depth: usize) -> Vec<Branch> {
+    let mut members: Vec<_> = members.iter().copied().filter(|&label| labels[label].len() > depth).collect();
+    members.sort_by_key(|&label| labels[label][depth]);
+    let branch = |same: &[usize]| Branch {
+        id: labels[same[0]][depth],
+        labels: same.into(),
+        next: branches(labels, same, depth + 1),
+    };
+    members.chunk_by(|&one, &other| labels[one][depth] == labels[other][depth]).map(branch).collect()
+}
+
+pub(crate) struct Labels {
+    /// What all begin with. It adds the same to every label's log-likelihood, so it counts as part of the prompt.
+    pub common: Vec<u32>,
+    /// The most tokens that are read after that.
+    pub depth: usize,
+    count: usize,
+    first: Vec<Branch>,
+}
+
+impl Labels {
+    pub fn new(labels: &[Vec<u32>]) -> Result<Self> {
+        if labels.len() < 2 || labels.iter().any(Vec::is_empty) {
+            return Err(Error::invalid("--labels needs at least two labels, and none may be empty"));
+        }
+        let mut sorted: Vec<_> = labels.iter().collect();
+        sorted.sort();
+        if sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+            return Err(Error::invalid("two labels are the same"));
+        }
+        let common = labels.iter().map(|ids| common_len(ids, &labels[0]).min(ids.len() - 1)).min().unwrap_or(0);
+        Ok(Self {
+            common: labels[0][..common].into(),
+            depth: labels.iter().map(|ids| ids.len() - 1 - common).max().unwrap_or(0),
+            count: labels.len(),
+            first: branches(labels, &Vec::from_iter(0..labels.len()), common),
+        })
+    }
+}
+
+impl TextModel {
+    /// Without a chat template, a label goes on from the text.
+    pub(crate) fn encode_label(&self, label: &str) -> Result<Vec<u32>> {
+        match self.chat_template() {
+            Some(_) => self.encode_with(label, EncodeOptions::new().with_start(false)),
+            None => self.encode_after(u64::MAX, label, false),
+        }
+    }
+}
+
+/// A token that one prompt's stream has yet to read.
+struct Step<'a> {
+    prompt: usize,
+    branch: &'a Branch,
+    /// The last step to need it takes it, and the others copy it.
+    state: Arc<State>,
+}
+
+/// The log-likelihoods so far, as `[prompts, labels]`, and the steps that will complete them.
+struct Search<'a> {
+    totals: Vec<Vec<f64>>,
+    steps: Vec<Step<'a>>,
+}
+
+impl<'a> Search<'a> {
+    /// `values` has a log-likelihood for each of `branches`, which follow `state`.
+    fn add(&mut self, prompt: usize, branches: &'a [Branch], values: &[f32], state: State) -> Result<()> {
+        check_finite("the model overflowed: the labels' logits", values, 0, &[values.len()])?;
+        let state = Arc::new(state);
+        for (branch, &value) in branches.iter().zip(values) {
+            branch.labels.iter().for_each(|&label| self.totals[prompt][label] += f64::from(value));
+            self.steps.extend((!branch.next.is_empty()).then(|| Step { prompt, branch, state: state.clone() }));
+        }
+        Ok(())
+    }
+}
+
+impl Prefixes<'_> {
+    /// The softmax of the labels' log-likelihoods after each prompt, which ends with [`Labels::common`].
+    pub fn classify(&mut self, prompts: &[&[u32]], labels: &Labels) -> Result<Vec<Vec<f64>>> {
+        let (model, kernels) = (self.model.model(), Kernels::new(self.engine.backend()).expect("the engine has it"));
+        let mut search = Search { totals: vec![vec![0.0; labels.count]; prompts.len()], steps: Vec::new() };
+        for starts in self.plan(prompts)?.chunks(MAX_FORKS) {
+            let mut states = self.fork(prompts, starts)?;
+            let logits = self.run(prompts, starts, Output::LastLogits, Some(&mut states))?;
+            // The first tokens' normaliser is the same for every label, so the softmax drops it.
+            for ((start, state), logits) in starts.iter().zip(states).zip(logits.chunks(model.vocab_size())) {
+                let values: Vec<_> = labels.first.iter().map(|branch| logits[branch.id as usize]).collect();
+                search.add(start.index, &labels.first, &values, state)?;
+            }
+            // The newest go first, which bounds the states that wait.
+            while !search.steps.is_empty() {
+                let steps = search.steps.split_off(search.steps.len().saturating_sub(MAX_FORKS));
+                let ids: Vec<_> = steps.iter().map(|step| step.branch.id).collect();
+                let (places, states): (Vec<_>, Vec<_>) =
+                    steps.into_iter().map(|step| ((step.prompt, step.branch), step.state)).unzip();
+                let own = |state| Arc::<State>::try_unwrap(state).or_else(|shared| shared.try_clone());
+                let mut states = states.into_iter().map(own).collect::<Result<Vec<_>>>()?;
+                let logits =
+                    model.advance(self.engine, Batch::new(&ids, ids.len(), 1), Output::LastLogits, &mut states)?;
+                for (((prompt, branch), state), logits) in
+                    places.into_iter().zip(states).zip(logits.chunks(model.vocab_size()))
+                {
+                    let total = kernels.log_sum_exp(logits);
+                    let values: Vec<_> = branch.next.iter().map(|next| logits[next.id as usize] - total).collect();
+                    search.add(prompt, &branch.next, &values, state)?;
+                }
+            }
+        }
+        Ok(search.totals.iter().map(|totals| softmax(totals)).collect())
+    }
+}
+
+fn softmax(values: &[f64]) -> Vec<f64> {
+    let largest = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = values.iter().map(|value| (value - largest).exp()).sum();
+    values.iter().map(|value| (value - largest).exp() / total).collect()
+}
