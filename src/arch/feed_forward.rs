@@ -123,7 +123,6 @@ pub(super) struct ExpertsConfig {
 impl ExpertsConfig {
     /// `count` and `top_k` are the defaults of `num_experts` and `num_experts_per_tok`.
     pub fn read(fields: &mut Fields, count: usize, top_k: usize, renormalize: bool) -> Result<Self> {
-        fields.ignore(&["output_router_logits"]);
         let (count, d_ff) = (fields.size("num_experts", count)?, fields.size("moe_intermediate_size", 512)?);
         let routed = RoutedExperts::read(fields, Size::of("num_experts", count), top_k, d_ff)?;
         Ok(Self { routed, shared_d_ff: fields.size("shared_expert_intermediate_size", 512)?, renormalize })

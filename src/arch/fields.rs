@@ -5,32 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use super::json::config_error;
+use super::{harmless::is_harmless, json::config_error};
 use crate::{Error, Result, error::check_eps, limits};
-
-/// Fields of every config that do not change the result: fla's own, and then those that
-/// transformers may save for any model.
-#[rustfmt::skip]
-const IGNORED: &[&str] = &[
-    "attn_mode", "conv_bias", "max_position_embeddings", "model_type", "pad_token_id", "use_cache", "use_l2warp",
-
-    "architectures", "auto_map", "bad_words_ids", "begin_suppress_tokens", "chunk_size_feed_forward",
-    "decoder_start_token_id", "diversity_penalty", "do_sample", "dtype", "early_stopping",
-    "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "finetuning_task", "forced_bos_token_id",
-    "forced_eos_token_id", "id2label", "is_decoder", "label2id", "length_penalty", "max_length", "min_length",
-    "no_repeat_ngram_size", "num_beam_groups", "num_beams", "num_labels", "num_return_sequences", "output_attentions",
-    "output_hidden_states", "output_scores", "prefix", "problem_type", "remove_invalid_values", "repetition_penalty",
-    "return_dict", "return_dict_in_generate", "sep_token_id", "suppress_tokens", "task_specific_params",
-    "temperature", "tokenizer_class", "top_k", "top_p", "torch_dtype", "torchscript", "typical_p", "unk_token_id",
-    "use_bfloat16", "is_llama_config", "transformers.js_config",
-];
-
-/// A field with one of these words in its name steers training, picks a kernel or keeps records.
-#[rustfmt::skip]
-const HARMLESS_WORDS: &[&str] = &[
-    "checkpointing", "dropout", "entropy", "fuse", "gradient", "implementation", "initializer", "learning", "loss",
-    "lr", "name", "optimizer", "pdrop", "pretraining", "seed", "train", "training", "unsloth", "version", "warmup",
-];
 
 fn is_off(value: &Value) -> bool {
     matches!(value, Value::Null | Value::Bool(false)) || value.as_object().is_some_and(Map::is_empty)
@@ -54,6 +30,8 @@ impl Size {
 
 pub(super) struct Fields {
     unread: Map<String, Value>,
+    /// What [`unnest`](Self::unnest) has left behind.
+    outer: Map<String, Value>,
     /// Those that were read and differ from their defaults. Only they are fingerprinted, so that a
     /// later release can learn a field without disowning saved states.
     settings: Settings,
@@ -61,7 +39,7 @@ pub(super) struct Fields {
 
 impl Fields {
     pub fn new(unread: Map<String, Value>) -> Self {
-        Self { unread, settings: BTreeMap::new() }
+        Self { unread, outer: Map::new(), settings: BTreeMap::new() }
     }
 
     /// A field, if it is there, without making it part of the fingerprint.
@@ -91,7 +69,8 @@ impl Fields {
                 inner.insert(name.clone(), value.clone());
             }
         }
-        self.unread = inner;
+        self.outer = std::mem::replace(&mut self.unread, inner);
+        self.outer.retain(|name, _| !self.unread.contains_key(name));
         Ok(())
     }
 
@@ -200,15 +179,9 @@ impl Fields {
         Ok(value)
     }
 
-    /// Refuses any field that is left, is switched on, and might change the result.
+    /// Refuses any field that is left and might change the result.
     pub fn finish(self, model_type: &str) -> Result<Settings> {
-        let is_harmless = |name: &str| {
-            IGNORED.contains(&name)
-                || name.starts_with('_')
-                || name.ends_with("_token_id")
-                || name.split('_').any(|word| HARMLESS_WORDS.contains(&word))
-        };
-        if let Some((name, _)) = self.unread.iter().find(|(name, value)| !is_harmless(name) && !is_off(value)) {
+        if let Some((name, _)) = self.unread.iter().chain(&self.outer).find(|(name, value)| !is_harmless(name, value)) {
             return Err(Error::format(format!(
                 "the field {name:?} is unknown for model_type {model_type:?} and may change the result; \
                  remove it from the config if it does not"

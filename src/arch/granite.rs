@@ -35,7 +35,7 @@ struct Granite {
 pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     fields.choice("hidden_act", &[("silu", ()), ("swish", ())])?;
     fields.choice("normalization_function", &[("rmsnorm", ())])?;
-    fields.ignore(&["init_method", "output_router_logits"]);
+    fields.ignore(&["init_method"]);
     fields.rename("layers_block_type", "layer_types");
     let (d_model, n_layers) = (fields.size("hidden_size", 4096)?, layer_count(fields, 32)?);
     let (eps, residual) = (fields.eps("rms_norm_eps", 1e-6)?, fields.factor("residual_multiplier")?);
@@ -137,7 +137,8 @@ impl Granite {
 
     fn shared_mlp(&self, weights: &mut Weights<'_>, layer: &str) -> Result<Mlp> {
         let (d_model, d_ff) = (self.d_model, self.shared_d_ff);
-        if weights.is_gguf() {
+        // MLX names a dense model's as GGUF does.
+        if weights.is_gguf() || weights.has(&format!("{layer}.mlp.down_proj")) {
             let at = if self.experts.is_some() { "mlp.shared_expert" } else { "mlp" };
             return feed_forward::swiglu(weights, &format!("{layer}.{at}"), d_model, d_ff);
         }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::{
-    Decoder, Fields, Parts, fingerprint, gguf,
+    Decoder, Fields, Parts, fingerprint, forms, gguf,
     json::{Kind, parse},
     model_types::{ARCHITECTURES, wrong_model_type},
+    quantized::take_fp8_block,
 };
 use crate::{
     Linear, Result, Tensors,
     nn::ends::{InputEnd, InputLayer, OutputEnd, Pooling},
-    weights::{Fingerprint, LoadOptions, Weights, gguf::Metadata},
+    weights::{Fingerprint, LoadOptions, Weights, adapter::Adapter, gguf::Metadata},
 };
 
 /// The checked config of a language model.
@@ -23,6 +24,8 @@ pub(crate) struct LanguageConfig {
     eos_token_ids: Vec<u32>,
     fingerprint: Fingerprint,
     is_gguf: bool,
+    /// The rows and columns that share a scale, if the matrices are FP8.
+    fp8_block: Option<[usize; 2]>,
 }
 
 pub(crate) struct LanguageParts {
@@ -47,33 +50,40 @@ impl LanguageConfig {
         Ok(Self { is_gguf: true, ..Self::from_fields(model_type, fields)? })
     }
 
-    fn from_fields(model_type: &str, fields: Map<String, Value>) -> Result<Self> {
+    fn from_fields(model_type: &str, mut fields: Map<String, Value>) -> Result<Self> {
         let architecture = ARCHITECTURES.iter().find(|&&(known, _)| known == model_type);
         let &(model_type, read) = architecture.ok_or_else(|| wrong_model_type(model_type))?;
+        let fp8_block = take_fp8_block(&mut fields)?;
         let mut fields = Fields::new(fields);
         let decoder = read(&mut fields)?;
         let [bos, eos] = decoder.default_token_ids;
         let bos_token_id = fields.token_ids("bos_token_id", bos, decoder.vocab_size)?.first().copied();
         let eos_token_ids = fields.token_ids("eos_token_id", eos, decoder.vocab_size)?;
         let fingerprint = fingerprint::of_language_model(model_type, &fields.finish(model_type)?);
-        Ok(Self { model_type, decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf: false })
+        Ok(Self { model_type, decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf: false, fp8_block })
+    }
+
+    /// Turns a folder's tensors into those that the model runs with.
+    pub fn prepare(&mut self, tensors: &mut Tensors, adapter: Option<Adapter>) -> Result<()> {
+        self.fp8_block.iter().try_for_each(|&block| tensors.apply_fp8_scales(block))?;
+        let (Some(adapter), Decoder { tied, embeddings, .. }) = (adapter, &mut self.decoder) else { return Ok(()) };
+        let unties = *tied && (adapter.changes(embeddings) || adapter.changes("lm_head"));
+        *tied &= !unties;
+        adapter.apply(tensors, unties.then_some(embeddings))
     }
 
     pub fn build(self, tensors: &Tensors, options: &LoadOptions) -> Result<LanguageParts> {
-        let Self { model_type, mut decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf } = self;
+        let Self { model_type, mut decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf, .. } = self;
         tensors.naming_file(|| {
             let names = is_gguf.then_some(gguf::tensor_name as fn(&str) -> String);
             let mut weights = Weights::new(tensors, options, fingerprint)?.with_gguf_names(names);
-            if is_gguf {
-                weights.skip(Some("draft"), |name| gguf::is_past_block(name, decoder.n_layers));
-            }
+            forms::tidy(&mut weights, decoder.n_layers);
             decoder.blocks.prepare(&mut weights)?;
             weights.check_room()?;
 
             // A backbone may have been saved by itself, or beside a vision model.
-            let roots = ["model.", "", "backbone.", "model.language_model.", "language_model."];
-            let root = roots.into_iter().find(|root| weights.has(&format!("{root}{}", decoder.embeddings)));
-            let root = root.unwrap_or(roots[0]);
+            let root = weights.root_of(decoder.embeddings).or_else(|| weights.root_of(decoder.blocks.final_norm()));
+            let root = root.as_deref().unwrap_or("model.");
             let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
             let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
@@ -99,10 +109,11 @@ impl LanguageConfig {
 impl Decoder {
     fn embeddings_and_head(&self, weights: &mut Weights<'_>, root: &str) -> Result<[Arc<Linear>; 2]> {
         let (table, shape) = (format!("{root}{}", self.embeddings), [self.vocab_size, self.d_model]);
+        let lm_head = &format!("{}lm_head", weights.root_of("lm_head").unwrap_or_default());
         // A tied matrix may be stored under either name, or under both.
-        let only_head = self.tied && !weights.has(&table) && weights.has("lm_head");
-        let embeddings = weights.matrix(if only_head { "lm_head" } else { &table }, shape)?;
-        let mut head = (!self.tied || weights.has("lm_head")).then(|| weights.matrix("lm_head", shape)).transpose()?;
+        let only_head = self.tied && !weights.has(&table) && weights.has(lm_head);
+        let embeddings = weights.matrix(if only_head { lm_head } else { &table }, shape)?;
+        let mut head = (!self.tied || weights.has(lm_head)).then(|| weights.matrix(lm_head, shape)).transpose()?;
         if let Some(stored) = head.as_ref().filter(|_| self.tied) {
             if stored.equals(&embeddings)? {
                 head = None;

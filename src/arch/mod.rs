@@ -9,8 +9,10 @@ mod feed_forward;
 mod fields;
 mod fingerprint;
 mod fla;
+mod forms;
 mod gguf;
 mod granite;
+mod harmless;
 mod json;
 mod language;
 mod linattn;
@@ -20,6 +22,7 @@ mod model_types;
 mod nemotron_h;
 mod olmo_hybrid;
 mod parts;
+mod quantized;
 mod qwen3_5;
 mod rope;
 

@@ -120,11 +120,6 @@ fn layers(fields: &mut Fields) -> Result<Vec<Layer>> {
 }
 
 impl Blocks for Nemotron {
-    fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
-        weights.skip(Some("draft"), |name| name.starts_with("mtp."));
-        Ok(())
-    }
-
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
         let (at, d_model) = (format!("{layer}.mixer"), self.d_model);
         let norm = |weights: &mut Weights<'_>| self.norm(weights, &format!("{layer}.norm"));
@@ -152,7 +147,6 @@ impl Blocks for Nemotron {
 
 impl Moe {
     fn read(fields: &mut Fields) -> Result<Self> {
-        fields.ignore(&["output_router_logits"]);
         let (count, d_ff) = (fields.size("n_routed_experts", 8)?, fields.size("moe_intermediate_size", 7688)?);
         let routed = RoutedExperts::read(fields, Size::of("n_routed_experts", count), 2, d_ff)?;
         let (groups, top_groups) = (fields.size("n_group", 1)?, fields.size("topk_group", 1)?);

@@ -34,6 +34,8 @@ struct Qwen {
     layer_types: Vec<LayerType>,
     linear_heads: HeadLayout,
     conv_taps: usize,
+    /// Of Gated DeltaNet's output.
+    gate_activation: Pointwise,
     softmax: SoftmaxAttention,
     rope: Rope,
     /// Of the layers that have no experts.
@@ -62,12 +64,31 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
         Family::Next => (151_936, 2048, 5632, 48, 2),
     };
     // Published folders describe a vision model too.
-    fields.unnest("text_config", &["tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id"])?;
+    fields.unnest(
+        "text_config",
+        &[
+            "tie_word_embeddings",
+            "pad_token_id",
+            "id2label",
+            "architectures",
+            "problem_type",
+            "bos_token_id",
+            "eos_token_id",
+        ],
+    )?;
     fields.choice("hidden_act", &[("silu", ()), ("swish", ())])?;
     if !fields.flag("attn_output_gate", true)? {
         return Err(Error::format("attn_output_gate is false, but attention without the gate is not supported"));
     }
     fields.ignore(&["mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"]);
+
+    let gates = [
+        ("swish", Pointwise::SILU),
+        ("silu", Pointwise::SILU),
+        ("null", Pointwise::SILU),
+        ("sigmoid", Pointwise::SIGMOID),
+    ];
+    let gate_activation = fields.choice("output_gate_type", &gates)?;
 
     let (d_model, n_layers) = (fields.size("hidden_size", d_model)?, layer_count(fields, n_layers)?);
     let heads = fields.size("num_attention_heads", 16)?;
@@ -81,6 +102,7 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
         layer_types: layer_types(fields, n_layers, |layer| (layer + 1).is_multiple_of(interval))?,
         linear_heads: linear_heads(fields)?,
         conv_taps: fields.size("linear_conv_kernel_dim", 4)?,
+        gate_activation,
         softmax,
         rope,
         d_ff: fields.size("intermediate_size", d_ff)?,
@@ -121,8 +143,6 @@ fn experts(fields: &mut Fields, family: Family, n_layers: usize) -> Result<Vec<O
 
 impl Blocks for Qwen {
     fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
-        weights.skip(Some("vision"), |name| name.starts_with("model.visual.") || name.starts_with("visual."));
-        weights.skip(Some("draft"), |name| name.starts_with("mtp.") || name.starts_with("model.mtp."));
         // llama.cpp's converter reorders Qwen3.5's value heads, but not Qwen3-Next's.
         self.linear_heads.tiled = weights.is_gguf() && self.family != Family::Next;
         Ok(())
@@ -148,9 +168,9 @@ impl Blocks for Qwen {
 }
 
 impl Qwen {
-    /// The gain is 1 + weight. A GGUF file has the sum.
+    /// The gain is 1 + weight. GGUF and MLX store the sum.
     fn zero_centred_norm(&self, weights: &mut Weights<'_>, module: &str, width: usize) -> Result<Norm> {
-        let offset = if weights.is_gguf() { 0.0 } else { 1.0 };
+        let offset = if weights.is_gguf() || weights.is_mlx() { 0.0 } else { 1.0 };
         Norm::rms(&weights.gain(module, width)?.iter().map(|weight| offset + weight).collect::<Vec<_>>(), self.eps)
     }
 
@@ -192,7 +212,7 @@ impl Qwen {
             largest_beta: 1.0,
             // Unlike the other norms, it has no 1 added.
             norm: Norm::rms(&weights.gain(&format!("{at}.norm"), layout.shape.value_dim)?, self.eps)?,
-            gate_activation: Pointwise::SILU,
+            gate_activation: self.gate_activation,
             o_proj: weights.linear(&format!("{at}.out_proj"), [self.d_model, values])?,
         })))
     }

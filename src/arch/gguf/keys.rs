@@ -69,6 +69,15 @@ impl<'a> Keys<'a> {
         Ok(size)
     }
 
+    /// Refuses a flag that is there and has the other value.
+    pub fn expect_flag(&mut self, name: &str, expected: bool) -> Result<()> {
+        let key = self.key(name);
+        match self.metadata.get::<bool>(&key)? {
+            Some(found) if found != expected => Err(Error::format(format!("{key} is {found}, which is not supported"))),
+            _ => Ok(()),
+        }
+    }
+
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
         self.fields.insert(field.into(), value.into());
     }
@@ -80,7 +89,9 @@ impl<'a> Keys<'a> {
             true => matches!(metadata.get(key), Ok(Some(true))),
             false => matches!(metadata.get(key), Ok(Some(0usize))) || matches!(metadata.get(key), Ok(Some(false))),
         };
-        let is_ours = |key: &str| key.split('.').next() == Some(architecture);
+        let is_ours = |key: &str| {
+            key.split_once('.').is_some_and(|(own, rest)| own == architecture && !rest.starts_with("vision."))
+        };
         match metadata.keys().find(|&key| is_ours(key) && !read.contains(key) && !is_harmless(key)) {
             Some(key) => Err(Error::format(format!("the key {key:?} is not supported, and may change the result"))),
             None => Ok(fields),

@@ -47,7 +47,17 @@ fn decoder(keys: &mut Keys<'_>, tensors: &Tensors) -> Result<usize> {
     }
     keys.set("num_hidden_layers", blocks);
 
-    keys.key("vocab_size");
+    // Embedding reads `pooling_type`. Ollama records the rest, which concern images.
+    for name in [
+        "vocab_size",
+        "pooling_type",
+        "image_token_id",
+        "video_token_id",
+        "vision_start_token_id",
+        "vision_end_token_id",
+    ] {
+        keys.key(name);
+    }
     keys.set("vocab_size", tensors.shape("token_embd.weight").and_then(<[usize]>::first).copied());
     keys.set("tie_word_embeddings", tensors.shape("output.weight").is_none());
     for (key, field) in
@@ -107,7 +117,9 @@ fn rope(keys: &mut Keys<'_>, head_dim: usize) -> Result<()> {
     });
     keys.set("rope_parameters", parameters);
     // The sections matter only to images.
-    keys.key("rope.dimension_sections");
+    for name in ["rope.dimension_sections", "mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"] {
+        keys.key(name);
+    }
     keys.key("rope.scaling.finetuned");
     Ok(())
 }
@@ -130,10 +142,17 @@ fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
 
     let interval = keys.size("full_attention_interval")?;
     keys.set("full_attention_interval", interval);
-    if let Some(recurrent) = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))? {
-        let name = |&flag: &usize| if flag == 0 { "full_attention" } else { "linear_attention" };
-        keys.set("layer_types", recurrent.iter().take(blocks).map(name).collect::<Vec<_>>());
+    let recurrent = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))?;
+    // Ollama marks a recurrent layer by giving it no key heads.
+    let by_heads = Some(keys.applies("attention.head_count_kv", blocks)?).filter(|full| full.contains(&false));
+    let by_heads = by_heads.filter(|full| full.contains(&true));
+    if let Some(is_full) = recurrent.map(|flags| flags.iter().map(|&flag| flag == 0).collect()).or(by_heads) {
+        let name = |&is_full: &bool| if is_full { "full_attention" } else { "linear_attention" };
+        keys.set("layer_types", is_full.iter().take(blocks).map(name).collect::<Vec<_>>());
     }
+    // Ollama states what llama.cpp takes for granted.
+    keys.expect_flag("ssm.v_head_reordered", keys.architecture != "qwen3next")?;
+    keys.expect_flag("norm_top_k_prob", true)?;
     if keys.architecture != "qwen35" {
         keys.copy("expert_count", "num_experts")?;
         keys.copy("expert_used_count", "num_experts_per_tok")?;
