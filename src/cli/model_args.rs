@@ -55,7 +55,7 @@ impl ModelArgs {
     }
 
     /// Without the folders that it lies in.
-    #[cfg(feature = "serve")]
+    #[cfg(feature = "text")]
     pub fn name(&self) -> String {
         let Some(model) = &self.model else { return "kjv-bytes".into() };
         let local = std::path::absolute(model).ok().filter(|path| path.exists());
@@ -83,7 +83,8 @@ impl ModelArgs {
         if let Some(located) = enough.iter().find_map(OnceLock::get) {
             return Ok(Some(located));
         }
-        let needs = crate::hub::Needs { config: self.config.is_none(), tokenizer };
+        let needs =
+            crate::hub::Needs { config: self.config.is_none(), tokenizer: tokenizer.then_some(check_tokenizer) };
         let located = crate::hub::locate_files(model, needs, self.pinned.get().map(String::as_str))?;
         // The tokenizer must come from the commit of the weights.
         located.commit.iter().for_each(|commit| self.pin(commit));
@@ -118,6 +119,13 @@ impl ModelArgs {
         let files = self.path()?.as_deref().map(model_files).transpose()?;
         Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
     }
+}
+
+#[cfg(feature = "hub")]
+fn check_tokenizer(_metadata: &crate::weights::gguf::Metadata) -> Result<()> {
+    #[cfg(feature = "text")]
+    crate::text::TextLoader::check_gguf(_metadata)?;
+    Ok(())
 }
 
 /// It is drawn on a terminal only, and is cleared when the loader is dropped.

@@ -24,7 +24,7 @@ const BUFFER_BYTES: usize = 1 << 18;
 /// A file on the hub.
 pub(super) struct Blob {
     pub etag: String,
-    size: Option<u64>,
+    pub size: Option<u64>,
     /// The hub's tag for a large file is its SHA-256.
     etag_is_checksum: bool,
 }

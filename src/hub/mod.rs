@@ -22,11 +22,11 @@ use std::{
 pub(crate) use self::fetch::Needs;
 use self::{
     error::{is_not_found, not_found},
-    fetch::fetch,
-    name::Name,
+    fetch::{fetch, has_tokenizer},
+    name::{Name, is_commit},
     repository::Repository,
 };
-use crate::{Result, error::in_file};
+use crate::{Result, error::in_file, weights::folder::Folder};
 
 /// Where a model is.
 pub(crate) struct Located {
@@ -40,15 +40,34 @@ pub(crate) struct Located {
 /// It does if it has the form `owner/name`, and no `owner` exists in the working folder. `@revision`
 /// after it picks a branch, a tag or a commit, and `:Q4_K_M` a GGUF file. The hub is asked which commit
 /// the name stands for now, and what the Hugging Face cache lacks of its config and weights is downloaded.
+/// So is the base model of an adapter, even of a local one.
 /// If the hub cannot be reached, the cached commit is used. The result is a folder, or the first part
 /// of the GGUF file. huggingface_hub's variables apply, such as `HF_HOME`, `HF_HUB_OFFLINE` and `HF_TOKEN`.
 pub fn locate(model: impl AsRef<Path>) -> Result<PathBuf> {
-    Ok(locate_files(model.as_ref(), Needs { config: true, tokenizer: false }, None)?.path)
+    Ok(locate_files(model.as_ref(), Needs::MODEL, None)?.path)
 }
 
 /// As [`locate`], and fetches `tokenizer.json` too, with its config and the chat template if there are any.
 pub fn locate_with_tokenizer(model: impl AsRef<Path>) -> Result<PathBuf> {
-    Ok(locate_files(model.as_ref(), Needs { config: true, tokenizer: true }, None)?.path)
+    Ok(locate_files(model.as_ref(), Needs { config: true, tokenizer: Some(|_| Ok(())) }, None)?.path)
+}
+
+/// Fetches `model` if it is a name on the hub, and likewise the base of an adapter. `commit` takes the place of the one
+/// that a branch or a tag stands for now.
+pub(crate) fn locate_files(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
+    let own = locate_alone(model, needs, commit)?;
+    // Loading says what is wrong with a path.
+    let Some(folder) = Folder::of(&own.path).ok() else { return Ok(own) };
+    let Some(base) = folder.named_base()? else { return Ok(own) };
+    let tokenizer = needs.tokenizer.filter(|_| !has_tokenizer(&folder.config.with_file_name("")));
+    let base_commit = match (Name::parse(model)?, in_file(&base, || Name::parse(&base))?) {
+        (None, _) => commit.map(String::from),
+        // The base of an adapter that is kept at a commit stays at the one that the cache has.
+        (Some(name), Some(base)) if commit.is_some() || is_commit(name.revision) => Repository::new(base, None)?.commit,
+        _ => None,
+    };
+    let base = locate_alone(&base, Needs { tokenizer, ..needs }, base_commit.as_deref())?;
+    Ok(Located { commit: own.commit.or(base.commit), ..own })
 }
 
 /// Fetches a model on the hub as [`locate`] does, and gives its name with the commit: `owner/name@COMMIT`. That name
@@ -56,12 +75,19 @@ pub fn locate_with_tokenizer(model: impl AsRef<Path>) -> Result<PathBuf> {
 pub fn pin(model: impl AsRef<Path>) -> Result<PathBuf> {
     let model = model.as_ref();
     let Some(name) = in_file(model, || Name::parse(model))? else { return Ok(model.into()) };
-    let commit = locate_files(model, Needs { config: true, tokenizer: false }, None)?.commit;
+    let commit = locate_files(model, Needs::MODEL, None)?.commit;
     Ok(Name { revision: commit.as_deref().unwrap_or(name.revision), ..name }.to_string().into())
 }
 
-/// `commit` takes the place of the one that a branch or a tag stands for now.
-pub(crate) fn locate_files(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
+/// Where [`locate`] has put the base of an adapter.
+pub(crate) fn cached(base: &Path) -> Result<PathBuf> {
+    let Some(name) = Name::parse(base)? else { return Ok(base.into()) };
+    let reason = || format!("the adapter's base model {base:?} is not in the hub's cache; `text::locate` fetches it");
+    let found = fetch(&mut Repository::new(name, None)?, Needs { config: false, tokenizer: None });
+    found.map_err(|error| if is_not_found(&error) { not_found(reason()) } else { error })
+}
+
+fn locate_alone(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
     in_file(model, || {
         let Some(name) = Name::parse(model)? else { return Ok(Located { path: model.into(), commit: None }) };
         let mut repository = Repository::new(name, commit)?;

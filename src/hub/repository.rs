@@ -1,6 +1,12 @@
 //! The files of one commit of a repository, from the cache or else from the hub.
 
-use std::{io::ErrorKind::InvalidData, path::PathBuf};
+use std::{
+    io::{
+        BufReader,
+        ErrorKind::{InvalidData, OutOfMemory},
+    },
+    path::{Path, PathBuf},
+};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -15,7 +21,12 @@ use super::{
     retry::{Failure, with_retries},
     settings,
 };
-use crate::{Error, Result, limits, weights::room};
+use crate::{
+    Error, Result,
+    error::in_file,
+    limits,
+    weights::{gguf::Header, room},
+};
 
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
@@ -104,6 +115,21 @@ impl<'a> Repository<'a> {
 
     pub fn require(&mut self, file: &str) -> Result<PathBuf> {
         self.get(file)?.ok_or_else(|| not_found(format!("this model on the hub has no {file}")))
+    }
+
+    /// The header of a GGUF file, from the start of a download that is then dropped. `None` if the file is cached.
+    pub fn header_to_download(&mut self, file: &str) -> Result<Option<Header>> {
+        if self.cached(file).is_some() {
+            return Ok(None);
+        }
+        let Some(blob) = with_retries(|| self.describe(file))? else { return Ok(None) };
+        with_retries(|| {
+            let body = self.request(&Method::GET, file, 0)?.response.into_body().into_reader();
+            match Header::read(BufReader::new(body), blob.size.unwrap_or(u64::MAX)) {
+                Err(Error::Io(error)) if error.kind() != OutOfMemory => Err(Failure::Transient(error.into(), None)),
+                header => Ok(Some(in_file(Path::new(file), || header)?)),
+            }
+        })
     }
 
     /// The names of all the files of the commit.

@@ -9,6 +9,7 @@ use crate::{
     error::in_file,
     weights::{
         LoadOptions,
+        adapter::Adapter,
         folder::{Folder, names_gguf},
         gguf::{Gguf, is_gguf},
         room,
@@ -72,7 +73,8 @@ impl Loader {
             return in_file(path.as_ref(), || Err(Error::format(reason)));
         }
         let folder = self.folder(path.as_ref())?;
-        let tensors = folder.open_weights()?;
+        let mut tensors = folder.open_weights()?;
+        folder.adapter.iter().try_for_each(|adapter| Adapter::open(adapter)?.apply(&mut tensors, None))?;
         let config = self.config.clone().map_or_else(|| Config::load(folder.config), Ok)?;
         with_threads(tensors.bytes(), || Model::build(&config, &tensors, &self.options, None))
     }
@@ -112,7 +114,11 @@ impl Loader {
             // What is wrong with the file that was named is likelier to help.
             folder.open_weights()?;
         }
-        Ok((read_config(&folder.config, LanguageConfig::from_json)?, folder.open_weights()?))
+        let mut config = read_config(&folder.config, LanguageConfig::from_json)?;
+        let (mut tensors, adapter) =
+            (folder.open_weights()?, folder.adapter.as_deref().map(Adapter::open).transpose()?);
+        in_file(&folder.weights, || config.prepare(&mut tensors, adapter))?;
+        Ok((config, tensors))
     }
 
     fn open_gguf(&self, path: &Path) -> Result<(LanguageConfig, Tensors)> {
@@ -124,8 +130,26 @@ impl Loader {
         Ok((LanguageConfig::from_gguf(&metadata, &tensors)?, tensors))
     }
 
+    /// The files at `path`, or those of the model that an adapter there names. Nothing is downloaded.
+    pub(crate) fn folder_with_base(path: &Path) -> Result<Folder> {
+        let folder = Folder::of(path)?;
+        let Some(name) = folder.named_base()? else { return Ok(folder) };
+        #[cfg(feature = "hub")]
+        let name = in_file(path, || crate::hub::cached(&name))?;
+        let refuse = |what| in_file(path, || Err(Error::invalid(format!("the adapter's base model {name:?} {what}"))));
+        if !name.exists() {
+            return refuse("is not there; mend base_model_name_or_path, or put the model beside the adapter");
+        }
+        match Folder::of(&name)? {
+            _ if is_gguf(&name) => refuse("is a GGUF file; an adapter needs the folder that it was trained on"),
+            Folder { adapter: Some(_), .. } => refuse("has an adapter of its own; merge that one into it first"),
+            base => Ok(Folder { adapter: folder.adapter, ..base }),
+        }
+    }
+
     fn folder(&self, path: &Path) -> Result<Folder> {
-        Folder::of(path).map(|folder| Folder { config: self.config_file.clone().unwrap_or(folder.config), ..folder })
+        Self::folder_with_base(path)
+            .map(|folder| Folder { config: self.config_file.clone().unwrap_or(folder.config), ..folder })
     }
 }
 
@@ -135,7 +159,7 @@ pub(crate) fn model_files(path: &Path) -> Result<Vec<PathBuf>> {
     if is_gguf(path) {
         return Ok(Gguf::open(path)?.files.into_iter().map(|(path, _)| path).collect());
     }
-    Folder::of(path)?.files()
+    Loader::folder_with_base(path)?.files()
 }
 
 fn read_config<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
@@ -159,8 +183,9 @@ impl LanguageModel {
 
     /// Builds a model from the contents of its two files.
     pub fn from_bytes(config_json: &str, safetensors: &[u8]) -> Result<Self> {
-        let config = LanguageConfig::from_json(config_json)?;
-        config.build(&Tensors::from_bytes(safetensors)?, &LoadOptions::default()).map(Self::new)
+        let (mut config, mut tensors) = (LanguageConfig::from_json(config_json)?, Tensors::from_bytes(safetensors)?);
+        config.prepare(&mut tensors, None)?;
+        config.build(&tensors, &LoadOptions::default()).map(Self::new)
     }
 
     /// Whether the config that [`load`](Self::load) would read has the `model_type` of a language model. Every

@@ -1,7 +1,12 @@
 //! One vector for each text: its pooled hidden states.
 
-use std::{slice, str::FromStr};
+mod pooling;
+mod recipe;
 
+use std::slice;
+
+pub use self::pooling::Pooling;
+pub(crate) use self::recipe::EmbeddingRecipe;
 use super::{TextModel, batcher::of_item, model::check_text};
 use crate::{
     Batch, Engine, Error, LanguageModel, Output, Result, State,
@@ -11,51 +16,11 @@ use crate::{
 /// The tokens that are read at a time, which bounds the memory for their hidden states.
 const PIECE_TOKENS: usize = 4096;
 
-/// How a text's hidden states, after the final norm, become one vector. A start token counts as part of the text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pooling {
-    /// Their mean.
-    #[default]
-    Mean,
-    /// The last token's, which alone has seen the whole text.
-    Last,
-    /// The largest value of each column.
-    Max,
-}
-
-impl FromStr for Pooling {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let known = [("mean", Self::Mean), ("last", Self::Last), ("max", Self::Max)];
-        let found = known.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-        found
-            .map(|(_, pooling)| pooling)
-            .ok_or_else(|| Error::invalid(format!("pooling {name:?} is not one of: mean, last, max")))
-    }
-}
-
-impl Pooling {
-    /// Takes more `rows` into `pooled`, which is empty at first.
-    fn add(self, pooled: &mut Vec<f64>, rows: &[f32], width: usize) {
-        pooled.resize(width, if self == Self::Max { f64::NEG_INFINITY } else { 0.0 });
-        for row in rows.chunks(width) {
-            for (pooled, value) in pooled.iter_mut().zip(row.iter().map(|&value| f64::from(value))) {
-                *pooled = match self {
-                    Self::Mean => *pooled + value,
-                    Self::Last => value,
-                    Self::Max => pooled.max(value),
-                };
-            }
-        }
-    }
-}
-
 /// Embeds texts a piece at a time, so that other work can go on in between.
 pub(crate) struct Embedder {
     texts: Vec<Vec<u32>>,
     pooling: Pooling,
+    normalize: bool,
     done: usize,
     /// The stream of a text that is longer than a piece, and what has been pooled of it.
     partial: Option<(State, Vec<f64>)>,
@@ -64,12 +29,15 @@ pub(crate) struct Embedder {
 
 impl Embedder {
     pub fn new(model: &TextModel, texts: Vec<Vec<u32>>, pooling: Pooling) -> Result<Self> {
+        let EmbeddingRecipe { pooling: declared, normalize, unsupported, .. } = &model.tokens.embedding;
+        unsupported.iter().try_for_each(|reason| Err(Error::format(reason)))?;
+        let pooling = if pooling == Pooling::Auto { declared.clone().map_err(Error::format)? } else { pooling };
         for (index, ids) in texts.iter().enumerate() {
             let checked = if ids.is_empty() { Err(Error::invalid("it has no tokens")) } else { model.check_ids(ids) };
             checked.map_err(|error| of_item("text", index, error))?;
         }
         let vectors = try_zeros(texts.len().saturating_mul(model.model().d_model()))?;
-        Ok(Self { texts, pooling, done: 0, partial: None, vectors })
+        Ok(Self { texts, pooling, normalize: *normalize, done: 0, partial: None, vectors })
     }
 
     pub fn is_done(&self) -> bool {
@@ -118,7 +86,11 @@ impl Embedder {
     }
 
     fn finish_text(&mut self, pooled: &[f64]) {
-        let divisor = if self.pooling == Pooling::Mean { self.texts[self.done].len() as f64 } else { 1.0 };
+        let divisor = match self.pooling {
+            _ if self.normalize => pooled.iter().map(|value| value * value).sum::<f64>().sqrt().max(f64::MIN_POSITIVE),
+            Pooling::Mean => self.texts[self.done].len() as f64,
+            _ => 1.0,
+        };
         let vector = &mut self.vectors[self.done * pooled.len()..];
         vector.iter_mut().zip(pooled).for_each(|(value, pooled)| *value = (pooled / divisor) as f32);
         self.done += 1;
@@ -127,6 +99,8 @@ impl Embedder {
 
 impl TextModel {
     /// A row of [`d_model`](LanguageModel::d_model) values for each text. They are batched, which changes no result.
+    ///
+    /// An embedding model's own prompt, length, end token and normalising apply, whatever the `pooling`.
     pub fn embed(&self, engine: &Engine, texts: &[impl AsRef<str>], pooling: Pooling) -> Result<Vec<f32>> {
         let encode = |(index, text)| self.encode_for_embedding(text).map_err(|error| of_item("text", index, error));
         let texts = texts.iter().map(AsRef::as_ref).enumerate().map(encode).collect::<Result<_>>()?;
@@ -134,7 +108,10 @@ impl TextModel {
     }
 
     pub(crate) fn encode_for_embedding(&self, text: &str) -> Result<Vec<u32>> {
-        let ids = check_text(text).and_then(|()| self.encode(text))?;
+        let (recipe, end) = (&self.tokens.embedding, &self.tokenizer.declared.appended);
+        let mut ids = check_text(text).and_then(|()| self.encode(&[&recipe.prompt, text].concat()))?;
+        ids.truncate(recipe.max_tokens.map_or(usize::MAX, |most| most.saturating_sub(end.len())));
+        ids.extend(end);
         if ids.is_empty() { Err(Error::invalid("it has no tokens")) } else { self.check_ids(&ids).map(|()| ids) }
     }
 

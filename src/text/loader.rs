@@ -9,13 +9,17 @@ use serde_json::{Map, Value};
 
 use super::{
     TextModel,
+    embed::EmbeddingRecipe,
     tokenizer::{Settings, Tokenizer},
     tokens::GENERATION_CONFIG,
 };
 use crate::{
     LanguageModel, Loader, Result,
     error::in_file,
-    weights::gguf::{Gguf, Metadata, is_gguf},
+    weights::{
+        gguf::{Gguf, Metadata, is_gguf},
+        modules::MODULES,
+    },
 };
 
 /// Loads a [`TextModel`] whose tokenizer is elsewhere, or whose weights need a [`Loader`]'s options.
@@ -64,20 +68,32 @@ impl TextLoader {
     /// The files besides the weights and their config that loading `path` may read.
     #[cfg(feature = "cli")]
     pub(crate) fn files(&self, path: &Path) -> Vec<PathBuf> {
-        Tokenizer::files(&self.tokenizer_path(path)).into_iter().chain([beside(path, GENERATION_CONFIG)]).collect()
+        Tokenizer::files(&self.tokenizer_path(path))
+            .into_iter()
+            .chain([find(path, |folder| folder.join(GENERATION_CONFIG))])
+            .collect()
+    }
+
+    #[cfg(all(feature = "cli", feature = "hub"))]
+    pub(crate) fn check_gguf(metadata: &Metadata) -> Result<()> {
+        Tokenizer::from_gguf(metadata).map(drop)
     }
 
     fn read_files(&self, model: &Path) -> Result<TextFiles> {
         if !is_gguf(model) {
-            let tokenizer = self.load_tokenizer(model)?;
-            return Ok(TextFiles { tokenizer, generation: Settings::read(&beside(model, GENERATION_CONFIG))? });
+            return Ok(TextFiles {
+                tokenizer: self.load_tokenizer(model)?,
+                generation: Settings::read(&find(model, |folder| folder.join(GENERATION_CONFIG)))?,
+                embedding: EmbeddingRecipe::from_modules(&find(model, |folder| folder.join(MODULES))),
+            });
         }
         // A GGUF file stands alone: what lies beside it may be another model's.
         in_file(model, || {
             let metadata = Gguf::open(model)?.metadata;
             let tokenizer =
                 self.tokenizer.as_deref().map_or_else(|| Tokenizer::from_gguf(&metadata), Tokenizer::load)?;
-            Ok(TextFiles { tokenizer, generation: Settings::new(model, recommended_sampling(&metadata)) })
+            let generation = Settings::new(model, recommended_sampling(&metadata));
+            Ok(TextFiles { tokenizer, generation, embedding: EmbeddingRecipe::from_gguf(&metadata)? })
         })
     }
 
@@ -92,7 +108,7 @@ impl TextLoader {
     }
 
     fn tokenizer_path(&self, model: &Path) -> PathBuf {
-        let own = || if is_gguf(model) { model.into() } else { Tokenizer::file_in(&beside(model, "")) };
+        let own = || if is_gguf(model) { model.into() } else { find(model, Tokenizer::file_in) };
         self.tokenizer.clone().unwrap_or_else(own)
     }
 }
@@ -109,17 +125,22 @@ impl TextModel {
 struct TextFiles {
     tokenizer: Tokenizer,
     generation: Settings,
+    embedding: EmbeddingRecipe,
 }
 
 impl TextFiles {
     fn pair_with(self, model: LanguageModel) -> Result<TextModel> {
-        TextModel::from_parts(model, &self.generation, self.tokenizer)
+        let mut text = TextModel::from_parts(model, &self.generation, self.tokenizer)?;
+        std::sync::Arc::get_mut(&mut text.tokens).expect("it is new").embedding = self.embedding;
+        Ok(text)
     }
 }
 
-/// `model` is a folder, or any file in one.
-fn beside(model: &Path, name: &str) -> PathBuf {
-    if model.is_dir() { model.join(name) } else { model.with_file_name(name) }
+/// The file that `pick` names in the model's folder. An adapter that lacks it has its base's.
+fn find(model: &Path, pick: impl Fn(&Path) -> PathBuf) -> PathBuf {
+    let own = pick(&if model.is_dir() { model.into() } else { model.with_file_name("") });
+    let of_base = || Loader::folder_with_base(model).ok().map(|base| pick(&base.config.with_file_name("")));
+    (!own.exists()).then(of_base).flatten().unwrap_or(own)
 }
 
 /// The settings of a GGUF file, as a generation config would have them.

@@ -6,24 +6,14 @@ use std::{collections::BTreeMap, fmt, panic::RefUnwindSafe, sync::Arc};
 
 use linattn_kernels::{Arena, Packed, Random, Storage};
 
-use super::{Fingerprint, Matrix, Quantization, Tensor, Tensors, pack::pack, room};
-use crate::{Error, Linear, Precision, Result, error::try_zeros, limits, nn::Convolution};
-
-/// What training and compiling put into names, at whichever depth they wrap a module: DataParallel, `torch.compile`,
-/// activation checkpointing and offloading, and FSDP.
-const WRAPPERS: [&str; 7] = [
-    "module",
-    "_orig_mod",
-    "_checkpoint_wrapped_module",
-    "_offload_wrapped_module",
-    "_fsdp_wrapped_module",
-    "_fpw_module",
-    "_orig_module",
-];
-
-fn unwrapped(name: &str) -> String {
-    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
-}
+use super::{
+    Fingerprint, Matrix, Quantization, Tensor, Tensors,
+    matrix::transposed,
+    names::{unnested, unwrapped},
+    pack::pack,
+    room,
+};
+use crate::{Error, Linear, Precision, Result, limits, nn::Convolution};
 
 /// Is told how many weights have been loaded, and how many there are.
 #[derive(Clone)]
@@ -65,6 +55,7 @@ pub(crate) struct Weights<'a> {
     unused: BTreeMap<String, &'a Tensor>,
     /// Turns the names of transformers into those of a GGUF file.
     gguf_name: Option<fn(&str) -> String>,
+    is_mlx: bool,
     /// Makes up every weight in place of `tensors`: Xavier-uniform matrices, unit gains and no biases.
     random: Option<Random>,
     fingerprint: Fingerprint,
@@ -103,6 +94,9 @@ impl<'a> Weights<'a> {
             tensors,
             options,
             prefix,
+            is_mlx: unused
+                .iter()
+                .any(|(name, it)| name.ends_with("conv1d.weight") && matches!(it.shape[..], [_, taps, 1] if taps > 1)),
             unused,
             gguf_name: None,
             random: None,
@@ -126,11 +120,27 @@ impl<'a> Weights<'a> {
         self.gguf_name.is_some()
     }
 
+    /// Whether MLX saved the weights. It has the taps of a convolution before its last axis.
+    pub fn is_mlx(&self) -> bool {
+        self.is_mlx
+    }
+
     /// Lets the tensors that `is_skipped` picks by their stored names go unused. Those of a `kind` are reported.
     pub fn skip(&mut self, kind: Option<&'static str>, is_skipped: impl Fn(&str) -> bool) {
         let count = self.unused.extract_if(.., |name, _| is_skipped(name)).count();
         if let Some(kind) = kind.filter(|_| count > 0) {
             *self.summary.skipped.entry(kind).or_default() += count;
+        }
+    }
+
+    /// Gives another name to each tensor for which `new_name` has one that is free.
+    pub fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+        let renamed: Vec<_> = self.unused.keys().filter_map(|old| Some((old.clone(), new_name(old)?))).collect();
+        for (old, new) in renamed {
+            if !self.unused.contains_key(&new) {
+                let tensor = self.unused.remove(&old).expect("it was listed");
+                self.unused.insert(new, tensor);
+            }
         }
     }
 
@@ -172,6 +182,15 @@ impl<'a> Weights<'a> {
         self.shape(&format!("{module}.weight")).is_some()
     }
 
+    /// What comes before `module` in the name of its weight, such as `model.language_model.`, if that is there.
+    pub fn root_of(&self, module: &str) -> Option<String> {
+        let weight = format!("{module}.weight");
+        if self.is_gguf() {
+            return ["", "model."].into_iter().find(|root| self.has(&format!("{root}{module}"))).map(String::from);
+        }
+        self.unused.keys().find(|name| unnested(name) == weight).map(|name| name[..name.len() - weight.len()].into())
+    }
+
     /// Whether any name under the prefix starts with `start`, taken or not.
     pub fn has_had(&self, start: &str) -> bool {
         let start = format!("{}{start}", self.prefix);
@@ -180,7 +199,7 @@ impl<'a> Weights<'a> {
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         if let Some(random) = &mut self.random {
-            return made_up(random, name, shape);
+            return Tensor::made_up(random, name, shape);
         }
         let name = self.stored_name(name);
         let missing = || self.tensors.missing(&format!("{}{name}", self.prefix), shape);
@@ -229,7 +248,8 @@ impl<'a> Weights<'a> {
         taps: usize,
     ) -> Result<[Convolution; N]> {
         let all = channels.iter().sum();
-        let (weight, bias) = (self.tensor(&format!("{module}.weight"), &[all, 1, taps])?, self.bias(module, all)?);
+        let shape = if self.is_mlx { [all, taps, 1] } else { [all, 1, taps] };
+        let (weight, bias) = (self.tensor(&format!("{module}.weight"), &shape)?, self.bias(module, all)?);
         Ok(Convolution::split(&weight, bias.as_deref(), channels, taps))
     }
 
@@ -247,7 +267,7 @@ impl<'a> Weights<'a> {
     pub fn transposed_matrix(&mut self, name: &str, module: &str, [outputs, inputs]: [usize; 2]) -> Result<Matrix> {
         let is_flat = self.shape(name) == Some(&[inputs * outputs]);
         let stored = if is_flat { self.read(name, &[inputs * outputs]) } else { self.read(name, &[inputs, outputs]) }?;
-        let values = (0..outputs).flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect();
+        let values = transposed(&stored, outputs);
         Ok(Matrix::new(Tensor::from_values(name, &[outputs, inputs], values), self.read_bias(module, outputs)?))
     }
 
@@ -292,16 +312,4 @@ impl<'a> Weights<'a> {
         self.options.progress.iter().for_each(|report| report.0(self.progress.0, self.progress.1));
         Ok(Linear { weights, bias: matrix.bias })
     }
-}
-
-fn made_up(random: &mut Random, name: &str, shape: &[usize]) -> Result<Tensor> {
-    let mut values = try_zeros(shape.iter().product())?;
-    match *shape {
-        [outputs, inputs] => {
-            let limit = (6.0 / (outputs + inputs) as f32).sqrt();
-            values.chunks_mut(inputs).for_each(|row| row.copy_from_slice(&random.uniform(inputs, limit)));
-        }
-        _ => values.fill(1.0),
-    }
-    Ok(Tensor::from_values(name, shape, values))
 }

@@ -83,3 +83,7 @@ impl Matrix {
         Ok(self.bias == other.bias)
     }
 }
+
+pub(super) fn transposed(matrix: &[f32], columns: usize) -> Vec<f32> {
+    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns).copied()).collect()
+}

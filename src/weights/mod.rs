@@ -1,10 +1,15 @@
 //! Named tensors from safetensors and GGUF files, and the layers' parts that are made from them. It knows no architecture.
 
+pub(crate) mod adapter;
 mod checkpoint;
 mod fingerprint;
 pub(crate) mod folder;
+mod fp8;
 pub(crate) mod gguf;
 mod matrix;
+#[cfg(any(feature = "text", feature = "hub"))]
+pub(crate) mod modules;
+mod names;
 mod pack;
 mod quantization;
 pub(crate) mod room;
@@ -18,6 +23,7 @@ pub(crate) use self::{
     checkpoint::{LoadOptions, Summary, Weights},
     fingerprint::Fingerprint,
     matrix::Matrix,
+    names::unnested,
     safetensors::SafetensorsFile,
     shards::shard_names,
     tensor::Tensor,

@@ -3,7 +3,7 @@
 use linattn_kernels::{Arena, Kernels, PANEL, Packed, Storage, StripMut};
 use rayon::prelude::*;
 
-use super::{Fingerprint, Matrix, threads::is_in_pool};
+use super::{Fingerprint, Matrix, tensor::Data, threads::is_in_pool};
 use crate::{Error, Result, exec::memory};
 
 /// A strip of this size is still in cache when it is hashed and packed.
@@ -19,6 +19,9 @@ pub(super) fn pack(
     let (outputs, inputs, stored) = (matrix.rows.len(), matrix.inputs(), matrix.tensor.storage()?);
     let no_room = || memory::exhausted("the weights", Packed::bytes_for(storage, outputs, inputs));
     let mut packed = Packed::zeros_in(arena, storage, outputs, inputs).ok_or_else(no_room)?;
+    if let Data::Absent(_) = matrix.tensor.data {
+        return Ok(packed);
+    }
     let strip_rows = (STRIP_BYTES / stored.row_bytes(inputs)).max(1).next_multiple_of(PANEL);
     let strips = packed.strips_mut(strip_rows);
     let packer = || Packer { matrix, stored, storage, bytes: Vec::new(), rounded: Vec::new(), row: vec![0.0; inputs] };

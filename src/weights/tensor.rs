@@ -1,8 +1,8 @@
 //! One tensor, whose values are read when they are asked for.
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{fs::File, panic::RefUnwindSafe, path::PathBuf, sync::Arc};
 
-use linattn_kernels::Storage;
+use linattn_kernels::{Random, Storage};
 use positioned_io::ReadAt;
 use safetensors::Dtype;
 
@@ -45,9 +45,21 @@ pub(super) enum Element {
 
 #[derive(Clone)]
 pub(super) enum Data {
-    Stored { source: Arc<Source>, offset: u64, element: Element },
+    Stored {
+        source: Arc<Source>,
+        offset: u64,
+        element: Element,
+    },
     Values(Arc<Vec<f32>>),
+    /// Made from other tensors as it is read.
+    Computed(Arc<ComputeRows>),
+    /// It has not been downloaded. It reads as ones, so that a model can be tried without it.
+    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
+    Absent(Storage),
 }
+
+/// Fills whole rows, from the one with this number on.
+type ComputeRows = dyn Fn(usize, &mut [f32]) -> Result<()> + Send + Sync + RefUnwindSafe;
 
 #[derive(Clone)]
 pub(crate) struct Tensor {
@@ -60,6 +72,27 @@ impl Tensor {
     /// `values` are finite, and fill `shape`.
     pub(super) fn from_values(name: &str, shape: &[usize], values: Vec<f32>) -> Self {
         Self { name: name.into(), shape: shape.into(), data: Data::Values(values.into()) }
+    }
+
+    /// Xavier-uniform if it is a matrix, and otherwise ones.
+    pub(super) fn made_up(random: &mut Random, name: &str, shape: &[usize]) -> Result<Self> {
+        let mut values = try_zeros(shape.iter().product())?;
+        match *shape {
+            [outputs, inputs] => {
+                let limit = (6.0 / (outputs + inputs) as f32).sqrt();
+                values.chunks_mut(inputs).for_each(|row| row.copy_from_slice(&random.uniform(inputs, limit)));
+            }
+            _ => values.fill(1.0),
+        }
+        Ok(Self::from_values(name, shape, values))
+    }
+
+    /// A tensor of the same name and shape, whose rows `compute` fills.
+    pub(super) fn computed(
+        &self,
+        compute: impl Fn(usize, &mut [f32]) -> Result<()> + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
+        Self { data: Data::Computed(Arc::new(compute)), ..self.clone() }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -81,26 +114,33 @@ impl Tensor {
     pub(super) fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match &self.data {
             Data::Stored { source, .. } => source.naming_file(work),
-            Data::Values(_) => work(),
+            _ => work(),
         }
     }
 
     /// The type that [`read_bytes`](Self::read_bytes) gives.
     pub(super) fn storage(&self) -> Result<Storage> {
         match self.data {
-            Data::Stored { element: Element::Known(storage), .. } => Ok(storage),
-            Data::Stored { element: Element::Other(dtype), .. } => {
-                Err(Error::format(format!("tensor {:?} is {dtype}; expected F32, F16, BF16 or F64", self.name)))
-            }
+            Data::Stored { element: Element::Known(storage), .. } | Data::Absent(storage) => Ok(storage),
+            Data::Stored { element: Element::Other(dtype), .. } => Err(Error::format(format!(
+                "tensor {:?} is {dtype}; expected F32, F16, BF16 or F64. For a quantised model, use a GGUF file",
+                self.name
+            ))),
             _ => Ok(Storage::F32),
         }
     }
 
-    /// Fills `bytes` with whole blocks of values, from the `first` value on.
+    /// Fills `bytes` with whole blocks of values, or whole rows of computed ones, from the `first` value on.
     pub(super) fn read_bytes(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
         let (storage, count) = (self.storage()?, bytes.len() / size_of::<f32>());
         match &self.data {
             Data::Values(values) => storage.encode(&values[first..][..count], bytes),
+            Data::Computed(compute) => {
+                let mut values = try_zeros(count)?;
+                compute(first / self.row_len(), &mut values)?;
+                storage.encode(&values, bytes);
+            }
+            Data::Absent(_) => bytes.fill(0),
             Data::Stored { source, offset, element: Element::F64 } => {
                 let mut wide = vec![0; count * size_of::<f64>()];
                 source.read_at(offset + (first * size_of::<f64>()) as u64, &mut wide)?;
@@ -115,6 +155,15 @@ impl Tensor {
 
     /// Fills `values` with whole blocks, from the `first` value on. They must be finite.
     pub fn read_floats(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        match &self.data {
+            Data::Computed(compute) => compute(first / self.row_len(), values)?,
+            Data::Absent(_) => values.fill(1.0),
+            _ => self.decode(first, values)?,
+        }
+        self.naming_file(|| check_finite(&format!("tensor {:?}", self.name), values, first, &self.shape))
+    }
+
+    fn decode(&self, first: usize, values: &mut [f32]) -> Result<()> {
         // A whole number of blocks of any type.
         const BATCH: usize = 8192;
         let storage = self.storage()?;
@@ -124,7 +173,7 @@ impl Tensor {
             self.read_bytes(start, bytes)?;
             storage.decode(bytes, values);
         }
-        self.naming_file(|| check_finite(&format!("tensor {:?}", self.name), values, first, &self.shape))
+        Ok(())
     }
 
     pub(super) fn read_all(&self) -> Result<Vec<f32>> {

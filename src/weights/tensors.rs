@@ -61,6 +61,15 @@ impl Tensors {
         Self { path: Some(path.into()), entries: entries.collect() }
     }
 
+    /// The same for a model that has not been downloaded.
+    #[cfg(feature = "hub")]
+    pub(crate) fn absent(tensors: impl Iterator<Item = TensorInfo>) -> Self {
+        let entries = tensors.map(|TensorInfo { name, shape, storage, .. }| {
+            (name.clone(), Tensor { name, shape, data: Data::Absent(storage) })
+        });
+        Self { path: None, entries: entries.collect() }
+    }
+
     fn add_file(&mut self, file: &SafetensorsFile) -> Result<()> {
         if file.about("format") == "linattn-state" {
             let reason = "this is a state file, not a model; name the model, and resume from this file with \

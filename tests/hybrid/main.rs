@@ -2,12 +2,14 @@
 //!
 //! The Python package's tests compare these architectures with transformers itself.
 
+mod adapters;
 mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 mod configs;
 mod convert;
 mod family;
+mod forms;
 mod gguf;
 mod mamba_gguf;
 mod outputs;

@@ -24,6 +24,8 @@ impl Choice {
 pub(crate) struct Declared {
     /// What goes before every text.
     pub start: Option<Choice>,
+    /// What goes after a text that is read whole, to be embedded or classified.
+    pub appended: Vec<u32>,
     /// All that end a generation, which only a GGUF file and an RWKV vocabulary know.
     pub ends: Option<Choice>,
     /// Whether a generation config may add to those.

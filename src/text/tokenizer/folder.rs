@@ -33,9 +33,10 @@ impl Tokenizer {
         check_room(json)?;
         let pipeline: Pipeline = serde_json::from_str(json.trim_start_matches('\u{feff}'))
             .map_err(|error| Error::format(format!("not a valid tokenizer: {error}")))?;
-        let start = leading_ids(&serde_json::to_value(pipeline.get_post_processor()).unwrap_or_default());
+        let [start, appended] =
+            surrounding_ids(&serde_json::to_value(pipeline.get_post_processor()).unwrap_or_default());
         let start = (!start.is_empty()).then(|| Choice::new(start, TOKENIZER));
-        Ok(Self::new(pipeline, Declared { start, ..Declared::default() }, None).read_from(json))
+        Ok(Self::new(pipeline, Declared { start, appended, ..Declared::default() }, None).read_from(json))
     }
 
     /// The folder's `tokenizer.json`, unless it has only an RWKV vocabulary.
@@ -82,6 +83,9 @@ fn load(path: &Path) -> Result<Tokenizer> {
             bos => Some(bos.unwrap_or(Choice::new([], CONFIG))),
         };
     }
+    if declared.appended.is_empty() && config.get("add_eos_token", "true or false", Value::as_bool)? == Some(true) {
+        declared.appended = declared.eos.iter().flat_map(|eos| eos.ids.clone()).collect();
+    }
     tokenizer.chat_template = match template.exists() {
         true => Some(in_file(&template, || read_text(&template))?),
         false => default_template(config.field("chat_template")).map(String::from),
@@ -89,20 +93,28 @@ fn load(path: &Path) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// What a post-processor, in its JSON form, puts before a text.
-fn leading_ids(processor: &Value) -> Vec<u32> {
-    fn items(value: &Value) -> impl DoubleEndedIterator<Item = &Value> {
-        value.as_array().into_iter().flatten()
+/// What a post-processor, in its JSON form, puts before a text and after it.
+fn surrounding_ids(processor: &Value) -> [Vec<u32>; 2] {
+    fn items(value: &Value) -> &[Value] {
+        value.as_array().map_or(&[], Vec::as_slice)
     }
     let id = |id: &Value| id.as_u64()?.try_into().ok();
     match processor["type"].as_str() {
-        Some("Sequence") => items(&processor["processors"]).rev().flat_map(leading_ids).collect(),
-        Some("TemplateProcessing") => items(&processor["single"])
-            .map_while(|piece| piece["SpecialToken"]["id"].as_str())
-            .flat_map(|name| items(&processor["special_tokens"][name]["ids"]).filter_map(id))
-            .collect(),
+        Some("Sequence") => items(&processor["processors"])
+            .iter()
+            .map(surrounding_ids)
+            .fold(Default::default(), |[before, after], [first, last]| {
+                [[first, before].concat(), [after, last].concat()]
+            }),
+        Some("TemplateProcessing") => {
+            let mut sides = items(&processor["single"]).split(|piece| piece["SpecialToken"].is_null());
+            [(); 2].map(|()| {
+                let names = sides.next().into_iter().flatten().filter_map(|piece| piece["SpecialToken"]["id"].as_str());
+                names.flat_map(|name| items(&processor["special_tokens"][name]["ids"])).filter_map(id).collect()
+            })
+        }
         // BERT's and RoBERTa's.
-        _ => Vec::from_iter(id(&processor["cls"][1])),
+        _ => ["cls", "sep"].map(|token| Vec::from_iter(id(&processor[token][1]))),
     }
 }
 

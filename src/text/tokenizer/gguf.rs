@@ -188,10 +188,15 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
     let classic = tokens.id("</s>").filter(|&id| tokens.kinds[id as usize] == Kind::Control);
     let ends = [id("eos", defaults.eos)?, id("eot", None)?, id("eom", None)?, classic];
     let adds_start = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.adds_start);
+    let adds_end = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    // Ollama lists them.
+    let listed = metadata.get::<Vec<usize>>("tokenizer.ggml.eos_token_ids")?.into_iter().flatten();
+    let listed = listed.filter(|&id| id < tokens.kinds.len()).map(|id| id as u32);
     Ok(Declared {
+        appended: Vec::from_iter(ends[0].filter(|_| adds_end)),
         adds_configured_ends: false,
         start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
-        ends: Some(Choice::new(ends.into_iter().flatten().chain(markers), SOURCE)),
+        ends: Some(Choice::new(ends.into_iter().flatten().chain(markers).chain(listed), SOURCE)),
         bos,
         eos: ends[0].map(|id| Choice::new([id], SOURCE)),
     })

@@ -26,7 +26,7 @@ pub(crate) struct TensorInfo {
     pub offset: u64,
 }
 
-pub(super) struct Header {
+pub(crate) struct Header {
     pub metadata: Metadata,
     /// With `file` 0.
     pub tensors: Vec<TensorInfo>,

@@ -17,10 +17,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use self::header::{Header, MAGIC};
+use self::header::MAGIC;
 #[cfg(any(feature = "text", test))]
 pub(crate) use self::metadata::Strings;
-pub(crate) use self::{header::TensorInfo, metadata::Metadata};
+pub(crate) use self::{
+    header::{Header, TensorInfo},
+    metadata::Metadata,
+};
 use crate::{Error, Result, error::in_file, files};
 
 /// Whether `path` is a file with GGUF's magic, or anything but a folder with its extension.

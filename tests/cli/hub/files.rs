@@ -9,9 +9,12 @@ use std::{
 };
 
 use super::{Commit, Hub, Reply, Server, WEIGHTS};
-use crate::{assert_exit, common::files::listing};
+use crate::{
+    assert_exit,
+    common::files::{listing, named, write_model},
+};
 
-const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
+pub(super) const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
 
 fn sharded() -> Commit {
     let (mut commit, shard) = (Commit::of_built_in(), "model.safetensors-00001-of-00001.safetensors");
@@ -115,9 +118,16 @@ fn a_cached_model_works_while_the_hub_is_down() {
 
 #[test]
 fn a_model_that_cannot_run_is_refused_before_its_weights() {
-    let hub = Hub::of(Commit::of_built_in().with("config.json", r#"{"model_type": "gpt2"}"#));
-    assert_exit(hub.score("owner/name"), 1, &["gpt2"]);
-    assert!(hub.server.downloads(WEIGHTS).is_empty());
+    for (file, text, cause) in [
+        ("config.json", r#"{"model_type": "gpt2"}"#, "gpt2"),
+        ("config.json", r#"{"model_type": "llama", "made_up": 1}"#, "made_up"),
+        ("config.json", r#"{"model_type": "llama", "quantization_config": {"quant_method": "awq"}}"#, "awq"),
+        ("adapter_config.json", r#"{"peft_type": "IA3"}"#, "IA3"),
+    ] {
+        let hub = Hub::of(Commit::of_built_in().with(file, text));
+        assert_exit(hub.score("owner/name"), 1, &[cause]);
+        assert!(hub.server.downloads(WEIGHTS).is_empty());
+    }
     for missing in [WEIGHTS, "tokenizer.json", "config.json"] {
         let mut commit = Commit::of_built_in();
         commit.files.remove(missing);
@@ -154,26 +164,27 @@ fn all_files_are_of_one_commit_when_the_branch_moves() {
     hub.assert_scores(hub.score(&format!("owner/name@{}", Commit::empty().id)));
 }
 
-/// The files are no models, so the program names the one that it was given and fails.
 #[test]
-fn a_type_picks_a_gguf_file_with_all_its_parts() {
-    let parts = ["Q8_0/my model-Q8_0-00001-of-00002.gguf", "Q8_0/my model-Q8_0-00002-of-00002.gguf"];
-    let files = ["config.json", "m-Q4_K_M.gguf", "m-F16.gguf", "mmproj-Q8_0.gguf", parts[0], parts[1]];
-    let hub = Hub::of(files.iter().fold(Commit::empty(), |commit, &file| commit.with(file, file)));
-    let offline = |name| {
-        let mut command = hub.score(name);
-        command.envs(OFFLINE.iter().copied());
-        command
-    };
-    assert_exit(hub.score("owner/name:Q2_K"), 1, &["Q2_K", ":Q8_0, :F16, :Q4_K_M"]);
-    let cached = || files.map(|file| fs::read_to_string(hub.snapshot(file)).is_ok_and(|text| text == file));
-
-    assert_exit(hub.score("owner/name@v1:q8_0"), 1, &["snapshots"]);
-    assert_eq!(cached(), [false, false, false, false, true, true]);
-    assert_exit(offline("owner/name:Q8_0@v1"), 1, &["snapshots"]);
-    assert_exit(offline("owner/name@v1"), 1, &["HF_HUB_OFFLINE"]);
-
-    assert_exit(hub.score("owner/name"), 1, &["snapshots"]);
-    assert_eq!(cached(), [false, true, false, false, true, true]);
-    assert_exit(offline("owner/name"), 1, &["snapshots"]);
+fn an_adapter_brings_its_base_and_its_tokenizer() {
+    let (local, module) = (tempfile::tempdir().unwrap(), "base_model.model.model.layers.0.mlp.up_proj");
+    let parts =
+        [("A", [2, 96]), ("B", [256, 2])].map(|(part, shape)| named(&format!("{module}.lora_{part}.weight"), &shape));
+    let config = r#"{"peft_type": "LORA", "base_model_name_or_path": "owner/base", "revision": "v2"}"#;
+    write_model(local.path(), config, &parts, safetensors::Dtype::F32);
+    let mut adapter = Commit::empty();
+    for file in ["config.json", WEIGHTS] {
+        let (old, new) = (local.path().join(file), format!("adapter_{file}"));
+        adapter = adapter.with(&new, fs::read(&old).unwrap());
+        fs::rename(old, local.path().join(new)).unwrap();
+    }
+    let base = Commit::of_built_in();
+    let hub = Hub::new(Server::start(move |request| {
+        let mut request = request.clone();
+        let path = request.path.replace("owner/base/resolve/v2", "owner/name/resolve/main");
+        if std::mem::replace(&mut request.path, path.clone()) == path { &adapter } else { &base }.answer(&request)
+    }));
+    let commands = [hub.score(local.path().to_str().unwrap()), hub.score("owner/name"), hub.score_with(OFFLINE)];
+    let outputs = commands.map(|mut command| command.output().unwrap());
+    assert!(outputs.iter().all(|output| output.status.success() && output.stdout == outputs[0].stdout), "{outputs:?}");
+    assert_ne!(outputs[0].stdout, hub.folder.succeeds("score a.txt").as_bytes());
 }

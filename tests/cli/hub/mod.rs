@@ -2,6 +2,7 @@
 
 mod access;
 mod files;
+mod gguf;
 mod mock;
 mod transfer;
 
