@@ -26,10 +26,14 @@
 //! For other architectures, compose [`Linear`], [`Norm`] and the operators [`LinearAttention`] and
 //! [`GatedAttention`], with weights from [`Tensors`].
 
+#[cfg(feature = "api")]
+pub mod api;
 mod arch;
 #[cfg(feature = "cli")]
 mod cli;
 pub mod compat;
+#[cfg(feature = "text")]
+pub mod conversation;
 mod error;
 mod exec;
 mod files;
@@ -42,6 +46,8 @@ pub mod limits;
 mod model;
 mod nn;
 mod ops;
+#[cfg(feature = "serve")]
+mod serve;
 #[cfg(any(feature = "text", feature = "hub"))]
 pub mod text;
 mod weights;

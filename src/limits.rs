@@ -32,6 +32,32 @@ pub const MAX_STOPS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
 /// Alternatives whose log-probabilities are reported for a token.
 pub const MAX_ALTERNATIVES: usize = 100;
+/// Bytes in a JSON schema, without its white space.
+pub const MAX_SCHEMA_BYTES: u64 = 1 << 18;
+/// Levels of objects and lists in a schema.
+pub const MAX_SCHEMA_DEPTH: u64 = 48;
+/// The sum of the levels at which a schema's different `$ref`s stand.
+pub const MAX_SCHEMA_REFERENCES: u64 = 1500;
+/// The sum of a schema's `minItems` or `maxItems`, and `minProperties` or `maxProperties`.
+pub const MAX_SCHEMA_ITEMS: u64 = 10_000;
+/// Values in a schema, with the alternatives under its `allOf`s multiplied out.
+pub const MAX_SCHEMA_PARTS: u64 = 20_000;
+/// Bytes in all the values that a chat template makes for one prompt.
+pub const MAX_TEMPLATE_MEMORY: usize = 1 << 28;
+/// Tools in a conversation.
+pub const MAX_TOOLS: usize = 512;
+/// Parameters of a tool whose calls a grammar binds.
+pub const MAX_BOUND_PARAMETERS: u64 = 128;
+/// Bytes in the grammar of a conversation's calls, which is a few times as large as their schemas.
+pub const MAX_CALL_GRAMMAR_BYTES: u64 = 1 << 20;
+/// Choices for one prompt of a request.
+pub const MAX_CHOICES: usize = 128;
+/// Commas and opening brackets in a request, beyond one for each token of the context.
+pub const MAX_REQUEST_VALUES: usize = 100_000;
+/// Tokens in the prompts of all the choices of a request for completions.
+pub const MAX_REQUEST_TOKENS: usize = 1 << 22;
+/// Log-probabilities in the answer to a request.
+pub const MAX_REPLY_LOGPROBS: usize = 500_000;
 /// Keys in a GGUF file, and tensors in one.
 pub const MAX_GGUF_ENTRIES: u64 = 1 << 18;
 /// Bytes in the header of a safetensors or GGUF file, in an index of shards, and in a `tokenizer.json`.

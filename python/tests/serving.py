@@ -1,12 +1,16 @@
 """Starts `linattn serve` on this machine, with models whose replies are known."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
+import time
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -59,19 +63,51 @@ def reciter(folder, pieces):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, api_key="none"):
-    """A client, which also has the server's `process` and `port`."""
+def serving(model, *flags, api_key="none", limits=()):
+    """OpenAI's client, which also has the server's `process` and `port`, and Anthropic's client."""
     command = [PROGRAM, "serve", model, "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, umask=0o022) as process:
         try:
             banner = process.stderr.readline()
-            found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", banner)
+            found = re.search(r"(http://127\.0\.0\.1:(\d+))/v1", banner)
             assert found, banner
-            http = openai.DefaultHttpxClient(trust_env=False)
-            with openai.OpenAI(base_url=found[0], api_key=api_key, max_retries=0, http_client=http) as client:
-                client.process, client.port = process, int(found[1])
+            for kind, limit in limits:
+                resource.prlimit(process.pid, kind, (limit, limit))
+            options = {"api_key": api_key, "max_retries": 0, "timeout": 120}
+            ours, theirs = (package.DefaultHttpxClient(trust_env=False) for package in (openai, anthropic))
+            with (
+                openai.OpenAI(base_url=found[0], http_client=ours, **options) as client,
+                anthropic.Anthropic(base_url=found[1], http_client=theirs, **options) as client.anthropic,
+            ):
+                client.process, client.port = process, int(found[2])
                 yield client
             process.terminate()
             assert (process.wait(60), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+def checked(kind, response):
+    """The clients accept any shape, so this holds a response to the published one."""
+    return kind.model_validate(response.to_dict())
+
+
+def send(client, path, body=None, headers=None, method=None):
+    connection = http.client.HTTPConnection("127.0.0.1", client.port, timeout=120)
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(method or ("GET" if body is None else "POST"), path, body, headers or {})
+    return connection
+
+
+def fetch(client, *request, **options):
+    with contextlib.closing(send(client, *request, **options)) as connection:
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def wait_for(client, **gauges):
+    for _ in range(3000):
+        if all(f"linattn_jobs_{name} {count}\n" in fetch(client, "/metrics")[1] for name, count in gauges.items()):
+            return
+        time.sleep(0.01)
+    pytest.fail(f"the server never had {gauges}")

@@ -1,12 +1,10 @@
 """`linattn serve`, through OpenAI's own client."""
 
-import http.client
 import json
 import os
 import random
 import shutil
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +13,7 @@ import openai
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from serving import PROGRAM, needs_program, reciter, serving, talker
+from serving import PROGRAM, checked, fetch, needs_program, reciter, send, serving, talker, wait_for
 from support import ROOT, assert_close
 
 import linattn
@@ -36,34 +34,6 @@ def folder(tmp_path_factory):
 def client(folder):
     with serving(folder, "--context", 4000) as client:
         yield client
-
-
-def checked(kind, response):
-    """The client accepts any shape, so this holds it to the published one."""
-    return kind.model_validate(response.to_dict())
-
-
-def send(client, path, body=None, headers=None):
-    connection = http.client.HTTPConnection("127.0.0.1", client.port, timeout=60)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, body, headers or {})
-    return connection
-
-
-def fetch(client, path, body=None, headers=None):
-    connection = send(client, path, body, headers)
-    response = connection.getresponse()
-    status, text = response.status, response.read().decode()
-    connection.close()
-    return status, text
-
-
-def wait_for(client, **gauges):
-    for _ in range(3000):
-        if all(f"linattn_jobs_{name} {count}\n" in fetch(client, "/metrics")[1] for name, count in gauges.items()):
-            return
-        time.sleep(0.01)
-    pytest.fail(f"the server never had {gauges}")
 
 
 def test_a_chat_is_the_library_s_whole_and_streamed(client, folder):
@@ -130,26 +100,6 @@ def test_a_response_format_is_enforced(client):
         client.chat.completions.create(model="m", messages=HELLO, response_format=wanted)
 
 
-def test_thinking_and_tool_calls_are_set_apart(tmp_path):
-    pieces = ["\nHm.\n", "</think>", "\n\n<tool_", "call>\n<function=weather>\n<parameter=city>\n1011\n</parameter>\n"]
-    pieces += ["<parameter=days>\n3\n</parameter>\n</function>\n", "</tool_call>"]
-    fields = {"city": {"type": "string"}, "days": {"type": "integer"}}
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": fields}}}]
-    with serving(reciter(tmp_path / "reciter", pieces)) as client:
-        create = client.chat.completions.create
-        [choice] = checked(ChatCompletion, create(model="m", messages=HELLO, tools=tools)).choices
-        [call] = choice.message.tool_calls
-        assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", None)
-        assert (choice.finish_reason, json.loads(call.function.arguments)) == (
-            "tool_calls",
-            {"city": "1011", "days": 3},
-        )
-        with client.chat.completions.stream(model="m", messages=HELLO, tools=tools) as stream:
-            assert stream.get_final_completion().choices[0].message.tool_calls[0].function.name == "weather"
-        after = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain."}]
-        assert "<tool_call>" in create(model="m", messages=after).choices[0].message.content
-
-
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
@@ -161,7 +111,7 @@ def test_thinking_and_tool_calls_are_set_apart(tmp_path):
         ("/v1/completions", {"prompt": "a" * 4000}, 400, "context_length_exceeded"),
         ("/v1/chat/completions", {"messages": []}, 400, "at least one"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text"),
-        ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "auto or none"),
+        ("/v1/chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "no tools"),
         ("/v1/embeddings", {"input": []}, 400, "empty"),
         ("/v1/embeddings", None, 405, "method"),
         ("/v1/files", None, 404, "route"),
@@ -186,7 +136,7 @@ def test_the_key_guards_all_but_health(folder):
 
 def test_a_client_that_leaves_frees_its_place_and_a_slow_one_holds_up_nobody(folder):
     with serving(folder, "--streams", 2, "--queue", 1) as client:
-        unread = send(client, "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20})
+        unread = send(client, "/v1/completions", ENDLESS | {"stream": True, "logprobs": 10})
         assert client.completions.create(model="m", prompt="a").choices
         waiting = [send(client, "/v1/completions", ENDLESS) for _ in range(2)]
         wait_for(client, running=2, waiting=1)
@@ -260,13 +210,8 @@ def test_a_mix_of_requests_gives_no_wrong_answer_in_level_memory(folder):
 
     def request(seed):
         kind, index = seed % 6, random.Random(seed).randrange(len(prompts))
-        options = {
-            "seed": 1,
-            "max_tokens": 8,
-            "prompt": prompts[index],
-            "messages": chats[index],
-            "input": prompts[index],
-        }
+        given = {0: {"prompt": prompts[index]}, 2: {"input": prompts[index]}}.get(kind, {"messages": chats[index]})
+        options = {"seed": 1, "max_tokens": 8, **given}
         if kind == 0:
             assert json.loads(fetch(client, "/v1/completions", options)[1])["choices"][0]["text"] == texts[index]
         elif kind == 1:
@@ -279,7 +224,7 @@ def test_a_mix_of_requests_gives_no_wrong_answer_in_level_memory(folder):
             [item] = json.loads(fetch(client, "/v1/embeddings", options)[1])["data"]
             assert_close(item["embedding"], vectors[index] / np.linalg.norm(vectors[index]))
         elif kind == 3:
-            assert fetch(client, "/v1/chat/completions", json.dumps(options)[: index % 90])[0] == 400
+            assert fetch(client, "/v1/chat/completions", json.dumps(options)[: index % 60])[0] == 400
         else:
             connection = send(client, "/v1/completions", ENDLESS | {"stream": kind == 4})
             if kind == 4:

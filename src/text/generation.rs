@@ -65,8 +65,7 @@ impl TextModel {
         if state.tokens() == 0 {
             ids.push(self.opening()?);
         }
-        let conversation = prompt.conversation().cloned();
-        batcher.resume(Request { ids, sampling: sampling.clone(), conversation, constraint: None }, read, state)?;
+        batcher.resume(Request::new(prompt, ids, sampling), read, state)?;
         Ok(Generation { batcher })
     }
 }

@@ -7,9 +7,13 @@ mod cache;
 #[cfg(feature = "text")]
 mod chat;
 #[cfg(feature = "text")]
+mod derived;
+#[cfg(feature = "text")]
 mod embed;
 #[cfg(feature = "text")]
 mod generation;
+#[cfg(feature = "text")]
+mod grammar;
 #[cfg(feature = "text")]
 mod loader;
 #[cfg(feature = "text")]
@@ -30,20 +34,27 @@ mod tokens;
 #[cfg(feature = "hub")]
 pub use crate::hub::{locate, locate_with_tokenizer, pin};
 
+#[cfg(feature = "api")]
+pub(crate) use self::embed::Embedder;
 #[cfg(all(feature = "text", feature = "cli"))]
 pub(crate) use self::model::check_no_nul;
-#[cfg(feature = "serve")]
-pub(crate) use self::{batcher::Request, embed::Embedder};
 #[cfg(feature = "text")]
 pub use self::{
     batcher::{Batcher, Completion, FinishReason, Update},
     chat::Conversation,
     embed::Pooling,
     generation::Generation,
+    grammar::Grammar,
     loader::TextLoader,
     model::{EncodeOptions, TextModel},
     prompt::Prompt,
     sampler::Logprobs,
     sampling::Sampling,
     score::{Score, TokenScores},
+};
+#[cfg(feature = "text")]
+pub(crate) use self::{
+    batcher::{Purpose, Request},
+    chat::{ArgumentSyntax, CALL_FORMATS, CallFormat, CallSyntax, NamedCall, THINKING, Tags},
+    grammar::{check_schema, json_rule, referent},
 };

@@ -4,6 +4,7 @@ use std::{fmt, slice, sync::Arc};
 
 use super::{
     Sampling,
+    derived::Derived,
     tokenizer::{Settings, Tokenizer},
     tokens::TextTokens,
 };
@@ -64,6 +65,7 @@ pub struct TextModel {
     model: LanguageModel,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) tokens: Arc<TextTokens>,
+    pub(crate) derived: Arc<Derived>,
     chat_sampling: Sampling,
 }
 
@@ -76,7 +78,7 @@ impl TextModel {
     pub(super) fn from_parts(model: LanguageModel, generation_config: &Settings, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = TextTokens::choose(&model, generation_config, &tokenizer)?.into();
         let chat_sampling = Sampling::from_generation_config(generation_config);
-        Ok(Self { model, tokenizer: tokenizer.into(), tokens, chat_sampling })
+        Ok(Self { model, tokenizer: tokenizer.into(), tokens, derived: Arc::default(), chat_sampling })
     }
 
     /// The model, which also makes, saves and loads states.

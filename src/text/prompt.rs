@@ -77,11 +77,22 @@ impl TextModel {
     }
 
     /// Checks all the ids of a stream.
-    pub(super) fn check_ids(&self, ids: &[u32]) -> Result<()> {
+    pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
         self.check_vocabulary(ids).and(self.model().stack.check_context(0, ids.len() as u64))
     }
 
-    fn check_vocabulary(&self, ids: &[u32]) -> Result<()> {
+    /// The text of `ids`, with their special tokens.
+    #[cfg(feature = "api")]
+    pub(crate) fn spell(&self, ids: &[u32]) -> String {
+        let runs = ids.chunk_by(|&a, &b| !self.tokenizer.is_special(a) && !self.tokenizer.is_special(b));
+        let text = |run: &[u32]| match self.tokenizer.is_special(run[0]) {
+            true => self.tokenizer.spelling(run[0]),
+            false => self.decode(run).ok(),
+        };
+        runs.filter_map(text).collect()
+    }
+
+    pub(crate) fn check_vocabulary(&self, ids: &[u32]) -> Result<()> {
         let vocab_size = self.model().vocab_size();
         let Some(at) = ids.iter().position(|&id| id as usize >= vocab_size) else { return Ok(()) };
         Err(Error::TokenId { id: ids[at].into(), position: vec![at], vocab_size })

@@ -31,7 +31,7 @@ pub struct Logprobs {
     pub top: Vec<(u32, f32)>,
 }
 
-#[cfg(any(test, feature = "serve"))]
+#[cfg(any(test, feature = "api"))]
 impl Logprobs {
     pub(crate) fn new(kernels: Kernels, logits: &[f32], id: u32, alternatives: usize) -> Self {
         Distribution::new(kernels, logits, alternatives).logprobs(id, logits[id as usize])
@@ -142,7 +142,9 @@ impl Sampler {
     /// A token and its logit as it was given. `logits` are finite, or −∞ for tokens that are ruled out. They are spoilt.
     pub fn draw(&mut self, kernels: Kernels, logits: &mut [f32]) -> Result<(u32, f32)> {
         let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.settings;
-        let unpenalized: Vec<_> = self.counts.keys().map(|&id| (id, logits[id as usize])).collect();
+        let changed = self.counts.keys().chain(self.settings.logit_bias.keys());
+        let unpenalized: Vec<_> = changed.map(|&id| (id, logits[id as usize])).collect();
+        self.settings.logit_bias.iter().for_each(|(&id, bias)| logits[id as usize] += bias);
         for (&id, &count) in &self.counts {
             let logit = &mut logits[id as usize];
             *logit =

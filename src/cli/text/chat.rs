@@ -16,11 +16,11 @@ use super::{TokenizerArgs, generate::without_commands, sampling::SamplingArgs};
 use crate::{
     Error, Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
-    text::{Batcher, Conversation, Sampling, TextModel},
+    conversation::{BlockKind, Chat, Cursor, Reply, Turn},
+    text::{Batcher, Sampling, TextModel},
 };
 
 const CACHE_BYTES: u64 = 1 << 30;
-const THINKING: [&str; 2] = ["<think>", "</think>"];
 const DIM: &str = "\x1b[2m";
 const PLAIN: &str = "\x1b[0m";
 const HELP: &str = "End a line with \\ to go on. /undo takes back your last message, /reset starts again, and /exit \
@@ -44,7 +44,7 @@ pub(in crate::cli) struct ChatArgs {
     engine: EngineArgs,
 }
 
-struct Chat {
+struct Terminal {
     model: TextModel,
     batcher: Batcher,
     sampling: Sampling,
@@ -52,25 +52,37 @@ struct Chat {
     is_terminal: bool,
 }
 
-impl Chat {
+impl Terminal {
     fn style(&self, code: &'static str) -> &'static str {
         if self.is_terminal && std::env::var_os("NO_COLOR").is_none() { code } else { "" }
     }
 
-    /// Prints the reply as it comes, with any thinking dimmed, and returns it.
-    fn reply(&mut self, conversation: &Conversation) -> Result<String> {
-        let opens_thinking = self.model.apply_chat_template(conversation)?.trim_end().ends_with(THINKING[0]);
-        let job = self.batcher.submit(&conversation.clone().into(), &self.sampling)?;
-        let (mut stdout, mut reply, mut first_token, mut tokens) = (io::stdout(), String::new(), None, 0);
+    /// Prints the reply as it comes, and returns it. Its thinking is dimmed, and goes to stderr unless stdout is a
+    /// terminal.
+    fn reply(&mut self, chat: &Chat) -> Result<Reply> {
+        let mut turn = Turn::new(&self.model, chat, self.sampling.clone())?;
+        let job = turn.submit(&mut self.batcher)?;
+        let (mut stdout, mut cursor, mut first_token, mut tokens) = (io::stdout(), Cursor::default(), None, 0);
         self.is_interrupted.store(false, Relaxed);
         while !self.batcher.is_idle() && !self.is_interrupted.load(Relaxed) {
             let Some(update) = self.batcher.step().pop() else { continue };
-            update.end.transpose()?;
-            let has_thought = reply.contains(THINKING[1]);
-            reply += &update.text;
-            let is_thinking = (opens_thinking || reply.trim_start().starts_with(THINKING[0])) && !has_thought;
-            let text = without_commands(&update.text, self.is_terminal);
-            write!(stdout, "{}{text}{}", self.style(if is_thinking { DIM } else { "" }), self.style(PLAIN))?;
+            turn.take(&mut self.batcher, update)?;
+            for piece in turn.reply().since(&mut cursor) {
+                let text = without_commands(piece.text, self.is_terminal);
+                let (gap, is_thinking) =
+                    (if piece.is_first && piece.index > 0 { "\n\n" } else { "" }, *piece.kind == BlockKind::Thinking);
+                if self.is_terminal {
+                    write!(
+                        stdout,
+                        "{gap}{}{text}{}",
+                        self.style(if is_thinking { DIM } else { "" }),
+                        self.style(PLAIN)
+                    )?;
+                } else {
+                    write!(io::stderr(), "{gap}{}", without_commands(if is_thinking { &text } else { "" }, true)).ok();
+                    write!(stdout, "{}", if is_thinking { "" } else { &text })?;
+                }
+            }
             stdout.flush()?;
             (first_token, tokens) = (first_token.or(Some(Instant::now())), tokens + 1);
         }
@@ -84,7 +96,7 @@ impl Chat {
         while self.is_terminal && self.batcher.has_work() && !self.is_interrupted.load(Relaxed) {
             self.batcher.step();
         }
-        Ok(reply)
+        Ok(turn.reply().clone())
     }
 }
 
@@ -114,24 +126,27 @@ pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
         return Err(Error::invalid("the built-in model cannot chat; name one, as in `linattn chat Qwen/Qwen3.5-0.8B`"));
     }
     let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
-    let empty =
-        Conversation::from_json(if args.no_thinking { r#"{"messages": [], "enable_thinking": false}"# } else { "[]" })?;
+    let (empty, sampling) = (
+        Chat { enable_thinking: args.no_thinking.then_some(false), ..Chat::default() },
+        args.sampling.over(model.chat_sampling()),
+    );
     // The conversation as it was after each turn.
     let mut history = vec![args.system.iter().fold(empty, |empty, text| empty.with_message("system", text))];
     // A model that cannot chat should say so before the user has typed anything.
-    model.apply_chat_template(&history[0].clone().with_message("user", "Hello"))?;
+    Turn::new(&model, &history[0].clone().with_message("user", "Hello"), sampling.clone())?;
+    sampling.check()?;
 
     let mut editor = DefaultEditor::new().map_err(io::Error::other)?;
-    let mut chat = Chat {
+    let mut terminal = Terminal {
         batcher: Batcher::new(&model, &engine).with_cache(CACHE_BYTES),
-        sampling: args.sampling.over(model.chat_sampling()),
+        sampling,
         is_interrupted: Arc::default(),
         is_terminal: io::stdout().is_terminal(),
         model,
     };
     let is_interactive = io::stdin().is_terminal();
     if is_interactive {
-        signal_hook::flag::register(signal_hook::consts::SIGINT, chat.is_interrupted.clone())?;
+        signal_hook::flag::register(signal_hook::consts::SIGINT, terminal.is_interrupted.clone())?;
         writeln!(io::stderr(), "{HELP}\n")?;
     }
     while let Some(message) = read_message(&mut editor)? {
@@ -143,9 +158,12 @@ pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
             "/reset" => history.truncate(1),
             "/undo" => history.truncate((history.len() - 1).max(1)),
             _ => {
-                let conversation = history[history.len() - 1].clone().with_message("user", &message);
-                match chat.reply(&conversation) {
-                    Ok(reply) => history.push(conversation.with_message("assistant", &reply)),
+                let mut chat = history[history.len() - 1].clone().with_message("user", &message);
+                match terminal.reply(&chat) {
+                    Ok(reply) => {
+                        chat.messages.push(reply.to_message());
+                        history.push(chat);
+                    }
                     Err(error) if is_interactive => writeln!(io::stderr(), "error: {error}")?,
                     Err(error) => return Err(error),
                 }

@@ -1,26 +1,20 @@
 //! One generation in a batcher.
 
-use std::{fmt, mem, sync::Mutex};
+use std::{fmt, mem};
 
 use linattn_kernels::Kernels;
 
-use super::transcript::Transcript;
+use super::{guide::Guide, transcript::Transcript};
 use crate::{
     Error, Result, State,
     error::check_finite,
     text::{
-        Conversation, Logprobs, Sampling, TextModel,
+        Conversation, Logprobs, Prompt, Sampling, TextModel,
+        chat::{THINKING, is_reply_marker},
         sampler::{Distribution, Sampler},
         tokenizer::Detokenizer,
     },
 };
-
-/// Markers that are part of a reply's text, even where a tokenizer counts them as special.
-const REPLY_MARKERS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
-
-/// Is given the last token drawn, if any, and sets the logits of those that may not follow to −∞. The lock is
-/// never taken: it keeps a batcher `Sync` and unwind-safe.
-pub(crate) type Constraint = Mutex<Box<dyn FnMut(Option<u32>, &mut [f32]) -> Result<(), String> + Send>>;
 
 /// Why a generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +44,12 @@ pub struct Completion {
     pub logprobs: Vec<Logprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// The stop string that ended it, if one did.
+    pub stop_string: Option<String>,
+    /// Those of the end token, if one ended it and they were asked for.
+    pub end_logprobs: Option<Logprobs>,
+    /// How many of `ids` are the model's thinking, in a conversation.
+    pub thinking_tokens: usize,
     /// The length of the prompt.
     pub prompt_tokens: usize,
     /// How many of those did not have to be read, because a cache had their state.
@@ -71,18 +71,49 @@ pub struct Update {
 }
 
 impl Update {
+    pub(super) fn empty(job: u64) -> Self {
+        Self { job, text: String::new(), logprobs: None, end: None }
+    }
+
     pub(super) fn failure(job: u64, error: Error) -> Self {
-        Self { job, text: String::new(), logprobs: None, end: Some(Err(error)) }
+        Self { end: Some(Err(error)), ..Self::empty(job) }
     }
 }
 
 /// A checked prompt, and how to continue it.
+#[derive(Clone)]
 pub(crate) struct Request {
     pub ids: Vec<u32>,
     pub sampling: Sampling,
-    /// What `ids` were made from, if this is a reply in a conversation.
-    pub conversation: Option<Conversation>,
-    pub constraint: Option<Constraint>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone)]
+pub(crate) enum Purpose {
+    /// To continue a text.
+    Text,
+    /// To reply in a conversation. With the conversation, the batcher foresees its next prompt.
+    Reply(Option<Conversation>),
+}
+
+impl Request {
+    pub fn new(prompt: &Prompt, ids: Vec<u32>, sampling: &Sampling) -> Self {
+        let purpose = prompt.conversation().map_or(Purpose::Text, |own| Purpose::Reply(Some(own.clone())));
+        Self { ids, sampling: sampling.clone(), purpose }
+    }
+
+    pub fn check(&self, model: &TextModel) -> Result<()> {
+        let (Sampling { logit_bias, grammar, .. }, size) = (&self.sampling, model.model().vocab_size());
+        if let Some(id) = logit_bias.keys().find(|&&id| id as usize >= size) {
+            return Err(Error::invalid(format!(
+                "logit_bias has token id {id}, but the vocabulary has {size} ids from 0"
+            )));
+        }
+        if grammar.as_ref().is_some_and(|grammar| !grammar.is_for(model)) {
+            return Err(Error::invalid("the grammar was compiled for another model"));
+        }
+        self.sampling.check()
+    }
 }
 
 pub(super) struct Job {
@@ -97,11 +128,12 @@ pub(super) struct Job {
     pub snapshots: Vec<usize>,
     /// Where its next piece must end, because another job waits for the state there.
     pub pause: Option<usize>,
-    pub conversation: Option<Conversation>,
+    pub purpose: Purpose,
     /// It only reads its prompt for the cache, when there is nothing else to do, and nobody hears of it.
     pub is_background: bool,
     sampler: Sampler,
-    constraint: Option<Constraint>,
+    guide: Guide,
+    detokenizer: Detokenizer,
     transcript: Transcript,
     logprobs: Vec<Logprobs>,
 }
@@ -109,14 +141,16 @@ pub(super) struct Job {
 impl Job {
     /// With `follows_text`, the stream had text before the prompt.
     pub fn new(model: &TextModel, number: u64, request: Request, follows_text: bool) -> Result<Self> {
-        let Request { ids, sampling, conversation, constraint } = request;
-        sampling.check()?;
+        request.check(model)?;
+        let Request { ids, sampling, purpose } = request;
         // A start token is no text, even where the tokenizer spells it as a word.
         let has_no_text = !follows_text && (ids == model.tokens.start.ids || ids == model.tokens.opening.as_slice());
         let prompt = if has_no_text { &[] } else { &ids[..] };
         Ok(Self {
             number,
-            transcript: Transcript::new(Detokenizer::new(&model.tokenizer, prompt, follows_text)?),
+            detokenizer: Detokenizer::new(&model.tokenizer, prompt, follows_text)?,
+            transcript: Transcript::default(),
+            guide: Guide::new(model, &ids, &sampling, matches!(purpose, Purpose::Reply(_)))?,
             sampler: Sampler::new(sampling, &ids),
             prompt_tokens: ids.len(),
             ids,
@@ -124,9 +158,8 @@ impl Job {
             cached_tokens: 0,
             snapshots: Vec::new(),
             pause: None,
-            conversation,
+            purpose,
             is_background: false,
-            constraint,
             logprobs: Vec::new(),
         })
     }
@@ -156,7 +189,7 @@ impl Job {
         state: &State,
         logits: &mut [f32],
     ) -> Result<Update> {
-        let mut update = Update { job: self.number, text: String::new(), logprobs: None, end: None };
+        let mut update = Update::empty(self.number);
         let (drawn, max_tokens) = (self.ids.len() - self.prompt_tokens, self.sampler.settings.max_tokens);
         if max_tokens == 0 {
             return self.finish(model, update, FinishReason::Length);
@@ -164,40 +197,73 @@ impl Job {
         check_finite("the model overflowed: its logits", logits, 0, &[logits.len()])?;
         let distribution =
             self.sampler.settings.logprobs.map(|alternatives| Distribution::new(kernels, logits, alternatives));
-        if let Some(Ok(constraint)) = self.constraint.as_mut().map(Mutex::get_mut) {
-            constraint(self.ids[self.prompt_tokens..].last().copied(), logits).map_err(Error::invalid)?;
+        // Drawing spoils the logits, and the guide may overrule it.
+        let unspoilt = (distribution.is_some() && self.guide.is_thinking()).then(|| logits.to_vec());
+        self.guide.mask(logits)?;
+        let (mut id, mut logit) = self.sampler.draw(kernels, logits)?;
+        // A grammar ends at any token that ends a reply.
+        let has_markers = matches!(self.purpose, Purpose::Reply(_)) || self.sampler.settings.grammar.is_some();
+        let ends = if has_markers { &model.tokens.reply_ends[..] } else { model.end_token_ids() };
+        if let Some(forced) = self.guide.overrule(model, ends.contains(&id))? {
+            (id, logit) = (forced, unspoilt.map_or(0.0, |logits| logits[forced as usize]));
         }
-        let (id, logit) = self.sampler.draw(kernels, logits)?;
-        let ends = if self.conversation.is_some() { &model.tokens.reply_ends[..] } else { model.end_token_ids() };
+        let logprobs = distribution.map(|distribution| distribution.logprobs(id, logit));
         if ends.contains(&id) {
-            return self.finish(model, update, FinishReason::Stop);
+            let mut update = self.finish(model, update, FinishReason::Stop)?;
+            update.end.iter_mut().flatten().for_each(|completion| completion.end_logprobs = logprobs.clone());
+            return Ok(update);
         }
 
         self.ids.push(id);
-        update.logprobs = distribution.map(|distribution| distribution.logprobs(id, logit));
-        self.logprobs.extend(update.logprobs.clone());
-        let (tokenizer, stops) = (&model.tokenizer, &self.sampler.settings.stop);
-        let marker =
-            (self.conversation.is_some() && tokenizer.is_special(id)).then(|| tokenizer.spelling(id)).flatten();
-        update.text = match marker.filter(|marker| REPLY_MARKERS.contains(&marker.as_str())) {
-            Some(marker) => self.transcript.push_text(&marker, stops),
-            None => self.transcript.push(tokenizer, id, stops)?,
-        };
+        self.logprobs.extend(logprobs.clone());
+        (update.logprobs, update.text) = (logprobs, self.write(model, id, has_markers)?);
         let is_full = Some(state.tokens()) == model.model().context_length();
-        if self.transcript.has_stopped || drawn + 1 == max_tokens || is_full {
+        if self.guide.is_complete() {
+            return self.finish(model, update, FinishReason::Stop);
+        }
+        if self.transcript.stop.is_some() || drawn + 1 == max_tokens || is_full {
             return self.finish(model, update, FinishReason::Length);
         }
         Ok(update)
     }
 
+    /// Adds a token to the text, and returns what can now be shown.
+    fn write(&mut self, model: &TextModel, id: u32, has_markers: bool) -> Result<String> {
+        let (tokenizer, stops) = (&model.tokenizer, &self.sampler.settings.stop);
+        let is_text = |spelling: &String| {
+            (has_markers && is_reply_marker(spelling))
+                || (!self.guide.is_thinking() && stops.iter().any(|stop| stop.contains(spelling)))
+        };
+        let mut piece = match tokenizer.is_special(id).then(|| tokenizer.spelling(id)).flatten().filter(is_text) {
+            Some(marker) => marker,
+            None => self.detokenizer.push(tokenizer, id)?.unwrap_or_default(),
+        };
+        let thinking_len = self.guide.advance(id, &mut piece)?;
+        let (thinking, answer) = piece.split_at(thinking_len);
+        let mut shown = String::new();
+        if !thinking.is_empty() {
+            shown += &self.transcript.push(thinking, stops.iter().filter(|stop| stop.contains(THINKING[1])));
+        }
+        if !self.guide.is_thinking() {
+            shown += &self.transcript.push(answer, stops.iter().filter(|_| !self.guide.is_bound()));
+        }
+        Ok(shown)
+    }
+
     /// A stop string takes the place of `reason`.
-    fn finish(&mut self, model: &TextModel, mut update: Update, reason: FinishReason) -> Result<Update> {
-        update.text += &self.transcript.finish(&model.tokenizer, &self.sampler.settings.stop)?;
+    pub fn finish(&mut self, model: &TextModel, mut update: Update, reason: FinishReason) -> Result<Update> {
+        let stops = self.sampler.settings.stop.iter().filter(|_| !self.guide.is_thinking() && !self.guide.is_bound());
+        update.text += &self.transcript.push(&self.detokenizer.finish(&model.tokenizer)?, stops);
+        update.text += self.transcript.rest();
+        let Transcript { text, stop, .. } = mem::take(&mut self.transcript);
         update.end = Some(Ok(Completion {
-            text: mem::take(&mut self.transcript.text),
+            text,
             ids: self.ids[self.prompt_tokens..].to_vec(),
             logprobs: mem::take(&mut self.logprobs),
-            finish_reason: if self.transcript.has_stopped { FinishReason::Stop } else { reason },
+            finish_reason: if stop.is_some() { FinishReason::Stop } else { reason },
+            stop_string: stop,
+            end_logprobs: None,
+            thinking_tokens: self.guide.thinking_tokens,
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
         }));

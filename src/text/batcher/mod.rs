@@ -3,6 +3,8 @@
 //! A prompt is only ever cut at multiples of the chunk size, and a cache has only such prefixes. That is why a text
 //! depends neither on what shares its batch nor on what was cached.
 
+mod foresight;
+mod guide;
 mod job;
 mod sharing;
 mod transcript;
@@ -14,8 +16,8 @@ use std::{
 };
 
 use job::Job;
-pub(crate) use job::Request;
 pub use job::{Completion, FinishReason, Update};
+pub(crate) use job::{Purpose, Request};
 use sharing::Beginnings;
 
 use super::{Prompt, Sampling, TextModel, cache::PrefixCache};
@@ -29,9 +31,6 @@ const MIXED_TOKENS: usize = 256;
 
 /// A prompt with this many new tokens takes so long that other work may be done beside it.
 const LONG_PROMPT_TOKENS: usize = 2048;
-
-/// The most likely next prompts that wait for an idle moment.
-const MAX_BACKGROUND_JOBS: usize = 32;
 
 /// Generations that join and leave between steps. A text does not depend on what shares its batch.
 ///
@@ -50,9 +49,9 @@ const MAX_BACKGROUND_JOBS: usize = 32;
 /// # Ok::<(), linattn::Error>(())
 /// ```
 pub struct Batcher {
-    model: TextModel,
-    engine: Engine,
-    max_streams: usize,
+    pub(crate) model: TextModel,
+    pub(crate) engine: Engine,
+    pub(crate) max_streams: usize,
     submitted: u64,
     waiting: VecDeque<Job>,
     /// These have a place among the streams, and wait for a running job to read a beginning that they share.
@@ -62,6 +61,8 @@ pub struct Batcher {
     pub(crate) cache: Option<PrefixCache>,
     /// The ids of likely next prompts, to be read for the cache.
     background: VecDeque<Vec<u32>>,
+    /// How many tokens of prompts it has read, those that it foresaw too.
+    pub(crate) prompt_tokens_read: usize,
     logits: Vec<f32>,
 }
 
@@ -79,6 +80,7 @@ impl Batcher {
             beginnings: Beginnings::default(),
             cache: None,
             background: VecDeque::new(),
+            prompt_tokens_read: 0,
             logits: Vec::new(),
         }
     }
@@ -98,9 +100,7 @@ impl Batcher {
 
     /// Adds a generation, and returns its number. They count from 0.
     pub fn submit(&mut self, prompt: &Prompt, sampling: &Sampling) -> Result<u64> {
-        let conversation = prompt.conversation().cloned();
-        let (ids, sampling) = (self.model.encode_prompt(prompt)?, sampling.clone());
-        self.submit_request(Request { ids, sampling, conversation, constraint: None })
+        self.submit_request(Request::new(prompt, self.model.encode_prompt(prompt)?, sampling))
     }
 
     pub(crate) fn submit_request(&mut self, request: Request) -> Result<u64> {
@@ -123,6 +123,13 @@ impl Batcher {
         self.waiting.retain(|own| own.number != job);
         self.starting.retain(|(own, _)| own.number != job);
         self.running.retain(|(own, _)| own.is_background || own.number != job);
+    }
+
+    /// Ends a running generation as if the model had, and returns its last update.
+    pub(crate) fn end_now(&mut self, job: u64) -> Option<Update> {
+        let (mut own, _) = self.running.extract_if(.., |(own, _)| !own.is_background && own.number == job).next()?;
+        let update = own.finish(&self.model, Update::empty(job), FinishReason::Stop);
+        Some(update.unwrap_or_else(|error| Update::failure(job, error)))
     }
 
     /// Whether every generation has ended.
@@ -188,7 +195,7 @@ impl Batcher {
     fn admit(&mut self) -> Vec<Update> {
         let mut failures = Vec::new();
         if !self.waiting.is_empty() {
-            self.running.retain(|(job, _)| !job.is_background);
+            self.interrupt_background();
         }
         while self.starting.len() + self.running.len() < self.max_streams
             && let Some(job) = self.waiting.pop_front()
@@ -197,19 +204,7 @@ impl Batcher {
             failures.extend(self.start(job).err().map(|error| Update::failure(number, error)));
         }
         self.share_beginnings();
-        if self.running.is_empty()
-            && let Some(ids) = self.background.pop_back()
-        {
-            let request = Request { ids, sampling: Sampling::new(), conversation: None, constraint: None };
-            // Nobody waits for it, so a failure only means a miss.
-            let job = Job::new(&self.model, 0, request, false);
-            job.and_then(|mut job| {
-                job.is_background = true;
-                self.start(job)
-            })
-            .ok();
-            self.share_beginnings();
-        }
+        self.start_background();
         failures
     }
 
@@ -224,7 +219,7 @@ impl Batcher {
     }
 
     fn run(&mut self, mut job: Job, state: State) {
-        if let Some(cache) = &self.cache {
+        if let Some(cache) = &mut self.cache {
             job.snapshots = cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id));
         }
         self.running.push((job, state));
@@ -272,6 +267,7 @@ impl Batcher {
     /// Moves each job on by its piece, and draws for those that have read all that they have.
     fn draw(&mut self, pieces: &[usize]) -> Vec<Update> {
         for ((job, state), piece) in self.running.iter_mut().zip(pieces) {
+            self.prompt_tokens_read += if job.is_reading_prompt() { *piece } else { 0 };
             job.read += piece;
             if job.snapshots.pop_if(|place| *place == job.read).is_some() {
                 self.cache.iter_mut().for_each(|cache| cache.insert(&job.ids[..job.read], state));
@@ -289,19 +285,6 @@ impl Batcher {
         let mut updates = updates.into_inner().expect("pushing never panics");
         updates.sort_by_key(|update| update.job);
         updates
-    }
-
-    /// The next prompt is likely to have this reply in it, as the template writes it then.
-    fn expect_sequel(&mut self, job: Job, completion: &Completion) {
-        let ids = match job.conversation {
-            Some(conversation) => self.model.start_of_next_turn(conversation, &completion.text).unwrap_or_default(),
-            None => job.ids,
-        };
-        let ids = &ids[..ids.len() - ids.len() % self.engine.chunk_size()];
-        if !ids.is_empty() && self.model.check_ids(ids).is_ok() {
-            self.background.drain(..self.background.len().saturating_sub(MAX_BACKGROUND_JOBS - 1));
-            self.background.push_back(ids.into());
-        }
     }
 }
 

@@ -39,8 +39,12 @@ pub(super) struct Disk {
 
 impl Disk {
     pub fn open(model: &LanguageModel, path: &Path, budget: u64) -> Result<Self> {
-        in_file(path, || Ok(fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path))?))?;
+        let mut builder = fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        in_file(path, || Ok(builder.recursive(true).create(path).and_then(|()| tempfile::tempfile_in(path))?))?;
         let (folder, (sender, queue)) = (Folder { model: model.clone(), path: path.into(), budget }, channel());
+        in_file(path, || folder.tidy())?;
         let own = folder.clone();
         let write = move |(key, snapshot): (u128, Weak<Snapshot>)| {
             if let Some(snapshot) = snapshot.upgrade() {
@@ -92,22 +96,37 @@ impl Folder {
         if parts.iter().map(|part| part.len() as u64).sum::<u64>() > self.budget {
             return Ok(());
         }
-        let mut file = AtomicFile::create(&self.file(key))?;
+        let mut file = AtomicFile::create_private(&self.file(key))?;
         file.write(|writer| Ok(parts.iter().try_for_each(|part| writer.write_all(part))?))?;
         file.commit()
     }
 
+    fn snapshots(&self) -> Result<impl Iterator<Item = PathBuf>> {
+        let files = self.path.read_dir()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+        Ok(files
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION)))
+    }
+
+    /// Removes what a killed server was writing, and makes private the snapshots that are not.
+    fn tidy(&self) -> Result<()> {
+        AtomicFile::remove_abandoned(&self.path, None);
+        #[cfg(unix)]
+        for path in self.snapshots()? {
+            fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).ok();
+        }
+        self.trim()
+    }
+
     /// Removes the least recently used snapshots until the rest fit.
     fn trim(&self) -> Result<()> {
-        let paths = self.path.read_dir()?.flatten().map(|entry| entry.path());
-        let ours = paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
         let about = |path: PathBuf| path.metadata().and_then(|file| Ok((file.modified()?, file.len(), path))).ok();
-        let (mut files, mut total) = (ours.filter_map(about).collect::<Vec<_>>(), 0);
+        let (mut files, mut total) = (self.snapshots()?.filter_map(about).collect::<Vec<_>>(), 0);
         files.sort();
         for (_, len, path) in files.into_iter().rev() {
             total += len;
             if total > self.budget {
-                fs::remove_file(path)?;
+                fs::remove_file(path).ok();
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ mod disk;
 mod spares;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -21,6 +21,9 @@ const INTERVAL: usize = 1024;
 
 /// The most tokens that lie between a marker, or the end of a prompt, and the snapshot before it.
 const MOST_READ_AGAIN: usize = 32;
+
+/// The chunks of earlier prompts that are remembered, at the least, to find the beginnings that prompts share.
+const REMEMBERED_CHUNKS: usize = 1 << 16;
 
 struct Snapshot {
     ids: Vec<u32>,
@@ -44,6 +47,8 @@ pub(crate) struct PrefixCache {
     by_last_use: BTreeMap<u64, u128>,
     /// How many snapshots hold each page of keys and values, by its address.
     page_holders: HashMap<usize, usize>,
+    /// The keys of the latest prompts' prefixes, and of those before. The older half is forgotten at once.
+    seen: [HashSet<u128>; 2],
 }
 
 impl PrefixCache {
@@ -61,6 +66,7 @@ impl PrefixCache {
             snapshots: HashMap::new(),
             by_last_use: BTreeMap::new(),
             page_holders: HashMap::new(),
+            seen: Default::default(),
             #[cfg(feature = "serve")]
             disk: None,
         }
@@ -96,12 +102,12 @@ impl PrefixCache {
     }
 
     /// Where a prompt should have snapshots after its first `read` tokens, last first: near its end, at the markers
-    /// between its messages, and now and then in a long text.
-    pub fn places(&self, ids: &[u32], read: usize, is_marker: impl Fn(u32) -> bool) -> Vec<usize> {
+    /// between its messages, now and then in a long text, and where it parts from an earlier prompt.
+    pub fn places(&mut self, ids: &[u32], read: usize, is_marker: impl Fn(u32) -> bool) -> Vec<usize> {
         let markers: Vec<_> = (read..ids.len()).filter(|&at| is_marker(ids[at])).collect();
         // One message's end and the next one's start need only one snapshot.
         let last_of_runs = markers.chunk_by(|a, b| b - a <= 2).map(|run| run[run.len() - 1]);
-        let places = last_of_runs.chain((0..ids.len()).step_by(INTERVAL)).chain([ids.len()]);
+        let places = last_of_runs.chain((0..ids.len()).step_by(INTERVAL)).chain([ids.len(), self.shared_len(ids)]);
         let mut places: Vec<_> = places.map(|place| place - place % self.chunk).filter(|&place| place > read).collect();
         places.sort_unstable();
         // Each place ends a pass through the model, so one that is close to the last is not worth its time.
@@ -113,6 +119,17 @@ impl PrefixCache {
         });
         places.reverse();
         places
+    }
+
+    /// How many tokens an earlier prompt has begun with too. It remembers this one.
+    fn shared_len(&mut self, ids: &[u32]) -> usize {
+        let keys = self.keys(ids);
+        let shared = keys.iter().take_while(|key| self.seen.iter().any(|seen| seen.contains(key))).count();
+        if self.seen[0].len() > REMEMBERED_CHUNKS {
+            self.seen = [HashSet::new(), std::mem::take(&mut self.seen[0])];
+        }
+        self.seen[0].extend(keys);
+        shared * self.chunk
     }
 
     /// `state` has read exactly `ids`, which are whole chunks.

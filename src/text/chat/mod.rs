@@ -1,20 +1,20 @@
 //! Lays out conversations with a model's own template, as transformers does.
 
+mod calls;
+mod meter;
 mod python;
+mod template;
 
-use std::{fmt::Write, ops::RangeInclusive};
+use minijinja::{Value, context, value::ValueKind};
 
-use minijinja::{Environment, ErrorKind, Value, context, value::ValueKind};
-
+pub(crate) use self::calls::{ArgumentSyntax, CALL_FORMATS, CallFormat, CallSyntax, NamedCall, THINKING, Tags};
+use self::python::GUARDS;
+pub(super) use self::{calls::is_reply_marker, template::Template};
 use super::{TextModel, model::check_text};
 use crate::{Error, Result, limits};
 
-/// Unicode's noncharacters, which are meant for a program's own use. One of them goes inside each marker that a message
-/// spells, which keeps the tokenizer from seeing it, and is taken out again before the text becomes tokens.
-const GUARDS: RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
-
-/// The most steps that a template may take.
-const FUEL: u64 = 50_000_000;
+/// transformers puts this after a message that is to be continued, and cuts the prompt there. Some templates know it.
+const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 /// Messages, and any other variables of a chat template.
 ///
@@ -45,7 +45,8 @@ impl Conversation {
     }
 
     /// From a list of messages, or from an object with one in `messages`. Its other fields, such as `tools`, are the
-    /// template's variables. `add_generation_prompt` is true unless it is among them.
+    /// template's variables. `add_generation_prompt` is true unless it is among them. With `continue_final_message`,
+    /// the prompt ends inside the last message.
     pub fn from_json(json: &str) -> Result<Self> {
         limits::at_most("the conversation's size in bytes", json.len() as u64, limits::MAX_TEXT_BYTES)?;
         let whole: Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))
@@ -67,8 +68,48 @@ impl Conversation {
         Ok(Self { messages: items(&messages).collect(), variables })
     }
 
-    fn to_value(&self) -> Value {
-        self.variables.iter().cloned().chain([("messages".into(), self.messages.clone().into())]).collect()
+    /// Of messages that have been checked.
+    pub(crate) fn from_parts(
+        messages: &[serde_json::Value],
+        variables: &serde_json::Map<String, serde_json::Value>,
+    ) -> Self {
+        let variables = variables.iter().map(|(name, value)| (name.into(), Value::from_serialize(value))).collect();
+        Self { messages: messages.iter().map(Value::from_serialize).collect(), variables }
+    }
+
+    fn variable(&self, name: &str) -> Option<&Value> {
+        self.variables.iter().find(|(own, _)| own.as_str() == Some(name)).map(|(_, value)| value)
+    }
+
+    /// With every string changed. `change` is also told whether the assistant wrote it.
+    fn map_strings(&self, mut change: impl FnMut(&str, bool) -> String) -> Self {
+        let mut map = |value: &Value, is_own| map_strings(value, &mut |text| change(text, is_own));
+        let is_own = |message: &Value| message.get_attr("role").is_ok_and(|role| role.as_str() == Some("assistant"));
+        Self {
+            messages: self.messages.iter().map(|message| map(message, is_own(message))).collect(),
+            variables: self.variables.iter().map(|(name, value)| (name.clone(), map(value, false))).collect(),
+        }
+    }
+
+    /// The messages, with [`CONTINUE_TAG`] after the last one's text.
+    fn tagged_messages(&self) -> Result<Vec<Value>> {
+        fn tagged(value: &Value) -> Option<Value> {
+            if let Some(text) = value.as_str() {
+                return Some(format!("{text}{CONTINUE_TAG}").into());
+            }
+            if value.kind() == ValueKind::Seq {
+                let mut list: Vec<_> = items(value).collect();
+                let last = tagged(&list.pop()?)?;
+                return Some(list.into_iter().chain([last]).collect());
+            }
+            let (key, text) = entries(value).find(|(key, _)| matches!(key.as_str(), Some("content" | "text")))?;
+            Some(entries(value).chain([(key, tagged(&text)?)]).collect())
+        }
+        if self.variable("add_generation_prompt").is_some_and(Value::is_true) {
+            return Err(Error::invalid("continue_final_message and add_generation_prompt cannot both be true"));
+        }
+        let no_text = || Error::invalid("continue_final_message needs a last message with text");
+        Ok(items(&tagged(&self.messages.clone().into()).ok_or_else(no_text)?).collect())
     }
 }
 
@@ -106,86 +147,71 @@ fn guarded(text: &str, markers: &[String], guard: char) -> String {
     out + &text[content.len()..]
 }
 
-fn environment() -> Environment<'static> {
-    let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_formatter(|out, _, value| Ok(out.write_str(&python::to_string(value))?));
-    environment.add_filter("string", |value: &Value| python::to_string(value));
-    environment.add_filter("tojson", python::to_json);
-    let fail = |message: String| Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message));
-    environment.add_function("raise_exception", fail);
-    environment.add_function("strftime_now", |format: &str| {
-        let mut text = String::new();
-        write!(text, "{}", chrono::Local::now().format(format)).map(|()| text).map_err(minijinja::Error::from)
-    });
-    environment
-}
-
-/// transformers' own tag marks the assistant's text for training, and renders it as it is.
-fn without_generation_tags(template: &str) -> String {
-    let ends = ["{% ", "{%- "].into_iter().flat_map(|open| [" %}", " -%}"].map(|close| (open, close)));
-    ends.fold(template.into(), |template, (open, close)| {
-        let tag = |name| format!("{open}{name}{close}");
-        template.replace(&tag("generation"), &tag("if true")).replace(&tag("endgeneration"), &tag("endif"))
-    })
-}
-
 impl TextModel {
     /// The prompt that the model's template makes of a conversation. It ends where the assistant begins.
     ///
     /// In this text, a marker that a message spells looks like one that the template wrote. To keep the two apart,
     /// generate from the conversation itself.
     pub fn apply_chat_template(&self, conversation: &Conversation) -> Result<String> {
-        self.render(&conversation.to_value())
-    }
-
-    fn render(&self, variables: &Value) -> Result<String> {
         let no_template = || Error::invalid("the model has no chat template, so it only continues plain text");
-        let template = without_generation_tags(self.chat_template().ok_or_else(no_template)?);
-        // Jinja reads every kind of line end as a line feed.
-        let template = template.replace("\r\n", "\n").replace('\r', "\n");
+        let source = self.chat_template().ok_or_else(no_template)?;
+        let why = |error: minijinja::Error| error.detail().map_or(error.to_string(), String::from);
+        let failed = |why: &str| Error::invalid(format!("the chat template failed: {why}"));
+        let template = self.derived.template.get_or_init(|| Template::new(source).map_err(why));
+        let continues = conversation.variable("continue_final_message").is_some_and(Value::is_true);
+        let messages = if continues { conversation.tagged_messages()? } else { conversation.messages.clone() };
         let declared = &self.tokenizer.declared;
         let spelling =
             |id: Option<u32>| id.and_then(|id| self.tokenizer.spelling(id)).map_or(Value::UNDEFINED, Value::from);
         let defaults = context! {
-            add_generation_prompt => true,
+            add_generation_prompt => !continues,
             bos_token => spelling(declared.bos),
             eos_token => spelling(declared.eos.as_ref().and_then(|eos| eos.ids.first().copied())),
             tools => (),
             documents => (),
         };
-        let variables: Value = entries(&defaults).chain(entries(variables)).collect();
-        let failed = |error: minijinja::Error| {
-            Error::invalid(format!(
-                "the chat template failed: {}",
-                error.detail().map_or(error.to_string(), String::from)
-            ))
-        };
-        environment().render_str(&template, variables).map_err(failed)
+        let variables = entries(&defaults).chain(conversation.variables.clone());
+        let variables = variables.chain([("messages".into(), messages.into())]).collect();
+        let template = template.as_ref().map_err(|why| failed(why))?;
+        let mut prompt = template.render(variables).map_err(|error| failed(&why(error)))?;
+        if continues {
+            let dropped = || failed("it drops the message that continue_final_message is to continue");
+            let (before, after) = prompt.split_at(prompt.rfind(CONTINUE_TAG.trim_end()).ok_or_else(dropped)?);
+            // A template that trims the tag would have trimmed the text.
+            prompt.truncate(if after.starts_with(CONTINUE_TAG) { before } else { before.trim_end() }.len());
+        }
+        Ok(prompt)
     }
 
     /// Markers that the template writes are special tokens. Those that the conversation spells are text.
     pub(super) fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        let (variables, mut unused) = (conversation.to_value(), Vec::from_iter(GUARDS));
-        map_strings(&variables, &mut |text| {
+        let mut unused = Vec::from_iter(GUARDS);
+        _ = conversation.map_strings(|text, _| {
             text.chars().filter(|c| GUARDS.contains(c)).for_each(|c| unused.retain(|guard| *guard != c));
             String::new()
         });
         let &guard =
             unused.first().ok_or_else(|| Error::invalid("the conversation has all of Unicode's noncharacters"))?;
         let markers = self.tokenizer.markers();
-        let prompt = self.render(&map_strings(&variables, &mut |text| guarded(text, &markers, guard)))?;
+        // A template looks for the assistant's own thinking, in order to drop it.
+        let in_replies: Vec<_> =
+            markers.iter().filter(|marker| !THINKING.contains(&marker.as_str())).cloned().collect();
+        let protect = |text: &str, is_own| guarded(text, if is_own { &in_replies } else { &markers }, guard);
+        let prompt = self.apply_chat_template(&conversation.map_strings(protect))?;
         check_text(&prompt)?;
         self.tokenizer.encode_guarded(&prompt, guard)
     }
 
-    /// The ids that the conversation's next prompt will start with, whatever the user says after this reply.
-    pub(super) fn start_of_next_turn(&self, conversation: Conversation, reply: &str) -> Result<Vec<u32>> {
-        let conversation = conversation.with_message("assistant", reply);
-        let [one, other] = ["a", "0"].map(|text| self.encode_chat(&conversation.clone().with_message("user", text)));
+    /// The ids that a conversation's next prompt will start with, whatever text `going_on` is given for its next message.
+    pub(crate) fn start_of_next_turn(&self, going_on: impl Fn(&str) -> Conversation) -> Result<Vec<u32>> {
+        let [one, other] = ["a", "0"].map(|text| self.encode_chat(&going_on(text)));
         Ok(one?.into_iter().zip(other?).take_while(|(a, b)| a == b).map(|(id, _)| id).collect())
+    }
+
+    /// Whether a prompt ends with a marker, and perhaps a few line breaks.
+    pub(crate) fn ends_with(&self, prompt: &[u32], marker: &str) -> bool {
+        let last = &prompt[prompt.len().saturating_sub(marker.len() + 2)..];
+        let bytes: Vec<_> = last.iter().flat_map(|&id| self.tokenizer.bytes(id)).collect();
+        bytes.trim_ascii_end().ends_with(marker.as_bytes())
     }
 }

@@ -1,11 +1,35 @@
-//! Values as Python prints them, since templates were written for that.
+//! Values as Python prints and tests them, since templates were written for that.
 
-use std::fmt::Write;
+use std::{fmt::Write, ops::RangeInclusive};
 
 use minijinja::{
-    Error, ErrorKind, Value,
+    Environment, Error, ErrorKind, Value,
     value::{Kwargs, ValueKind},
 };
+
+use super::meter::{MAX_VALUE_BYTES, check_size};
+
+/// Unicode's noncharacters, which are meant for a program's own use. One of them goes inside each marker that a message
+/// spells, which keeps the tokenizer from seeing it, and is taken out again before the text becomes tokens.
+pub(super) const GUARDS: RangeInclusive<char> = '\u{fdd0}'..='\u{fdef}';
+
+/// The filters and tests in which minijinja and Jinja differ.
+pub(super) fn install(environment: &mut Environment) {
+    use ValueKind::{Bool, Iterable, Map, Number, Seq, String, Undefined};
+    let is_collection = |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map | Iterable);
+    environment.add_test("iterable", is_collection);
+    environment.add_test("sequence", is_collection);
+    environment.add_test("number", |value: &Value| matches!(value.kind(), Number | Bool));
+    environment.add_filter("string", to_string);
+    environment.add_filter("tojson", to_json);
+    let length = |value: &Value| if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) };
+    environment.add_filter("length", length);
+    environment.add_filter("count", length);
+    environment.add_filter("items", |value: &Value| match value.is_undefined() {
+        true => Ok(Vec::<Value>::new().into()),
+        false => minijinja::filters::items(value),
+    });
+}
 
 /// The arguments of `json.dumps`. With `is_json` off, it is `repr`.
 struct Style {
@@ -17,19 +41,19 @@ struct Style {
 }
 
 /// Python's `str`.
-pub(super) fn to_string(value: &Value) -> String {
+pub(super) fn to_string(value: &Value) -> Result<String, Error> {
     if value.is_undefined() || value.as_str().is_some() {
-        return value.to_string();
+        return Ok(value.to_string());
     }
     let separators = [", ", ": "].map(String::from);
     let mut text = String::new();
     Style { is_json: false, indent: None, separators, sort_keys: false, ensure_ascii: false }
         .write(value, 0, &mut text);
-    text
+    check_size(text.len()).map(|()| text)
 }
 
 /// The `tojson` of transformers, which unlike Jinja's does not escape HTML.
-pub(super) fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let usual = vec![if indent.is_some() { "," } else { ", " }.into(), ": ".into()];
     let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or(usual).try_into();
@@ -38,6 +62,7 @@ pub(super) fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let (sort_keys, ensure_ascii, mut text) = (flag("sort_keys")?, flag("ensure_ascii")?, String::new());
     let indent = indent.map(|indent| indent.min(64));
     Style { is_json: true, indent, separators, sort_keys, ensure_ascii }.write(value, 0, &mut text);
+    check_size(text.len())?;
     options.assert_all_used().map(|()| text)
 }
 
@@ -70,6 +95,9 @@ impl Style {
         };
         out.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
+            if out.len() > MAX_VALUE_BYTES {
+                return;
+            }
             *out += if index > 0 { &self.separators[0] } else { "" };
             new_line(depth + 1, out);
             self.write(item, depth + 1, out);
@@ -92,7 +120,7 @@ impl Style {
                 '\u{c}' if self.is_json => *out += "\\f",
                 _ if c == quote => out.extend(['\\', c]),
                 _ if !self.is_json && c.is_control() => _ = write!(out, "\\x{:02x}", c as u32),
-                _ if c < ' ' || (self.ensure_ascii && c > '~' && !super::GUARDS.contains(&c)) => {
+                _ if c < ' ' || (self.ensure_ascii && c > '~' && !GUARDS.contains(&c)) => {
                     c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
                 }
                 _ => out.push(c),

@@ -1,18 +1,12 @@
-//! `linattn serve`: joins the crate `linattn-server` to a batcher.
-
-mod backend;
-mod worker;
+//! `linattn serve`.
 
 use std::{
     env,
     io::{self, Write},
-    net::TcpListener,
     path::PathBuf,
-    sync::Arc,
 };
 
 use clap::Args;
-use linattn_server::Settings;
 
 use super::{
     BuiltIn,
@@ -20,7 +14,12 @@ use super::{
     model_args::ModelArgs,
     text::TokenizerArgs,
 };
-use crate::{Error, Result, text::Batcher};
+use crate::{
+    Error, Result,
+    api::Service,
+    serve::{Access, Server, parse_origin},
+    text::Batcher,
+};
 
 const DEFAULT_CONTEXT: u64 = 32_768;
 const MIB: u64 = 1 << 20;
@@ -31,7 +30,7 @@ pub(super) struct ServeArgs {
     model: ModelArgs,
     #[command(flatten)]
     tokenizer: TokenizerArgs,
-    /// The address to listen on; 0.0.0.0 lets other machines in
+    /// The address to listen on; 0.0.0.0 lets other machines in, and needs a key
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// 0 takes any free port
@@ -40,6 +39,15 @@ pub(super) struct ServeArgs {
     /// Require this key of clients [default: $LINATTN_API_KEY, which other users cannot see as they can an argument]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// Let other machines in without a key
+    #[arg(long, conflicts_with = "api_key")]
+    no_api_key: bool,
+    /// Let web pages from this origin, such as http://localhost:3000, use the server. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = parse_origin)]
+    allow_origin: Vec<String>,
+    /// Without a key, also answer requests that call the server by this name. May be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
     /// What the model is listed as [default: its file's or folder's name]
     #[arg(long)]
     name: Option<String>,
@@ -66,18 +74,17 @@ pub(super) struct ServeArgs {
 }
 
 pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
-    let api_key = args.api_key.clone().or(env::var("LINATTN_API_KEY").ok());
-    if api_key.as_ref().is_some_and(String::is_empty) {
-        return Err(Error::invalid("the API key is empty"));
-    }
+    let key = match (&args.api_key, env::var("LINATTN_API_KEY")) {
+        (None, Err(env::VarError::NotUnicode(_))) => {
+            return Err(Error::invalid("the key in LINATTN_API_KEY is not UTF-8"));
+        }
+        (given, from_environment) => given.clone().or(from_environment.ok()),
+    };
+    let access = Access::new(key, args.no_api_key, args.allow_origin.clone(), args.allow_host.clone())?;
     if args.cache_dir.is_some() && args.cache_size == 0 {
         return Err(Error::invalid("--cache-dir needs a --cache-size above 0"));
     }
-    // A port that is taken is better found before a long load.
-    let refused = |error: io::Error| {
-        io::Error::new(error.kind(), format!("cannot listen on {}:{}: {error}", args.host, args.port))
-    };
-    let listener = TcpListener::bind((args.host.as_str(), args.port)).map_err(refused)?;
+    let server = Server::bind(&args.host, args.port, access)?;
     let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
     let longest = model.model().context_length().unwrap_or(u64::MAX);
     let context = args.context.unwrap_or(longest.min(DEFAULT_CONTEXT) as usize);
@@ -91,10 +98,7 @@ pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
         cache.persist(model.model(), folder, u64::from(args.cache_dir_size) * MIB)?;
     }
     let name = args.name.clone().unwrap_or_else(|| args.model.name());
-    let banner = format!("serving {name:?} at http://{}/v1", listener.local_addr()?);
-    let settings = Settings { name, api_key, context, places: args.streams + usize::from(args.queue) };
-    let (backend, worker) = backend::start(model, engine, batcher)?;
-    linattn_server::serve(listener, Arc::new(backend), settings, || drop(writeln!(io::stderr(), "{banner}")))?;
-    // It writes the last snapshots as it ends.
-    worker.join().map_err(|_| Error::invalid("a bug in linattn stopped the model; see above"))
+    let banner = format!("serving {name:?} at http://{}/v1", server.address()?);
+    let ready = || drop(writeln!(io::stderr(), "{banner}"));
+    server.run(Service::new(model, name, context), batcher, args.queue.into(), ready)
 }

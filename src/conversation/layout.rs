@@ -1,0 +1,152 @@
+//! Puts messages, as clients really send them, in the form that a model's template can take.
+
+use serde_json::{Map, Value, json};
+
+use super::{chat::Refusal, tool::list};
+use crate::text::{Conversation, TextModel};
+
+/// Clients and templates have three names for a message's thinking.
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+
+const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
+/// What a template does with a kind of input, found by trying it. Many drop what they do not know, without a word.
+#[derive(Clone, Copy)]
+pub(super) struct Abilities<'a>(pub &'a TextModel);
+
+/// A text that no template has.
+const PROBE: &str = "q7zprobe";
+
+impl Abilities<'_> {
+    /// The prompt, if the template takes the messages and shows [`PROBE`] in it.
+    fn shows(self, messages: &[Value], tools: Value) -> Option<String> {
+        let variables = Map::from_iter([("tools".into(), tools)]);
+        let prompt = self.0.apply_chat_template(&Conversation::from_parts(messages, &variables));
+        prompt.ok().filter(|prompt| prompt.contains(PROBE))
+    }
+
+    /// A conversation in which one message has this role and content.
+    fn around(role: &str, content: Value) -> Vec<Value> {
+        let (own, user) = (json!({"role": role, "content": content, "tool_call_id": "a"}), says("user", "a"));
+        let call = json!({"id": "a", "type": "function", "function": {"name": "a", "arguments": {}}});
+        match role {
+            "system" => vec![own, user],
+            "user" => vec![own],
+            "assistant" => vec![user.clone(), own, user],
+            _ => vec![user, json!({"role": "assistant", "content": "", "tool_calls": [call]}), own],
+        }
+    }
+
+    pub fn shows_tools(self) -> bool {
+        let function = json!({"name": PROBE, "description": "", "parameters": {"type": "object", "properties": {}}});
+        let tools = json!([{"type": "function", "function": function}]);
+        self.0.derived.fact("tools", || self.shows(&[says("user", "a")], tools).is_some())
+    }
+
+    fn shows_role(self, role: &'static str) -> bool {
+        self.0.derived.fact(role, || self.shows(&Self::around(role, PROBE.into()), Value::Null).is_some())
+    }
+
+    /// In its place, and without losing the first.
+    fn shows_later_system(self) -> bool {
+        let [first, question, last] = ["1", "2", "3"].map(|number| format!("{PROBE}{number}"));
+        let start = [says("system", &first), says("user", &question), says("assistant", "a")];
+        let messages = [&start[..], &[says("system", &last), says("user", "a")]].concat();
+        let is_in_order = |prompt: String| prompt.contains(&first) && prompt.find(&last) > prompt.find(&question);
+        self.0.derived.fact("later system", || self.shows(&messages, Value::Null).is_some_and(is_in_order))
+    }
+
+    /// And does not just print the list.
+    fn lays_out_parts(self, role: &str) -> bool {
+        let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": PROBE}]);
+        let is_laid_out =
+            |prompt: String| !prompt.contains(&format!("{PROBE}'")) && !prompt.contains(&format!("{PROBE}\""));
+        let try_it = || self.shows(&Self::around(role, parts), Value::Null).is_some_and(is_laid_out);
+        self.0.derived.fact(&format!("parts of {role}"), try_it)
+    }
+
+    /// Only text is accepted, so nothing is ever fetched.
+    pub fn lay_out(self, messages: &[Value]) -> Result<Vec<Value>, Refusal> {
+        if messages.is_empty() {
+            return Err(Refusal::new("messages", "there must be at least one message"));
+        }
+        let (mut laid_out, mut follows_recast) = (Vec::<Value>::new(), false);
+        for (index, message) in messages.iter().enumerate() {
+            let refuse = |reason: &str| Refusal::new("messages", format!("message {index}: {reason}"));
+            let mut message = self.checked(message).map_err(refuse)?;
+            let is_system = message["role"] == "system";
+            let is_recast =
+                is_system && !(if index == 0 { self.shows_role("system") } else { self.shows_later_system() });
+            // What the template has no place for joins the first system message, or else counts as the user's.
+            if is_recast && laid_out.last().is_none_or(|last| last["role"] != "system") {
+                message["role"] = "user".into();
+            }
+            match laid_out.last_mut().filter(|last| (is_recast || follows_recast) && last["role"] == message["role"]) {
+                Some(last) => last["content"] = [text_of(last), text_of(&message)].join("\n\n").into(),
+                None => laid_out.push(message),
+            }
+            follows_recast = is_recast;
+        }
+        Ok(laid_out)
+    }
+
+    fn checked(self, message: &Value) -> Result<Value, &'static str> {
+        let mut fields = message.as_object().ok_or("it must be an object")?.clone();
+        fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || *value != json!([])));
+        let mut message = Value::Object(fields);
+        if message["role"] == "developer" {
+            message["role"] = "system".into();
+        }
+        let role = ROLES.into_iter().find(|role| message["role"] == *role);
+        let role = role.ok_or("its role must be system, developer, user, assistant or tool")?;
+        if role == "tool" && !self.shows_role(role) {
+            return Err("the model's chat template has no place for the results of tools");
+        }
+        if message.get("function_call").or(message.get("audio")).is_some() {
+            return Err("function_call and audio are not supported; a call goes in tool_calls");
+        }
+        match &message["content"] {
+            Value::String(_) => {}
+            Value::Null if role == "assistant" => message["content"] = message["refusal"].as_str().unwrap_or("").into(),
+            Value::Array(parts) if parts.iter().all(|part| part["type"] == "text" && part["text"].is_string()) => {
+                if parts.len() < 2 || !self.lays_out_parts(role) {
+                    message["content"] = text_of(&message).into();
+                }
+            }
+            _ => return Err("its content must be text, or parts of type text"),
+        }
+        let thinking =
+            REASONING_FIELDS.iter().find_map(|field| message[field].as_str().filter(|text| !text.is_empty()));
+        if let Some(thinking) = thinking.map(String::from) {
+            REASONING_FIELDS.iter().for_each(|field| message[field] = thinking.as_str().into());
+        }
+        if let Some(calls) = message.get_mut("tool_calls") {
+            for call in calls.as_array_mut().ok_or("its tool_calls must be a list")? {
+                if !call["function"]["name"].is_string() {
+                    return Err("each of its tool_calls must have a function with a name");
+                }
+                call["function"]["arguments"] = as_object(call["function"]["arguments"].take());
+            }
+        }
+        Ok(message)
+    }
+}
+
+pub(super) fn says(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn text_of(message: &Value) -> String {
+    let parts = || list(&message["content"]).filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n");
+    message["content"].as_str().map_or_else(parts, String::from)
+}
+
+/// The APIs have a call's arguments as a string of JSON. If the model broke them, the tool's result has told it so, and
+/// the conversation must be able to go on.
+fn as_object(arguments: Value) -> Value {
+    match arguments {
+        Value::Object(_) => arguments,
+        Value::String(text) => as_object(serde_json::from_str(&text).unwrap_or_default()),
+        _ => json!({}),
+    }
+}

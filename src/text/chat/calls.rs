@@ -1,0 +1,149 @@
+//! How each family of models writes its calls of tools. A format is only described here: the parser of replies and the
+//! grammar of calls both follow the description.
+
+/// The start and the end of a model's thinking.
+pub(crate) const THINKING: [&str; 2] = ["<think>", "</think>"];
+
+/// Texts are as the template writes them. The parser does not insist on their white space.
+#[derive(Debug)]
+pub(crate) struct CallFormat {
+    /// What only a template of this format has in it.
+    sign: &'static str,
+    /// The markers around a group of calls.
+    pub group: [&'static str; 2],
+    /// What stands just inside those.
+    pub padding: [&'static str; 2],
+    /// What stands between the calls of a group. Without it, each call has a group of its own.
+    pub separator: Option<&'static str>,
+    pub call: CallSyntax,
+}
+
+#[derive(Debug)]
+pub(crate) enum CallSyntax {
+    /// `{"name": "f", "arguments": {…}}`
+    Object,
+    Named(NamedCall),
+}
+
+/// A call whose name comes first.
+#[derive(Debug)]
+pub(crate) struct NamedCall {
+    pub before_name: &'static str,
+    /// With this, the model writes the call's id for its name: the prefix, the name, a colon and a number.
+    pub id_prefix: Option<&'static str>,
+    pub after_name: &'static str,
+    pub arguments: ArgumentSyntax,
+    pub end: &'static str,
+}
+
+#[derive(Debug)]
+pub(crate) enum ArgumentSyntax {
+    /// One object.
+    Json,
+    /// `a='x', b=2`
+    Keywords,
+    Tags(Tags),
+}
+
+/// Values are bare text, so only a schema can tell the number 7 from the string "7".
+#[derive(Debug)]
+pub(crate) struct Tags {
+    pub before_key: &'static str,
+    pub after_key: &'static str,
+    pub after_value: &'static str,
+}
+
+const AS_IN_PYTHON: CallSyntax = CallSyntax::Named(NamedCall {
+    before_name: "",
+    id_prefix: None,
+    after_name: "(",
+    arguments: ArgumentSyntax::Keywords,
+    end: ")",
+});
+
+/// The first whose sign a template has is its format. The last is that of all others.
+pub(crate) static CALL_FORMATS: [CallFormat; 6] = [
+    // Qwen3.5 and later, Qwen3-Coder, Nemotron 3
+    CallFormat {
+        sign: "<parameter=",
+        group: ["<tool_call>", "</tool_call>"],
+        padding: ["\n", "\n"],
+        separator: None,
+        call: CallSyntax::Named(NamedCall {
+            before_name: "<function=",
+            id_prefix: None,
+            after_name: ">\n",
+            arguments: ArgumentSyntax::Tags(Tags {
+                before_key: "<parameter=",
+                after_key: ">\n",
+                after_value: "\n</parameter>\n",
+            }),
+            end: "</function>",
+        }),
+    },
+    // Nemotron Nano 2
+    CallFormat {
+        sign: "<TOOLCALL>",
+        group: ["<TOOLCALL>", "</TOOLCALL>"],
+        padding: ["[", "]"],
+        separator: Some(", "),
+        call: CallSyntax::Object,
+    },
+    // LFM2
+    CallFormat {
+        sign: "<|tool_call_start|>",
+        group: ["<|tool_call_start|>", "<|tool_call_end|>"],
+        padding: ["[", "]"],
+        separator: Some(", "),
+        call: AS_IN_PYTHON,
+    },
+    // Olmo
+    CallFormat {
+        sign: "<function_calls>",
+        group: ["<function_calls>", "</function_calls>"],
+        padding: ["", ""],
+        separator: Some("\n"),
+        call: AS_IN_PYTHON,
+    },
+    // Kimi
+    CallFormat {
+        sign: "<|tool_calls_section_begin|>",
+        group: ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
+        padding: ["", ""],
+        separator: Some(""),
+        call: CallSyntax::Named(NamedCall {
+            before_name: "<|tool_call_begin|>",
+            id_prefix: Some("functions."),
+            after_name: "<|tool_call_argument_begin|>",
+            arguments: ArgumentSyntax::Json,
+            end: "<|tool_call_end|>",
+        }),
+    },
+    // Qwen3, Granite 4
+    CallFormat {
+        sign: "",
+        group: ["<tool_call>", "</tool_call>"],
+        padding: ["\n", "\n"],
+        separator: None,
+        call: CallSyntax::Object,
+    },
+];
+
+impl CallFormat {
+    pub fn of_template(template: &str) -> &'static Self {
+        CALL_FORMATS.iter().find(|format| template.contains(format.sign)).expect("the last has no sign")
+    }
+
+    pub fn named(&self) -> Option<&NamedCall> {
+        if let CallSyntax::Named(call) = &self.call { Some(call) } else { None }
+    }
+}
+
+/// Whether a token is part of a reply's text, even where a tokenizer counts it as special.
+pub(in crate::text) fn is_reply_marker(spelling: &str) -> bool {
+    let has_it = |format: &CallFormat| {
+        format.group.contains(&spelling)
+            || format.named().is_some_and(|call| [call.before_name, call.after_name, call.end].contains(&spelling))
+    };
+    THINKING.contains(&spelling) || CALL_FORMATS.iter().any(has_it)
+}
