@@ -21,7 +21,11 @@ from numpy.typing import NDArray
 HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "linattn-scoreboard")
 TAPS = 4
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}{% for call in m.tool_calls or [] %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -218,7 +222,7 @@ def random_gguf(shape: str, storage: str, *, chat: bool = False) -> Path:
 
     It has a tokenizer and a template only with `chat`.
     """
-    path, m = HOME / f"{shape}-{storage}{'-chat' * chat}.gguf", SHAPES[shape]
+    path, m = HOME / f"{shape}-{storage}{'-tools' * chat}.gguf", SHAPES[shape]
     if path.exists():
         return path
     HOME.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """Times `linattn serve` and llama-server on the same GGUF file, through OpenAI's client.
 
 cargo build --release; pip install gguf llama-cpp-python openai
-python3 benches/llama/server.py PATH/TO/llama-server [--threads N] [--model FILE.gguf]
+python3 benches/llama/server.py PATH/TO/llama-server [--threads N] [--model FILE.gguf] [--only-agent]
 
 Each server is started for each task with room for it, and otherwise with its default settings.
 """
@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import openai
 from openai.types.chat import ChatCompletionMessageParam
@@ -25,6 +26,7 @@ from random_gguf import random_gguf
 LINATTN = Path(__file__).parents[2] / "target/release/linattn"
 CLIENTS, QUESTION, ANSWER = 16, 40, 64
 CONVERSATION = 8000
+CALLS, RESULT, TOOL_SECONDS = 20, 200, 0.5
 WORDS = ["state", "head", "token", "the", "of", "a", "reads", "keeps", "and", "every"]
 
 
@@ -84,20 +86,77 @@ def conversation(client: openai.OpenAI) -> list[float]:
     return waits
 
 
+def agent(client: openai.OpenAI) -> tuple[int, int, float]:
+    """Of a run in which the model must call a tool each time: its new tokens, those not cached, and its seconds."""
+    page = {
+        "type": "object",
+        "properties": {"page": {"enum": WORDS}},
+        "required": ["page"],
+        "additionalProperties": False,
+    }
+    tools: Any = [{"type": "function", "function": {"name": "read", "description": "Reads.", "parameters": page}}]
+    messages: Any = [
+        {"role": "system", "content": text(CONVERSATION, 0)},
+        {"role": "user", "content": text(QUESTION, 1)},
+    ]
+    started, prompt_tokens, uncached = time.perf_counter(), 0, 0
+    for call in range(CALLS):
+        reply = client.chat.completions.create(
+            model="any",
+            messages=messages,
+            tools=tools,
+            tool_choice="required",
+            parallel_tool_calls=False,
+            seed=call,
+            max_tokens=100,
+        )
+        message, usage = reply.choices[0].message, reply.usage
+        assert message.tool_calls and usage and usage.prompt_tokens_details, reply
+        prompt_tokens = usage.prompt_tokens
+        uncached += prompt_tokens - (usage.prompt_tokens_details.cached_tokens or 0)
+        time.sleep(TOOL_SECONDS)
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": text(RESULT, call)}
+        messages += [message.model_dump(exclude_none=True), result]
+    return prompt_tokens, uncached, time.perf_counter() - started - CALLS * TOOL_SECONDS
+
+
+def tokens_read(client: openai.OpenAI) -> int:
+    """All that linattn has read of prompts, with what it read ahead while it was idle."""
+    metrics = client.get(str(client.base_url.join("/metrics")), cast_to=str)
+    return int(metrics.split("\nlinattn_read_tokens_total ")[1].split()[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_server")
     parser.add_argument("--model", help="by default random weights like Qwen3.5-0.8B's in Q4_K_M, with a token a byte")
     parser.add_argument("--threads", default=str(os.cpu_count()))
+    parser.add_argument("--linattn", default=LINATTN)
+    parser.add_argument("--only-agent", action="store_true")
     args = parser.parse_args()
     model = args.model or str(random_gguf("qwen-0.8b", "q4_k_m", chat=True))
 
     def commands(streams: int, context: int) -> list[list[str]]:
         theirs = [args.llama_server, "--model", model, "--parallel", streams, "--ctx-size", streams * context]
-        ours = [LINATTN, "serve", model, "--streams", streams, "--context", context]
+        ours = [args.linattn, "serve", model, "--streams", streams, "--context", context]
         return [[*map(str, command), "--threads", args.threads] for command in (theirs, ours)]
 
     print("| | llama-server | linattn |\n|---|--:|--:|")
+    theirs_alone, ours_alone = commands(1, 2 * CONVERSATION + CALLS * RESULT)
+    with serving(theirs_alone) as client:
+        runs = [agent(client)]
+    with serving(ours_alone) as client:
+        before = tokens_read(client)
+        runs.append(agent(client))
+        read = tokens_read(client) - before
+    print(
+        f"| agent, {CALLS} calls: tokens not cached, of those new |",
+        *(f"{own} of {new} ({own / new:.3f}) |" for new, own, _ in runs),
+    )
+    print(f"| the same, with what was read ahead | | {read} ({read / runs[1][0]:.3f}) |")
+    print("| the same, seconds |", *(f"{seconds:.1f} |" for _, _, seconds in runs), flush=True)
+    if args.only_agent:
+        return
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(serving(command)) for command in commands(CLIENTS, 512)]
         turns = [[crowd(client, turn) for client in clients] for turn in range(3)]
