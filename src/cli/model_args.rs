@@ -83,9 +83,8 @@ impl ModelArgs {
         if let Some(located) = enough.iter().find_map(OnceLock::get) {
             return Ok(Some(located));
         }
-        let needs =
-            crate::hub::Needs { config: self.config.is_none(), tokenizer: tokenizer.then_some(check_tokenizer) };
-        let located = crate::hub::locate_files(model, needs, self.pinned.get().map(String::as_str))?;
+        let needs = crate::text::locate::needs(self.config.is_none(), tokenizer);
+        let located = crate::hub::locate(model, needs, self.pinned.get().map(String::as_str))?;
         // The tokenizer must come from the commit of the weights.
         located.commit.iter().for_each(|commit| self.pin(commit));
         Ok(Some(enough[0].get_or_init(|| located)))
@@ -119,13 +118,6 @@ impl ModelArgs {
         let files = self.path()?.as_deref().map(model_files).transpose()?;
         Ok(files.into_iter().flatten().chain(self.config.clone()).collect())
     }
-}
-
-#[cfg(feature = "hub")]
-fn check_tokenizer(_metadata: &crate::weights::gguf::Metadata) -> Result<()> {
-    #[cfg(feature = "text")]
-    crate::text::TextLoader::check_gguf(_metadata)?;
-    Ok(())
 }
 
 /// It is drawn on a terminal only, and is cleared when the loader is dropped.

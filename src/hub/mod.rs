@@ -35,26 +35,9 @@ pub(crate) struct Located {
     pub commit: Option<String>,
 }
 
-/// The path to load `model` from, which is `model` itself unless that names a model on the hub.
-///
-/// It does if it has the form `owner/name`, and no `owner` exists in the working folder. `@revision`
-/// after it picks a branch, a tag or a commit, and `:Q4_K_M` a GGUF file. The hub is asked which commit
-/// the name stands for now, and what the Hugging Face cache lacks of its config and weights is downloaded.
-/// So is the base model of an adapter, even of a local one.
-/// If the hub cannot be reached, the cached commit is used. The result is a folder, or the first part
-/// of the GGUF file. huggingface_hub's variables apply, such as `HF_HOME`, `HF_HUB_OFFLINE` and `HF_TOKEN`.
-pub fn locate(model: impl AsRef<Path>) -> Result<PathBuf> {
-    Ok(locate_files(model.as_ref(), Needs::MODEL, None)?.path)
-}
-
-/// As [`locate`], and fetches `tokenizer.json` too, with its config and the chat template if there are any.
-pub fn locate_with_tokenizer(model: impl AsRef<Path>) -> Result<PathBuf> {
-    Ok(locate_files(model.as_ref(), Needs { config: true, tokenizer: Some(|_| Ok(())) }, None)?.path)
-}
-
 /// Fetches `model` if it is a name on the hub, and likewise the base of an adapter. `commit` takes the place of the one
 /// that a branch or a tag stands for now.
-pub(crate) fn locate_files(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
+pub(crate) fn locate(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
     let own = locate_alone(model, needs, commit)?;
     // Loading says what is wrong with a path.
     let Some(folder) = Folder::of(&own.path).ok() else { return Ok(own) };
@@ -70,12 +53,10 @@ pub(crate) fn locate_files(model: &Path, needs: Needs, commit: Option<&str>) -> 
     Ok(Located { commit: own.commit.or(base.commit), ..own })
 }
 
-/// Fetches a model on the hub as [`locate`] does, and gives its name with the commit: `owner/name@COMMIT`. That name
-/// means the same files later, and on other machines. A path comes back as it is.
-pub fn pin(model: impl AsRef<Path>) -> Result<PathBuf> {
-    let model = model.as_ref();
+/// `model` with the commit that it stands for now, if it is a name on the hub.
+pub(crate) fn pin(model: &Path) -> Result<PathBuf> {
     let Some(name) = in_file(model, || Name::parse(model))? else { return Ok(model.into()) };
-    let commit = locate_files(model, Needs::MODEL, None)?.commit;
+    let commit = locate(model, Needs::MODEL, None)?.commit;
     Ok(Name { revision: commit.as_deref().unwrap_or(name.revision), ..name }.to_string().into())
 }
 

@@ -1,13 +1,8 @@
 //! One vector for each text: its pooled hidden states.
 
-mod pooling;
-mod recipe;
-
 use std::slice;
 
-pub use self::pooling::Pooling;
-pub(crate) use self::recipe::EmbeddingRecipe;
-use super::{TextModel, batcher::of_item, model::check_text};
+use super::{Pooling, TextModel, batcher::of_item, embedding_recipe::EmbeddingRecipe, model::check_text};
 use crate::{
     Batch, Engine, Error, LanguageModel, Output, Result, State,
     error::{check_finite, try_zeros},
@@ -29,7 +24,7 @@ pub(crate) struct Embedder {
 
 impl Embedder {
     pub fn new(model: &TextModel, texts: Vec<Vec<u32>>, pooling: Pooling) -> Result<Self> {
-        let EmbeddingRecipe { pooling: declared, normalize, unsupported, .. } = &model.tokens.embedding;
+        let EmbeddingRecipe { pooling: declared, normalize, unsupported, .. } = &*model.embedding;
         unsupported.iter().try_for_each(|reason| Err(Error::format(reason)))?;
         let pooling = if pooling == Pooling::Auto { declared.clone().map_err(Error::format)? } else { pooling };
         for (index, ids) in texts.iter().enumerate() {
@@ -108,7 +103,7 @@ impl TextModel {
     }
 
     pub(crate) fn encode_for_embedding(&self, text: &str) -> Result<Vec<u32>> {
-        let (recipe, end) = (&self.tokens.embedding, &self.tokenizer.declared.appended);
+        let (recipe, end) = (&self.embedding, &self.tokenizer.declared.appended);
         let mut ids = check_text(text).and_then(|()| self.encode(&[&recipe.prompt, text].concat()))?;
         ids.truncate(recipe.max_tokens.map_or(usize::MAX, |most| most.saturating_sub(end.len())));
         ids.extend(end);

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{
     TextModel,
-    embed::EmbeddingRecipe,
+    embedding_recipe::EmbeddingRecipe,
     tokenizer::{Settings, Tokenizer},
     tokens::GENERATION_CONFIG,
 };
@@ -74,11 +74,6 @@ impl TextLoader {
             .collect()
     }
 
-    #[cfg(all(feature = "cli", feature = "hub"))]
-    pub(crate) fn check_gguf(metadata: &Metadata) -> Result<()> {
-        Tokenizer::from_gguf(metadata).map(drop)
-    }
-
     fn read_files(&self, model: &Path) -> Result<TextFiles> {
         if !is_gguf(model) {
             return Ok(TextFiles {
@@ -131,7 +126,7 @@ struct TextFiles {
 impl TextFiles {
     fn pair_with(self, model: LanguageModel) -> Result<TextModel> {
         let mut text = TextModel::from_parts(model, &self.generation, self.tokenizer)?;
-        std::sync::Arc::get_mut(&mut text.tokens).expect("it is new").embedding = self.embedding;
+        text.embedding = self.embedding.into();
         Ok(text)
     }
 }

@@ -11,13 +11,19 @@ mod derived;
 #[cfg(feature = "text")]
 mod embed;
 #[cfg(feature = "text")]
+mod embedding_recipe;
+#[cfg(feature = "text")]
 mod generation;
 #[cfg(feature = "text")]
 mod grammar;
 #[cfg(feature = "text")]
 mod loader;
+#[cfg(feature = "hub")]
+pub(crate) mod locate;
 #[cfg(feature = "text")]
 mod model;
+#[cfg(feature = "text")]
+mod pooling;
 #[cfg(feature = "text")]
 mod prompt;
 #[cfg(feature = "text")]
@@ -32,7 +38,7 @@ mod tokenizer;
 mod tokens;
 
 #[cfg(feature = "hub")]
-pub use crate::hub::{locate, locate_with_tokenizer, pin};
+pub use self::locate::{locate, locate_with_tokenizer, pin};
 
 #[cfg(feature = "api")]
 pub(crate) use self::embed::Embedder;
@@ -42,11 +48,11 @@ pub(crate) use self::model::check_no_nul;
 pub use self::{
     batcher::{Batcher, Completion, FinishReason, Update},
     chat::Conversation,
-    embed::Pooling,
     generation::Generation,
     grammar::Grammar,
     loader::TextLoader,
     model::{EncodeOptions, TextModel},
+    pooling::Pooling,
     prompt::Prompt,
     sampler::Logprobs,
     sampling::Sampling,

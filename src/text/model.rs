@@ -5,6 +5,7 @@ use std::{fmt, slice, sync::Arc};
 use super::{
     Sampling,
     derived::Derived,
+    embedding_recipe::EmbeddingRecipe,
     tokenizer::{Settings, Tokenizer},
     tokens::TextTokens,
 };
@@ -67,6 +68,7 @@ pub struct TextModel {
     pub(crate) tokens: Arc<TextTokens>,
     pub(crate) derived: Arc<Derived>,
     chat_sampling: Sampling,
+    pub(super) embedding: Arc<EmbeddingRecipe>,
 }
 
 impl TextModel {
@@ -78,7 +80,14 @@ impl TextModel {
     pub(super) fn from_parts(model: LanguageModel, generation_config: &Settings, tokenizer: Tokenizer) -> Result<Self> {
         let tokens = TextTokens::choose(&model, generation_config, &tokenizer)?.into();
         let chat_sampling = Sampling::from_generation_config(generation_config);
-        Ok(Self { model, tokenizer: tokenizer.into(), tokens, derived: Arc::default(), chat_sampling })
+        Ok(Self {
+            model,
+            tokenizer: tokenizer.into(),
+            tokens,
+            derived: Arc::default(),
+            chat_sampling,
+            embedding: Arc::default(),
+        })
     }
 
     /// The model, which also makes, saves and loads states.
@@ -102,10 +111,11 @@ impl TextModel {
         self.tokenizer.chat_template.as_deref()
     }
 
-    /// A hash of all that lies between a text and its ids: the tokenizer, the start and end tokens and the chat
-    /// template. The weights have [their own](LanguageModel::fingerprint).
+    /// A hash of all that lies between a text and its ids: the tokenizer, the start and end tokens, the chat
+    /// template and how to embed. The weights have [their own](LanguageModel::fingerprint).
     pub fn tokenizer_fingerprint(&self) -> u128 {
         self.tokenizer.fingerprint(self.start_token_ids(), self.end_token_ids())
+            ^ self.embedding.fingerprint(&self.tokenizer.declared.appended)
     }
 
     /// The sampling that the model's makers recommend in `generation_config.json` or the GGUF file, with no limit on

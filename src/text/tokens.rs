@@ -16,7 +16,6 @@ pub(crate) struct TextTokens {
     pub reply_ends: Vec<u32>,
     /// What a generation begins with if it has neither a prompt nor a start token.
     pub(super) opening: Option<u32>,
-    pub(super) embedding: super::embed::EmbeddingRecipe,
 }
 
 impl TextTokens {
@@ -49,12 +48,6 @@ impl TextTokens {
             _ => bos.ids.first().copied().or(declared.bos),
         };
         let reply_ends = end.ids.iter().chain(declared.eos.iter().flat_map(|eos| &eos.ids)).copied().collect();
-        Ok(Self {
-            start: declared.start.clone().unwrap_or(bos),
-            end: end.distinct(),
-            reply_ends,
-            opening,
-            embedding: Default::default(),
-        })
+        Ok(Self { start: declared.start.clone().unwrap_or(bos), end: end.distinct(), reply_ends, opening })
     }
 }

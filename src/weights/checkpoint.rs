@@ -2,50 +2,18 @@
 //!
 //! A module, such as `layers.0.attn.q_proj`, has a `.weight` and perhaps a `.bias`.
 
-use std::{collections::BTreeMap, fmt, panic::RefUnwindSafe, sync::Arc};
+use std::collections::BTreeMap;
 
 use linattn_kernels::{Arena, Packed, Random, Storage};
 
 use super::{
-    Fingerprint, Matrix, Quantization, Tensor, Tensors,
+    Fingerprint, LoadOptions, Matrix, Quantization, Summary, Tensor, Tensors,
     matrix::transposed,
     names::{unnested, unwrapped},
     pack::pack,
     room,
 };
 use crate::{Error, Linear, Precision, Result, limits, nn::Convolution};
-
-/// Is told how many weights have been loaded, and how many there are.
-#[derive(Clone)]
-pub(crate) struct Progress(pub Arc<dyn Fn(u64, u64) + Send + Sync + RefUnwindSafe>);
-
-impl fmt::Debug for Progress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Progress")
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct LoadOptions {
-    pub prefix: String,
-    pub precision: Option<Precision>,
-    pub quantize: Option<Quantization>,
-    pub progress: Option<Progress>,
-}
-
-/// What is known of a model's weights once they are loaded.
-#[derive(Clone, Debug)]
-pub(crate) struct Summary {
-    pub fingerprint: u128,
-    pub precision: Precision,
-    /// The bytes of weights that one token reads.
-    pub bytes_per_token: usize,
-    /// The bytes in memory of the matrices of each storage type.
-    pub storage: BTreeMap<&'static str, u64>,
-    /// How many tensors of each kind the model does without, such as "vision".
-    pub skipped: BTreeMap<&'static str, usize>,
-    pub warnings: Vec<String>,
-}
 
 pub(crate) struct Weights<'a> {
     tensors: &'a Tensors,
@@ -82,14 +50,6 @@ impl<'a> Weights<'a> {
             }
         }
         fingerprint.by_value &= options.quantize.is_none();
-        let summary = Summary {
-            fingerprint: 0,
-            precision: Precision::Exact,
-            bytes_per_token: 0,
-            storage: BTreeMap::new(),
-            skipped: BTreeMap::new(),
-            warnings: Vec::new(),
-        };
         Ok(Self {
             tensors,
             options,
@@ -103,7 +63,7 @@ impl<'a> Weights<'a> {
             fingerprint,
             arena: Arena::default(),
             progress: (0, 0),
-            summary,
+            summary: Summary::new(),
         })
     }
 

@@ -10,24 +10,21 @@ mod matrix;
 #[cfg(any(feature = "text", feature = "hub"))]
 pub(crate) mod modules;
 mod names;
+mod options;
 mod pack;
 mod quantization;
 pub(crate) mod room;
 mod safetensors;
 mod shards;
+mod summary;
 mod tensor;
 mod tensors;
 pub(crate) mod threads;
 
 pub(crate) use self::{
-    checkpoint::{LoadOptions, Summary, Weights},
-    fingerprint::Fingerprint,
-    matrix::Matrix,
-    names::unnested,
-    safetensors::SafetensorsFile,
-    shards::shard_names,
-    tensor::Tensor,
+    checkpoint::Weights, fingerprint::Fingerprint, matrix::Matrix, names::unnested, options::LoadOptions,
+    safetensors::SafetensorsFile, shards::shard_names, summary::Summary, tensor::Tensor,
 };
 pub use self::{quantization::Quantization, tensors::Tensors};
 #[cfg(feature = "cli")]
-pub(crate) use checkpoint::Progress;
+pub(crate) use options::Progress;

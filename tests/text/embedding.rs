@@ -59,6 +59,11 @@ fn the_declared_pooling_and_normalising_apply() {
         let unit: Vec<_> = state.iter().map(|value| value / length).collect();
         assert_close(&embed(&[modules(&["Normalize"]), config], Pooling::Auto).unwrap(), &unit, 1e-5);
     }
+    let fingerprint = |mode| {
+        let files = [modules(&[]), ("1/config.json", json!({"pooling_mode": mode}))];
+        TextModel::load(folder(&files)).unwrap().tokenizer_fingerprint()
+    };
+    assert_ne!(fingerprint("max"), fingerprint("lasttoken"));
     assert_eq!(embed(&[], Pooling::Auto).unwrap(), embed(&[], Pooling::Mean).unwrap());
 }
 

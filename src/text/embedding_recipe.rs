@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_128;
 
-use super::pooling::Pooling;
+use super::{Pooling, tokenizer::Settings};
 use crate::{
     Error, Result,
     error::in_file,
-    text::tokenizer::Settings,
     weights::{
         gguf::Metadata,
         modules::{MODULES, Module, SETTINGS},
@@ -26,7 +26,7 @@ const MODES: [(&str, &str, Option<Pooling>); 6] = [
 ];
 
 /// What cannot be done is kept as its reason, and refused only when a text is embedded: the model may have other uses.
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub(crate) struct EmbeddingRecipe {
     /// The caller may name another.
     pub pooling: Result<Pooling, String>,
@@ -52,6 +52,13 @@ impl Default for EmbeddingRecipe {
 }
 
 impl EmbeddingRecipe {
+    /// It is 0 for a model that declares nothing. Stored files hold it, so it must never change.
+    pub fn fingerprint(&self, appended: &[u32]) -> u128 {
+        let pooling = MODES.iter().position(|(.., pooling)| *pooling == self.pooling.clone().ok());
+        let all = json!([pooling, self.normalize, self.prompt, self.max_tokens, appended]);
+        if *self == Self::default() && appended.is_empty() { 0 } else { xxh3_128(all.to_string().as_bytes()) }
+    }
+
     pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
         let key = format!("{}.pooling_type", metadata.require::<String>("general.architecture")?);
         let pooling = match metadata.get::<usize>(&key)? {
