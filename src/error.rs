@@ -70,6 +70,10 @@ pub enum Error {
     #[non_exhaustive]
     Format { reason: String },
 
+    /// A call that was stopped by the engine's [interrupt](crate::EngineBuilder::interrupt).
+    #[error("interrupted")]
+    Interrupted,
+
     /// The operating system refused.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -176,6 +180,14 @@ pub(crate) fn check_finite(what: &str, values: &[f32], offset: usize, shape: &[u
         (*axis, rest) = (rest % *axis, rest / *axis);
     }
     Err(Error::NotFinite { what: what.into(), value: values[at], position })
+}
+
+/// Makes `values` this long, or fails if the system has not that much memory.
+#[cfg(feature = "cli")]
+pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
+    values.try_reserve_exact(len.saturating_sub(values.len())).map_err(io::Error::from)?;
+    values.resize(len, T::default());
+    Ok(())
 }
 
 /// `len` zeros, or an error if the system has not that much memory.

@@ -5,7 +5,9 @@ mod common;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use common::{engine, values};
-use linattn::{Batch, Config, Engine, Heads, LinearAttention, Mode, Model, Qkv};
+use linattn::{
+    AttentionState, Batch, Config, Engine, Error, GatedAttention, Gates, Heads, LinearAttention, Mode, Model, Qkv,
+};
 use rayon::ThreadPoolBuilder;
 
 #[test]
@@ -69,5 +71,50 @@ fn one_sequence_with_one_narrow_head_is_shared_among_threads() {
                 .any(|calls| both_threads_attend(calls, || drop(model.forward(&shared, Batch::new(&x, 1, tokens)))))
         );
         assert!(!both_threads_attend(3, || drop(operator.forward(&serial, &qkv))));
+    }
+}
+
+#[test]
+fn a_pool_that_is_busy_elsewhere_holds_up_no_call() {
+    let (model, x) = (Model::seeded(&Config::new(64, 2), 0).unwrap(), values(0, 800 * 64));
+    let [alone, shared] = [1, 3].map(|threads| Engine::builder().threads(threads).build().unwrap());
+    let (busy, released) = (std::sync::Barrier::new(4), std::sync::Barrier::new(4));
+    std::thread::scope(|scope| {
+        scope.spawn(|| shared.install(|| rayon::broadcast(|_| [&busy, &released].map(|barrier| barrier.wait()))));
+        busy.wait();
+        let y = model.forward(&shared, Batch::new(&x, 2, 400));
+        released.wait();
+        assert_eq!(y.unwrap(), model.forward(&alone, Batch::new(&x, 2, 400)).unwrap());
+    });
+}
+
+/// Each of the long calls would take several seconds.
+#[test]
+fn an_interrupted_call_leaves_its_states_as_they_were() {
+    let config = r#"{"model_type": "linattn", "format_version": 2, "d_model": 1024, "n_heads": 2,
+        "input": {"kind": "embedding", "vocab_size": 2}, "pooling": "mean"}"#;
+    let (model, ids) = (Model::seeded(&Config::from_json(config).unwrap(), 0).unwrap(), vec![1; 1 << 19]);
+    let (tokens, x) = (1 << 20, values(0, 1 << 14));
+    let [keys, narrow] = [x.len(), 16].map(|width| Heads::strided(&x, [1, tokens, 1, width], [0; 3]).unwrap());
+    let qkv = Qkv::new(keys, keys, narrow).unwrap();
+    for threads in [1, 2] {
+        let caller = std::thread::current().id();
+        let should_stop = move || std::thread::current().id() == caller;
+        let engine = Engine::builder().threads(threads).interrupt(should_stop).build().unwrap();
+        let mut states = [(); 2].map(|()| model.new_state().unwrap());
+        model.advance_ids(&engine, Batch::new(&ids[..6], 2, 3), &mut states).unwrap();
+        let before = model.states_to_bytes(&states).unwrap();
+        // The caller's own share ends at once, and it waits for the other thread.
+        let outcome = model.advance_ids(&engine, Batch::packed(&ids, &[0, 1, ids.len()]), &mut states);
+        assert!(matches!(outcome, Err(Error::Interrupted)));
+        assert!(model.states_to_bytes(&states).unwrap() == before);
+
+        let mut sums = [AttentionState::new(1, x.len(), 16).unwrap()];
+        assert!(matches!(LinearAttention::new().advance(&engine, &qkv, &mut sums), Err(Error::Interrupted)));
+        assert!(sums[0].tokens() == 0 && sums[0].to_array().iter().all(|&sum| sum == 0.0));
+
+        let mut state = vec![1.0; x.len() * 16];
+        let outcome = GatedAttention::new().advance(&engine, &qkv, &Gates::new(), &mut state);
+        assert!(matches!(outcome, Err(Error::Interrupted)) && state.iter().all(|&value| value == 1.0));
     }
 }

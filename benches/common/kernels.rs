@@ -2,9 +2,9 @@
 
 use linattn::bf16;
 use linattn_kernels::{
-    Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, HeadsMut, Kernels,
-    Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, PageShape, RankOne, Rounding, Rule, StateMut, StateRef,
-    StateShape, Storage, dplr_scratch_len, gated_scratch_len, scratch_len,
+    Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, GatedState, HeadsMut,
+    Kernels, Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, Page, PageShape, RankOne, Rounded, RoundedMut,
+    Rounding, Rule, StateMut, StateRef, StateShape, Storage, dplr_scratch_len, gated_scratch_len, scratch_len,
 };
 
 use super::{Workload, values};
@@ -87,9 +87,12 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         "gemv" => gemm(kernels, [1, 256, 256], 512),
         "bf16_gemm" => bf16_gemm(kernels, [96, 256, 256]),
         "bf16_gemv" => bf16_gemm(kernels, [1, 256, 256]),
-        "round_int8" => rowwise(move |x, y| {
-            kernels.round(Rounding::Int8, x, y.split_cols(Rounding::Int8.row_len(x.cols())).0);
-        }),
+        "round_int8" => {
+            let (x, mut words) = (aligned(8 * 512), Buffer::zeros(8 * Rounding::Int8.row_len(512)));
+            Workload::new(x.len(), move || {
+                kernels.round(MatRef::new(&x, 512), RoundedMut::new(Rounding::Int8, &mut words, 512));
+            })
+        }
         "rank1_update" => attention(kernels, Part::Update, 1, 0),
         "single_query" => attention(kernels, Part::Query, 1, 0),
         "fused_step" => attention(kernels, Part::Both, 1, 0),
@@ -169,9 +172,10 @@ fn stored(kernels: Kernels, name: &str) -> Option<Workload> {
     };
     let (row_len, mut y) = (rounding.row_len(width), aligned(rows * width));
     let mut x = Buffer::zeros(rows * row_len);
-    kernels.round(rounding, MatRef::new(&y, width), MatMut::new(&mut x, row_len));
+    kernels.round(MatRef::new(&y, width), RoundedMut::new(rounding, &mut x, width));
     Some(Workload::new(2 * rows * width * width, move || {
-        kernels.project_rounded(MatRef::new(&x, row_len), &weights, 0, Epilogue::default(), MatMut::new(&mut y, width));
+        let x = Rounded::new(rounding, &x, width);
+        kernels.project_rounded(x, &weights, 0, Epilogue::default(), MatMut::new(&mut y, width));
     }))
 }
 
@@ -216,10 +220,11 @@ pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Work
         let (x, out) = (MatRef::new(&x, dim), HeadsMut::new(MatMut::new(&mut out, dim), 1));
         let decay = decay_width.map(|(_, width)| MatRef::new(&decay[..tokens * width], width));
         let inputs = GatedInputs { q: x, k: x, v: x, decay, beta: is_delta.then(|| MatRef::new(&beta, 1)) };
-        let (state, rank_one) = ((None, MatMut::new(&mut state, dim)), RankOne { a: x, b: MatRef::new(&small, dim) });
+        let state = GatedState { initial: None, state: MatMut::new(&mut state, dim) };
+        let rank_one = RankOne { a: x, b: MatRef::new(&small, dim) };
         match is_dplr {
-            true => kernels.dplr_scan(rule, (inputs, rank_one), state, out, &mut scratch),
-            false => kernels.gated_scan(rule, (inputs, None), state, out, &mut scratch),
+            true => kernels.dplr_scan(rule, inputs, rank_one, state, out, &mut scratch),
+            false => kernels.gated_scan(rule, inputs, None, state, out, &mut scratch),
         }
     })
 }
@@ -228,14 +233,15 @@ pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Work
 fn softmax(kernels: Kernels, queries: usize, half: bool) -> Workload {
     let shape = PageShape { head_dim: 64, half };
     let partials_len = queries * shape.partial_len();
-    let [q, mut page, mut partials, mut totals, mut scratch] =
-        [queries * shape.head_dim, shape.words(), partials_len, partials_len, shape.scratch_len(queries)].map(aligned);
+    let [q, mut partials, mut totals, mut scratch] =
+        [queries * shape.head_dim, partials_len, partials_len, shape.scratch_len(queries)].map(aligned);
+    let mut page = Page::new(shape);
     for (slot, row) in values(PAGE_TOKENS * shape.head_dim).chunks(shape.head_dim).enumerate() {
-        shape.write(&mut page, slot, row, row);
+        page.write(shape, slot, [row, row]);
     }
     Workload::new(4 * queries * PAGE_TOKENS * shape.head_dim, move || {
         let q = MatRef::new(&q, shape.head_dim);
-        kernels.attend_page(shape, (q, &|_| 0..PAGE_TOKENS), &page, &mut partials, &mut scratch);
+        kernels.attend_page(shape, q, &|_| 0..PAGE_TOKENS, page.view(), &mut partials, &mut scratch);
         kernels.merge_partials(shape, &partials, &mut totals);
     })
 }

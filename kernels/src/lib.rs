@@ -14,17 +14,18 @@
 mod activation;
 mod attention;
 mod backend;
+mod board;
 mod buffer;
 mod convolution;
 mod curve;
 mod gemm;
-mod handoff;
 mod norm;
 mod peak;
 mod random;
 pub mod reference;
 mod rotate;
 mod row_sums;
+mod runs;
 mod simd;
 mod storage;
 mod tile;
@@ -32,18 +33,19 @@ mod view;
 
 pub use activation::{Activation, EXP_MAX_ULP};
 pub use attention::{
-    GatedInputs, GatedRule, Keys, PAGE_TOKENS, PageShape, RankOne, Rule, SharedScores, StateMut, StateRef, StateShape,
-    dplr_scratch_len, gated_scratch_len, scratch_len,
+    GatedInputs, GatedRule, GatedState, Keys, PAGE_TOKENS, Page, PageRef, PageShape, RankOne, Rule, SharedScores,
+    StateMut, StateRef, StateShape, dplr_scratch_len, gated_scratch_len, scratch_len,
 };
 pub use backend::{Backend, DotProduct, Kernels};
-pub use buffer::{Arena, Buffer};
+pub use board::Board;
+pub use buffer::{Arena, Buffer, share_one_heap};
 pub use convolution::Filters;
 pub use curve::Curve;
-pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, Rounding, StripMut};
-pub use handoff::Board;
+pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, Rounded, RoundedMut, Rounding, StripMut};
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;
+pub use runs::{STRIP_WIDTHS, even_runs, row_runs, rows_for_cache};
 pub use storage::Storage;
 pub use view::{HeadsMut, MatMut, MatRef};
 

@@ -30,8 +30,8 @@ pub(crate) use unrolled;
 
 /// The right operand of a product: `[panel][depth][PANEL]`, with panels `stride` apart.
 #[derive(Clone, Copy)]
-pub(crate) struct Panels<'a> {
-    pub data: &'a [f32],
+pub(crate) struct Panels<'a, T = f32> {
+    pub data: &'a [T],
     pub stride: usize,
 }
 
@@ -61,16 +61,33 @@ pub(crate) const STEPS_PER_LINE: usize = 4;
 /// How far down its panel a wide tile fetches the right operand, which may not fit the nearest cache.
 const LINES_AHEAD: usize = 8;
 
-/// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
-///
-/// If `PAIRED`, each word of `right` holds two steps of depth as bf16, the earlier in its low half.
-#[derive(Clone, Copy)]
-pub(crate) struct Product<'a, const TRANSPOSED: bool = false, const PAIRED: bool = false> {
-    pub left: MatRef<'a>,
-    pub right: Panels<'a>,
+/// What an operand of a product is made of: `f32`, or a `u32` with two steps of depth as bf16, the earlier in its low
+/// half. Either fills one lane of a vector.
+pub(crate) trait Word: bytemuck::Pod {
+    const IS_PAIR: bool;
 }
 
-impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED> {
+impl Word for f32 {
+    const IS_PAIR: bool = false;
+}
+
+impl Word for u32 {
+    const IS_PAIR: bool = true;
+}
+
+/// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
+///
+/// If both hold pairs, the vectors' multiply-add must be the dot product of pairs.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<'a, const TRANSPOSED: bool = false, Left = f32, Right = f32> {
+    pub left: MatRef<'a, Left>,
+    pub right: Panels<'a, Right>,
+}
+
+impl<const TRANSPOSED: bool, Left: Word, Right: Word> Product<'_, TRANSPOSED, Left, Right> {
+    /// Whether each word of `right` is widened, for two steps.
+    pub const WIDENS: bool = Right::IS_PAIR && !Left::IS_PAIR;
+
     /// Adds the tile of the product at (`row`, `col`) to `sums`.
     ///
     /// Calls `between` after every [`STEPS_PER_LINE`] steps: prefetches issued there hide behind
@@ -80,7 +97,8 @@ impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED>
         self,
         s: S,
         sums: &mut Tile<S, R, N>,
-        (row, col): (usize, usize),
+        row: usize,
+        col: usize,
         mut between: impl FnMut(),
     ) {
         let (Self { left, right }, (data, stride)) = (self, self.left.raw());
@@ -88,14 +106,14 @@ impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED>
         let (row_step, depth_step) = if TRANSPOSED { (1, stride) } else { (stride, 1) };
         assert!(row + R <= rows);
         let last_vector = panel_offset::<S>(right.stride, col, N - 1);
-        let words = if PAIRED { depth.div_ceil(2) } else { depth };
+        let words = if const { Self::WIDENS } { depth.div_ceil(2) } else { depth };
         assert!(last_vector + words * PANEL + S::LANES <= right.data.len() + PANEL && right.stride >= PANEL);
 
         let mut a = data.wrapping_add(row * row_step);
         let mut b = right.data.as_ptr().wrapping_add(panel_offset::<S>(right.stride, col, 0));
         macro_rules! step {
             ($odd:expr) => {
-                if PAIRED {
+                if const { Self::WIDENS } {
                     // Each step loads its own operands: holding a pair for the next would spill sums.
                     compiler_fence(SeqCst);
                 }
@@ -104,22 +122,22 @@ impl<const TRANSPOSED: bool, const PAIRED: bool> Product<'_, TRANSPOSED, PAIRED>
                     let offset = panel_offset::<S>(right.stride, 0, n);
                     // SAFETY: the second assertion covers the furthest vector of the last step.
                     operands[n] = unsafe { b.add(offset).cast::<S::V>().read_unaligned() };
-                    if const { !TRANSPOSED && R > 1 && N >= 4 } && !(PAIRED && $odd) {
-                        s.prefetch_near(b.wrapping_add(offset + LINES_AHEAD * PANEL));
+                    if const { !TRANSPOSED && R > 1 && N >= 4 } && !(Self::WIDENS && $odd) {
+                        s.prefetch_near(b.wrapping_add(offset + LINES_AHEAD * PANEL).cast());
                     }
-                    if PAIRED {
+                    if const { Self::WIDENS } {
                         operands[n] = if $odd { s.widen_high(operands[n]) } else { s.widen_low(operands[n]) };
                     }
                 }
                 for r in 0..R {
-                    // SAFETY: the first assertion and `depth` keep this inside the matrix `left`.
-                    let factor = s.splat(unsafe { *a.add(r * row_step) });
+                    // SAFETY: the first assertion and `depth` keep this inside the matrix `left`, whose words have 32 bits.
+                    let factor = s.splat(unsafe { a.add(r * row_step).cast::<f32>().read() });
                     for n in 0..N {
                         sums[r][n] = s.mul_add(factor, operands[n], sums[r][n]);
                     }
                 }
                 a = a.wrapping_add(depth_step);
-                b = b.wrapping_add(if PAIRED && !$odd { 0 } else { PANEL });
+                b = b.wrapping_add(if Self::WIDENS && !$odd { 0 } else { PANEL });
             };
         }
         for _ in 0..depth / STEPS_PER_LINE {

@@ -12,32 +12,32 @@ fn assert_fits(len: usize, rows: usize, cols: usize, stride: usize) {
 
 /// A row-major matrix to read.
 #[derive(Clone, Copy, Debug)]
-pub struct MatRef<'a> {
+pub struct MatRef<'a, T = f32> {
     // Invariant: for `'a`, nothing writes the `cols` values at `first + row * stride` for each
     // `row < rows`. Others may write what lies between rows. With no rows, `first` may point anywhere.
-    first: *const f32,
+    first: *const T,
     rows: usize,
     cols: usize,
     stride: usize,
-    borrow: PhantomData<&'a [f32]>,
+    borrow: PhantomData<&'a [T]>,
 }
 
-// SAFETY: the view is a shared borrow of floats, like `&[f32]`.
-unsafe impl Send for MatRef<'_> {}
+// SAFETY: the view is a shared borrow of values, like `&[T]`.
+unsafe impl<T: Sync> Send for MatRef<'_, T> {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for MatRef<'_> {}
+unsafe impl<T: Sync> Sync for MatRef<'_, T> {}
 
-impl<'a> MatRef<'a> {
+impl<'a, T: Copy> MatRef<'a, T> {
     /// `rows` rows of `cols` values that start `stride` apart, and may overlap.
     #[inline(always)]
-    pub fn strided(data: &'a [f32], rows: usize, cols: usize, stride: usize) -> Self {
+    pub fn strided(data: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
         assert_fits(data.len(), rows, cols, stride);
         Self { first: data.as_ptr(), rows, cols, stride, borrow: PhantomData }
     }
 
     /// All of `data`, as rows of `cols` values.
     #[inline]
-    pub fn new(data: &'a [f32], cols: usize) -> Self {
+    pub fn new(data: &'a [T], cols: usize) -> Self {
         Self::strided(data, data.len() / cols, cols, cols)
     }
 
@@ -55,7 +55,7 @@ impl<'a> MatRef<'a> {
 
     /// One row.
     #[inline(always)]
-    pub fn row(self, row: usize) -> &'a [f32] {
+    pub fn row(self, row: usize) -> &'a [T] {
         assert!(row < self.rows);
         // SAFETY: the invariant covers this row.
         unsafe { std::slice::from_raw_parts(self.first.add(row * self.stride), self.cols) }
@@ -63,7 +63,7 @@ impl<'a> MatRef<'a> {
 
     /// The first `R` rows.
     #[inline(always)]
-    pub(crate) fn first_rows<const R: usize>(self) -> [&'a [f32]; R] {
+    pub(crate) fn first_rows<const R: usize>(self) -> [&'a [T]; R] {
         std::array::from_fn(|row| self.row(row))
     }
 
@@ -83,30 +83,30 @@ impl<'a> MatRef<'a> {
 
     /// The address of the first value, and the distance between rows.
     #[inline(always)]
-    pub(crate) fn raw(self) -> (*const f32, usize) {
+    pub(crate) fn raw(self) -> (*const T, usize) {
         (self.first, self.stride)
     }
 }
 
 /// A row-major matrix to write.
 #[derive(Debug)]
-pub struct MatMut<'a> {
+pub struct MatMut<'a, T = f32> {
     // Invariant: for `'a`, this view alone may access the `cols` values at `first + row * stride`
     // for each `row < rows`. With no rows, `first` may point anywhere.
-    first: *mut f32,
+    first: *mut T,
     rows: usize,
     cols: usize,
     stride: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the view is an exclusive borrow of floats, like `&mut [f32]`.
-unsafe impl Send for MatMut<'_> {}
+// SAFETY: the view is an exclusive borrow of values, like `&mut [T]`.
+unsafe impl<T: Send> Send for MatMut<'_, T> {}
 
-impl<'a> MatMut<'a> {
+impl<'a, T: Copy> MatMut<'a, T> {
     /// `rows` rows of `cols` values that start `stride` apart.
     #[inline(always)]
-    pub fn strided(data: &'a mut [f32], rows: usize, cols: usize, stride: usize) -> Self {
+    pub fn strided(data: &'a mut [T], rows: usize, cols: usize, stride: usize) -> Self {
         assert_fits(data.len(), rows, cols, stride);
         assert!(cols <= stride, "rows overlap");
         Self { first: data.as_mut_ptr(), rows, cols, stride, borrow: PhantomData }
@@ -114,7 +114,7 @@ impl<'a> MatMut<'a> {
 
     /// All of `data`, as rows of `cols` values.
     #[inline]
-    pub fn new(data: &'a mut [f32], cols: usize) -> Self {
+    pub fn new(data: &'a mut [T], cols: usize) -> Self {
         Self::strided(data, data.len() / cols, cols, cols)
     }
 
@@ -132,7 +132,7 @@ impl<'a> MatMut<'a> {
 
     /// One row.
     #[inline(always)]
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
+    pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
         // SAFETY: the invariant covers this row, and the slice borrows the view.
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.cols) }
@@ -140,7 +140,7 @@ impl<'a> MatMut<'a> {
 
     /// The first `R` rows.
     #[inline(always)]
-    pub(crate) fn first_rows<const R: usize>(self) -> [&'a mut [f32]; R] {
+    pub(crate) fn first_rows<const R: usize>(self) -> [&'a mut [T]; R] {
         assert!(R <= self.rows);
         // SAFETY: the invariant covers these rows, which do not overlap, and the view is used up.
         std::array::from_fn(|row| unsafe {
@@ -150,19 +150,19 @@ impl<'a> MatMut<'a> {
 
     /// The same matrix, to read.
     #[inline(always)]
-    pub fn as_ref(&self) -> MatRef<'_> {
+    pub fn as_ref(&self) -> MatRef<'_, T> {
         MatRef { first: self.first, rows: self.rows, cols: self.cols, stride: self.stride, borrow: PhantomData }
     }
 
     /// The same matrix, for a shorter time.
     #[inline(always)]
-    pub fn reborrow(&mut self) -> MatMut<'_> {
+    pub fn reborrow(&mut self) -> MatMut<'_, T> {
         MatMut { ..*self }
     }
 
     /// Overwrites the values with those of `from`, which has the same shape.
     #[inline(always)]
-    pub fn copy_from(&mut self, from: MatRef<'_>) {
+    pub fn copy_from(&mut self, from: MatRef<'_, T>) {
         assert_eq!(self.rows, from.rows);
         (0..self.rows).for_each(|row| self.row(row).copy_from_slice(from.row(row)));
     }
@@ -182,9 +182,21 @@ impl<'a> MatMut<'a> {
         (Self { cols: at, ..self }, Self { first: self.first.wrapping_add(at), cols: self.cols - at, ..self })
     }
 
+    /// A range of rows.
+    #[inline(always)]
+    pub fn slice_rows(self, range: Range<usize>) -> Self {
+        self.split_rows(range.end).0.split_rows(range.start).1
+    }
+
+    /// A range of columns.
+    #[inline(always)]
+    pub fn slice_cols(self, range: Range<usize>) -> Self {
+        self.split_cols(range.end).0.split_cols(range.start).1
+    }
+
     /// Where a value is or would be, for prefetching.
     #[inline(always)]
-    pub(crate) fn address(&self, row: usize, col: usize) -> *const f32 {
+    pub(crate) fn address(&self, row: usize, col: usize) -> *const T {
         self.first.wrapping_add(row * self.stride + col)
     }
 }
@@ -224,7 +236,7 @@ impl<'a> HeadsMut<'a> {
     /// A range of tokens, for a shorter time.
     #[inline(always)]
     pub fn slice_tokens(&mut self, range: Range<usize>) -> HeadsMut<'_> {
-        HeadsMut { front: self.front.reborrow().split_rows(range.end).0.split_rows(range.start).1, ..*self }
+        HeadsMut { front: self.front.reborrow().slice_rows(range), ..*self }
     }
 
     /// The tokens before `at`, and the rest.

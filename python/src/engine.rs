@@ -2,16 +2,15 @@
 //! started again in a forked child.
 
 use std::{
-    env, mem,
-    num::NonZero,
+    cell::{OnceCell, RefCell},
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     process,
     sync::{Mutex, MutexGuard, PoisonError},
-    thread,
 };
 
-use linattn::{Backend, Engine, EngineBuilder, Tuning, limits};
+use linattn::{Backend, Engine, EngineBuilder, Tuning};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 use crate::error::{invalid, raise};
@@ -24,17 +23,40 @@ struct Settings {
 }
 
 impl Settings {
-    fn builder(&self) -> EngineBuilder {
-        let builder = Engine::builder().threads(self.threads.unwrap_or_else(default_threads));
+    fn build(&self) -> linattn::Result<Engine> {
+        let builder = Engine::builder().threads(self.threads.map_or_else(Engine::default_threads, Ok)?);
         let builder = self.tuning.clone().into_iter().fold(builder, EngineBuilder::tuning);
-        self.backend.into_iter().fold(builder, EngineBuilder::backend)
+        self.backend.into_iter().fold(builder, EngineBuilder::backend).interrupt(is_interrupted).build()
     }
 }
 
-/// As many as rayon's global pool would have.
-fn default_threads() -> usize {
-    let asked = env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
-    asked.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZero::get).min(limits::MAX_THREADS)
+thread_local! {
+    /// What a signal's handler has raised during this thread's call.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// Only the main thread runs handlers, so no other should wait for the GIL to ask.
+    static IS_MAIN: OnceCell<bool> = const { OnceCell::new() };
+}
+
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    let threading = py.import("threading")?;
+    Ok(threading.call_method0("current_thread")?.is(threading.call_method0("main_thread")?))
+}
+
+/// Runs the handlers of any signals that have come. It is called without the GIL.
+fn run_handlers() -> PyResult<()> {
+    if IS_MAIN.with(|is_main| is_main.get() == Some(&false)) {
+        return Ok(());
+    }
+    Python::attach(|py| {
+        let is_main = is_main_thread(py)?;
+        IS_MAIN.with(|known| known.set(is_main).ok());
+        py.check_signals()
+    })
+}
+
+fn is_interrupted() -> bool {
+    RAISED.set(RAISED.take().or_else(|| run_handlers().err()));
+    RAISED.with_borrow(Option::is_some)
 }
 
 struct Current {
@@ -56,7 +78,7 @@ fn configure(py: Python<'_>, change: impl FnOnce(&mut Settings)) -> PyResult<Eng
     let mut current = current(py);
     let mut settings = current.as_ref().map(|current| current.settings.clone()).unwrap_or_default();
     change(&mut settings);
-    let (engine, process) = (settings.builder().build().map_err(raise)?, process::id());
+    let (engine, process) = (settings.build().map_err(raise)?, process::id());
     let old = current.replace(Current { settings, engine: engine.clone(), process });
     // Dropping a parent's pool would take locks that its threads may have held at the fork.
     mem::forget(old.filter(|old| old.process != process));
@@ -72,6 +94,7 @@ fn engine(py: Python<'_>) -> PyResult<Engine> {
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> linattn::Result<T> + Send) -> PyResult<T> {
     // PyO3 would make a panic a `BaseException`, which programs do not expect to catch.
     let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(work)));
+    RAISED.take().map_or(Ok(()), Err)?;
     outcome.map_err(|_| PyRuntimeError::new_err("a bug in linattn: see standard error"))?.map_err(raise)
 }
 

@@ -1,68 +1,21 @@
-//! The arguments of `run` and `info`, and those that set up the engine for every command.
+//! The arguments that set up the engine for every command.
 
-use std::{io, path::PathBuf};
+use std::{path::PathBuf, sync::Arc};
 
 use clap::{
     Args,
     builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser},
 };
-use rayon::ThreadPoolBuilder;
 
-use super::model_args::ModelArgs;
-use crate::{Backend, Engine, Result, Tuning, limits};
-
-#[derive(Args)]
-pub(super) struct RunArgs {
-    #[command(flatten)]
-    pub model: ModelArgs,
-    /// Floats of shape [T, D] or [B, T, D], or token ids, [T] or [B, T] [default: a generated batch]
-    #[arg(long, value_name = "X.npy")]
-    pub input: Option<PathBuf>,
-    /// Where to write the result, as f32: a row for each token or, if the model pools, for each sequence
-    #[arg(long, value_name = "Y.npy")]
-    pub output: Option<PathBuf>,
-    /// The real length of each sequence; the rest is padding, and comes out as zeros
-    #[arg(long, value_name = "L.npy")]
-    pub lengths: Option<PathBuf>,
-    /// Resume the streams in this file, one per sequence
-    #[arg(long, value_name = "FILE")]
-    pub state_in: Option<PathBuf>,
-    /// Save the streams to this file
-    #[arg(long, value_name = "FILE")]
-    pub state_out: Option<PathBuf>,
-    /// Name each sequence's stream, so that states are matched by id and not by order: one id a line, or an .npy file
-    #[arg(long, value_name = "FILE")]
-    pub stream_ids: Option<PathBuf>,
-    /// Leave out of --state-out the saved streams that --stream-ids does not name [default: keep them as they are]
-    #[arg(long, requires_all = ["stream_ids", "state_in", "state_out"])]
-    pub drop_absent: bool,
-    /// Compare every token with the slow f64 reference, and fail if they differ
-    #[arg(long)]
-    pub verify: bool,
-    #[command(flatten)]
-    pub engine: EngineArgs,
-}
-
-#[derive(Args)]
-pub(super) struct InfoArgs {
-    #[command(flatten)]
-    pub model: ModelArgs,
-    #[cfg(feature = "text")]
-    #[command(flatten)]
-    pub tokenizer: super::text::TokenizerArgs,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub engine: EngineArgs,
-}
+use super::model_args::{ModelArgs, show_warnings};
+use crate::{Backend, Engine, LanguageModel, Result, Tuning, limits, model::Network};
 
 #[derive(Args)]
 pub(super) struct EngineArgs {
     /// Force a back end [default: $LINATTN_BACKEND, or the fastest that the CPU has]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = backend())]
     backend: Option<Backend>,
-    /// Threads to use [default: one per core]
+    /// Threads to use [default: $RAYON_NUM_THREADS, or one per physical core]
     #[arg(long, value_name = "N", value_parser = up_to(limits::MAX_THREADS))]
     threads: Option<usize>,
     /// Tokens per chunk of causal attention [default: 16]
@@ -87,12 +40,9 @@ pub(super) fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
 
 impl EngineArgs {
     pub fn build(&self) -> Result<Engine> {
-        let mut builder = Engine::builder();
+        let mut builder = Engine::builder().threads(self.threads.map_or_else(Engine::default_threads, Ok)?);
         if let Some(backend) = self.backend {
             builder = builder.backend(backend);
-        }
-        if let Some(threads) = self.threads {
-            builder = builder.threads(threads);
         }
         if let Some(tokens) = self.chunk_size {
             builder = builder.chunk_size(tokens);
@@ -103,12 +53,26 @@ impl EngineArgs {
         if let Some(path) = &self.tuning {
             builder = builder.tuning(Tuning::load(path)?);
         }
-        let engine = builder.build()?;
-        if self.threads.is_none() {
-            // Left to start by itself, rayon's pool would panic if the system refused a thread.
-            let refused = |error| io::Error::other(format!("cannot start the threads, so ask for fewer: {error}"));
-            ThreadPoolBuilder::new().build_global().map_err(refused)?;
+        builder.build()
+    }
+}
+
+/// A model of any kind.
+pub(super) struct LoadedModel {
+    pub network: Arc<Network>,
+    #[cfg_attr(not(feature = "text"), expect(dead_code))]
+    pub language: Option<LanguageModel>,
+}
+
+impl LoadedModel {
+    /// The one that `args` name, if they name one.
+    pub fn load(args: &ModelArgs) -> Result<Option<Self>> {
+        let (Some(path), loader) = (args.path()?, args.loader()) else { return Ok(None) };
+        // If the config cannot be read, the loader says why, or finds a likelier cause.
+        if !loader.is_language_model(&path).unwrap_or(false) {
+            return Ok(Some(Self { network: loader.load(path)?.stack, language: None }));
         }
-        Ok(engine)
+        let model = loader.load_language_model(path).inspect(show_warnings)?;
+        Ok(Some(Self { network: model.stack.clone(), language: Some(model) }))
     }
 }

@@ -2,13 +2,34 @@
 
 use std::collections::BTreeMap;
 
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::{any_model::AnyModel, args::InfoArgs, table};
-use crate::{
-    Backend, Mode, Model, Result,
-    exec::{DATA_CACHES, memory::in_words},
+use super::{
+    args::{EngineArgs, LoadedModel},
+    model_args::ModelArgs,
+    table,
 };
+use crate::{
+    Backend, Mode, Result,
+    exec::{DATA_CACHES, memory::in_words},
+    model::Network,
+    nn::Mixer,
+};
+
+#[derive(Args)]
+pub(super) struct InfoArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[cfg(feature = "text")]
+    #[command(flatten)]
+    tokenizer: super::text::TokenizerArgs,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
 
 const BUILD: [(&str, &str); 4] = [
     ("version", env!("CARGO_PKG_VERSION")),
@@ -18,14 +39,14 @@ const BUILD: [(&str, &str); 4] = [
 ];
 
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
-    let (engine, model, caches) = (args.engine.build()?, AnyModel::from_args(&args.model)?, &*DATA_CACHES);
-    let engine = model.as_ref().map_or(engine.clone(), |model| engine.tuned_for(model.stack().tuning_key).into_owned());
+    let (engine, model, caches) = (args.engine.build()?, LoadedModel::load(&args.model)?, &*DATA_CACHES);
+    let engine = model.as_ref().map_or(engine.clone(), |model| engine.tuned_for(model.network.tuning_key).into_owned());
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
     #[cfg(feature = "text")]
-    let tokens = match &model {
-        Some(AnyModel::Language(model)) => Some(args.tokenizer.facts(&args.model, model)?),
-        _ => None,
-    };
+    let language = model.as_ref().and_then(|model| model.language.as_ref());
+    #[cfg(feature = "text")]
+    let tokens = language.map(|model| args.tokenizer.facts(&args.model, model)).transpose()?;
+    let model = model.as_ref().map(|model| &*model.network);
     if args.json {
         let mut facts = json!({
             "backend": engine.backend().name(),
@@ -38,7 +59,7 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         });
         BUILD.iter().for_each(|&(key, value)| facts[key] = value.into());
         if let Some(model) = model {
-            facts["model"] = model_facts(&model);
+            facts["model"] = model_facts(model);
         }
         #[cfg(feature = "text")]
         tokens.iter().for_each(|tokens| tokens.add_to(&mut facts["model"]));
@@ -62,99 +83,100 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         ),
     ];
     rows.extend(BUILD.map(|(label, fact)| (label, fact.into())));
-    rows.extend(model.iter().flat_map(model_rows));
+    rows.extend(model.into_iter().flat_map(model_rows));
     #[cfg(feature = "text")]
     rows.extend(tokens.iter().flat_map(super::text::TokenFacts::rows));
     Ok(table(&rows))
 }
 
-fn model_facts(model: &AnyModel) -> Value {
-    let stack = model.stack();
+fn model_facts(model: &Network) -> Value {
     let mut facts = json!({
-        "model_type": "linattn",
-        "d_model": stack.width(),
+        "model_type": model.model_type,
+        "d_model": model.width(),
         "n_heads": heads(model),
-        "n_layers": stack.blocks.len(),
+        "n_layers": model.blocks.len(),
         "mode": mode(model),
-        "flops_per_token": model.flops_per_token(),
-        "weight_bytes_per_token": stack.weights.bytes_per_token,
-        "precision": stack.weights.precision.to_string(),
-        "weight_bytes": stack.weights.storage,
+        "flops_per_token": model.flops_per_token,
+        "weight_bytes_per_token": model.weights.bytes_per_token,
+        "precision": model.weights.precision.to_string(),
+        "weight_bytes": model.weights.storage,
         "layers": layer_kinds(model),
-        "skipped_tensors": stack.weights.skipped,
-        "context_length": stack.context_length,
+        "skipped_tensors": model.weights.skipped,
+        "context_length": model.context_length,
     });
-    if let AnyModel::Language(model) = model {
-        facts["model_type"] = model.model_type().into();
-    }
-    if let Some(vocab_size) = model.vocab_size() {
+    if let Some(vocab_size) = model.input.vocab_size() {
         facts["vocab_size"] = vocab_size.into();
     }
-    if let AnyModel::Plain(model) = model {
-        facts["input_width"] = model.config().input_width().into();
-        facts["output_width"] = model.config().output_width().into();
+    if is_own_format(model) {
+        facts["input_width"] = model.input.width().into();
+        facts["output_width"] = model.output_width().into();
         facts["pooling"] = pooling(model).into();
     }
     facts
 }
 
-fn model_rows(model: &AnyModel) -> Vec<(&'static str, String)> {
-    let (stack, listed) = (model.stack(), |items: Vec<String>| items.join(", "));
+fn model_rows(model: &Network) -> Vec<(&'static str, String)> {
+    let listed = |items: Vec<String>| items.join(", ");
     let layers = layer_kinds(model).into_iter().map(|(kind, count)| format!("{count} {kind}"));
-    let storage = stack.weights.storage.iter().map(|(name, &bytes)| format!("{} of {name}", in_words(bytes)));
-    let skipped = stack.weights.skipped.iter().map(|(kind, count)| format!("{count} {kind} tensors"));
+    let storage = model.weights.storage.iter().map(|(name, &bytes)| format!("{} of {name}", in_words(bytes)));
+    let skipped = model.weights.skipped.iter().map(|(kind, count)| format!("{count} {kind} tensors"));
     let rows = [
         ("model", describe(model)),
-        ("task", if let AnyModel::Plain(model) = model { task(model) } else { String::new() }),
+        ("task", task(model)),
         ("layers", listed(layers.collect())),
         ("weights", listed(storage.collect())),
-        ("precision", stack.weights.precision.to_string()),
-        ("context", stack.context_length.map(|tokens| format!("{tokens} tokens")).unwrap_or_default()),
+        ("precision", model.weights.precision.to_string()),
+        ("context", model.context_length.map(|tokens| format!("{tokens} tokens")).unwrap_or_default()),
         ("skipped", listed(skipped.collect())),
     ];
     rows.into_iter().filter(|(_, text)| !text.is_empty()).collect()
 }
 
-fn pooling(model: &Model) -> Option<String> {
-    model.config().ends.pooling.map(|pooling| format!("{pooling:?}").to_lowercase())
+fn is_own_format(model: &Network) -> bool {
+    model.model_type == "linattn"
 }
 
-/// What goes in and what comes out, or nothing for a stack without ends.
-fn task(model: &Model) -> String {
-    let config = model.config();
-    if config.ends == Default::default() {
+fn pooling(model: &Network) -> Option<String> {
+    model.output.pooling.map(|pooling| format!("{pooling:?}").to_lowercase())
+}
+
+/// What goes in and what comes out, or nothing for a language model or a stack without ends.
+fn task(model: &Network) -> String {
+    let has_ends = model.input.layer.is_some() || model.input.positions.is_some() || !model.output.ends_with_norm();
+    if !has_ends || !is_own_format(model) {
         return String::new();
     }
-    let input = match config.vocab_size() {
+    let input = match model.input.vocab_size() {
         Some(vocab_size) => format!("token ids below {vocab_size}"),
-        None => format!("{} values a token", config.input_width()),
+        None => format!("{} values a token", model.input.width()),
     };
     let per = pooling(model).map_or("token".into(), |pooling| format!("sequence ({pooling} pooling)"));
-    format!("{input} in, {} values a {per} out", config.output_width())
+    format!("{input} in, {} values a {per} out", model.output_width())
 }
 
 /// How many layers there are of each kind.
-fn layer_kinds(model: &AnyModel) -> BTreeMap<&'static str, usize> {
+fn layer_kinds(model: &Network) -> BTreeMap<&'static str, usize> {
     let mut kinds = BTreeMap::new();
-    model.stack().mixers().for_each(|mixer| *kinds.entry(mixer.name()).or_default() += 1);
+    model.mixers().for_each(|mixer| *kinds.entry(mixer.name()).or_default() += 1);
     kinds
 }
 
 /// Those of the first layer.
-fn heads(model: &AnyModel) -> usize {
-    model.stack().first_mixer().layout().query_heads
+fn heads(model: &Network) -> usize {
+    model.first_mixer().layout().query_heads
 }
 
-fn mode(model: &AnyModel) -> String {
-    let mode = if let AnyModel::Plain(model) = model { model.config().attention.mode } else { Mode::Causal };
+fn mode(model: &Network) -> String {
+    let own = |mixer: &Mixer| if let Mixer::Linear(mixer) = mixer { Some(mixer.operator.mode) } else { None };
+    let mode = model.mixers().find_map(own).unwrap_or(Mode::Causal);
     format!("{mode:?}").to_lowercase()
 }
 
-pub(super) fn describe(model: &AnyModel) -> String {
-    let kind = match model {
-        AnyModel::Plain(_) => mode(model),
-        AnyModel::Language(model) => format!("{}, vocab_size {}", model.model_type(), model.vocab_size()),
+pub(super) fn describe(model: &Network) -> String {
+    let kind = match model.input.vocab_size().filter(|_| !is_own_format(model)) {
+        Some(vocab_size) => format!("{}, vocab_size {vocab_size}", model.model_type),
+        None => mode(model),
     };
-    let (stack, heads) = (model.stack(), heads(model));
-    format!("{kind}, d_model {}, n_heads {heads}, n_layers {}", stack.width(), stack.blocks.len())
+    let heads = heads(model);
+    format!("{kind}, d_model {}, n_heads {heads}, n_layers {}", model.width(), model.blocks.len())
 }

@@ -1,19 +1,19 @@
 //! The `linattn` program.
 
-mod any_model;
 mod args;
+#[path = "../arrays/mod.rs"]
+pub(crate) mod arrays;
+mod bench;
 mod info;
-mod input;
 mod model_args;
-mod npy;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
-mod speed;
-mod streams;
+#[path = "../speed/mod.rs"]
+pub(crate) mod speed;
 #[cfg(feature = "text")]
 mod text;
-mod verify;
+mod tune;
 
 use std::{
     io::{self, Write},
@@ -21,6 +21,7 @@ use std::{
 };
 
 use clap::Parser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{Error, files::outputs};
 
@@ -29,9 +30,9 @@ use crate::{Error, files::outputs};
 #[command(name = "linattn", version)]
 enum Command {
     /// Run a batch through a model.
-    Run(args::RunArgs),
+    Run(run::RunArgs),
     /// Show the back ends, caches, threads and build, and optionally a model.
-    Info(args::InfoArgs),
+    Info(info::InfoArgs),
     /// Give each record of a file the likeliest of some labels.
     #[cfg(feature = "text")]
     Classify(text::ClassifyArgs),
@@ -51,9 +52,9 @@ enum Command {
     #[cfg(feature = "serve")]
     Serve(serve::ServeArgs),
     /// Measure the FMA peak and the memory's read rate, and place shapes or a model against them.
-    Bench(speed::BenchArgs),
+    Bench(bench::BenchArgs),
     /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
-    Tune(speed::TuneArgs),
+    Tune(tune::TuneArgs),
 }
 
 /// The config, the weights and the tokenizer of the model that `score` and `generate` use by default.
@@ -78,8 +79,8 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
         Command::Chat(args) => text::chat(&args, built_in),
         #[cfg(feature = "serve")]
         Command::Serve(args) => serve::serve(&args, built_in),
-        Command::Bench(args) => speed::bench(&args).and_then(print),
-        Command::Tune(args) => speed::tune(&args).and_then(print),
+        Command::Bench(args) => bench::bench(&args).and_then(print),
+        Command::Tune(args) => tune::tune(&args).and_then(print),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -92,6 +93,12 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
             ExitCode::FAILURE
         }
     }
+}
+
+/// It is drawn on a terminal only, and is cleared when it is dropped.
+fn progress_bar(template: &str, len: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("a valid template");
+    ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// Lays out a report of one labelled fact a line.

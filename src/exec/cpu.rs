@@ -1,6 +1,29 @@
-//! The CPU's caches and its name.
+//! The CPU's cores, its caches and its name.
 
-use std::{env::consts::ARCH, fs, sync::LazyLock};
+use std::{collections::HashSet, env::consts::ARCH, fs, num::NonZero, path::Path, sync::LazyLock, thread};
+
+/// How many threads the process may run at once, within its affinity mask and its cgroup's quota.
+pub(super) static LOGICAL_CPUS: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+
+/// The same, counting the threads of one core once.
+pub(super) static PHYSICAL_CORES: LazyLock<usize> = LazyLock::new(|| {
+    let cores = allowed_cores(Path::new("/")).or_else(sysinfo::System::physical_core_count);
+    cores.unwrap_or(usize::MAX).clamp(1, *LOGICAL_CPUS)
+});
+
+/// Under Linux: how many cores have a CPU in the affinity mask.
+fn allowed_cores(root: &Path) -> Option<usize> {
+    let status = fs::read_to_string(root.join("proc/self/status")).ok()?;
+    let mut cores = HashSet::new();
+    for run in status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.trim().split(',') {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        let siblings = |cpu: u32| root.join(format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+        // The mask may have CPUs that are not online, and those have no such file.
+        cores.extend((first.parse().ok()?..=last.parse().ok()?).flat_map(|cpu| fs::read_to_string(siblings(cpu))));
+    }
+    Some(cores.len()).filter(|&cores| cores > 0)
+}
 
 pub(crate) struct Cache {
     pub level: u32,
@@ -57,4 +80,27 @@ pub(crate) fn cpu_name() -> String {
         .chain(FIELDS.into_iter().filter_map(|field| Some(value(field)?.1.trim())))
         .collect::<Vec<_>>()
         .join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_threads_of_a_core_count_once() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+            fs::write(root.path().join(path), text).unwrap();
+        };
+        assert_eq!(allowed_cores(root.path()), None);
+        for cpu in 0..8 {
+            let siblings = format!("{},{}\n", cpu % 4, cpu % 4 + 4);
+            write(&format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"), &siblings);
+        }
+        for (mask, cores) in [("0-7", 4), ("0-63", 4), ("1,5", 1), ("0-1,5-6", 3)] {
+            write("proc/self/status", &format!("Name:\tx\nCpus_allowed_list:\t{mask}\nMems_allowed:\t1\n"));
+            assert_eq!(allowed_cores(root.path()), Some(cores), "{mask}");
+        }
+    }
 }

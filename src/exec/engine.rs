@@ -1,6 +1,9 @@
 use std::{
     borrow::Cow,
-    env, io,
+    cell::OnceCell,
+    env,
+    fmt::Display,
+    io,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::{Arc, LazyLock},
 };
@@ -8,23 +11,32 @@ use std::{
 use linattn_kernels::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Exec, Forks, MIN_AWAKE_TASK_FLOPS, Sizes, Tuning, TuningKey, team::Team};
+use super::{
+    Precision, Sizes, Tuning, TuningKey,
+    cpu::{LOGICAL_CPUS, PHYSICAL_CORES},
+    interrupt::{Interrupt, Question},
+    loops::{Call, Exec, Runner},
+    team::Team,
+};
 use crate::{Backend, Error, Result, limits};
 
-/// Less work than this, about 2 ms, stays with its caller and a [`Team`]. For more, entering the pool costs little.
-const MIN_POOL_FLOPS: usize = 200_000_000;
+/// The work of a call, about 5 µs, that repays having one more thread in it.
+const FLOPS_PER_THREAD: usize = 500_000;
 
-static GLOBAL_TEAM: LazyLock<Team> = LazyLock::new(Team::default);
+/// A call with less work, about 0.1 s on one core, is never interrupted.
+const MIN_INTERRUPTED_FLOPS: usize = 10_000_000_000;
 
 /// A back end, threads and tuning values. It is cheap to clone, and many threads may share one.
 ///
 /// Output bits depend on the back end, the chunk size and the crossover, and on nothing else here.
 #[derive(Clone, Debug)]
 pub struct Engine {
-    serial: Exec,
+    pub(crate) kernels: Kernels,
+    sizes: Sizes,
     threads: Threads,
     /// The sizes for the models and operators that a tuning file names.
     tuned: Arc<[(TuningKey, Sizes)]>,
+    interrupt: Option<Question>,
 }
 
 // An engine never changes, and a rayon pool outlives a panic in its work.
@@ -38,7 +50,7 @@ enum Threads {
     Caller,
     Own(Arc<ThreadPool>, Arc<Team>),
     #[cfg(feature = "cli")]
-    Simulated(usize),
+    Simulated(super::estimate::Machine),
 }
 
 /// Settings for an [`Engine`].
@@ -51,6 +63,7 @@ pub struct EngineBuilder {
     block_size: Option<usize>,
     crossover: Option<usize>,
     tuning: Option<Tuning>,
+    interrupt: Option<Question>,
 }
 
 impl EngineBuilder {
@@ -59,9 +72,10 @@ impl EngineBuilder {
         Self { backend: Some(backend), ..self }
     }
 
-    /// Gives the engine its own pool or, with 1, keeps all work on the calling thread.
+    /// Gives the engine its own pool. The thread that makes a call is one of the `threads` that work on it.
     ///
-    /// The default is the rayon pool that each call comes from, or else rayon's global pool.
+    /// The default is the rayon pool that each call comes from, or else rayon's global pool. Unless you have sized
+    /// that, [`Engine::default_threads`] of its threads are used.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -82,9 +96,18 @@ impl EngineBuilder {
     }
 
     /// Takes the sizes that are not set here from a tuning file, not from the CPU's cache sizes. A model or an
-    /// operator gets the entry that was tuned for it, or else the newest.
+    /// operator gets the entry that was tuned for it, if there is one.
     pub fn tuning(self, tuning: Tuning) -> Self {
         Self { tuning: Some(tuning), ..self }
+    }
+
+    /// Lets long calls be stopped. They ask `should_stop` on the calling thread, about every 50 ms. Once it says yes,
+    /// the call fails with [`Error::Interrupted`]. Its states are then as they were, but its output is part-written.
+    ///
+    /// A call that gives each of its streams only a few tokens is not stopped, since keeping their states would slow it.
+    /// The program must be built with `panic = "unwind"`, which is the default.
+    pub fn interrupt(self, should_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { interrupt: Some(Question(Arc::new(should_stop))), ..self }
     }
 
     /// Makes the engine. Fails if the CPU lacks the back end, the tuning file has no entry for the
@@ -101,25 +124,26 @@ impl EngineBuilder {
             crossover: self.crossover.unwrap_or(base.crossover),
         };
         let entries = self.tuning.as_ref().map_or(Ok(Vec::new()), |tuning| tuning.entries(kernels.backend()))?;
-        let sizes = overridden(entries.first().map_or_else(Sizes::for_this_cpu, |&(_, sizes)| sizes));
+        // An entry of the first format has no key, and serves for all work.
+        let for_all = entries.iter().find(|(key, _)| key.is_none());
+        let sizes = overridden(for_all.map_or_else(Sizes::for_this_cpu, |&(_, sizes)| sizes));
         sizes.check()?;
         let tuned = entries.into_iter().filter_map(|(key, sizes)| Some((key?, overridden(sizes)))).collect();
         let threads = match self.threads {
-            None => {
-                // Rayon would panic once the system refused another thread.
-                let asked = env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
-                limits::at_most("RAYON_NUM_THREADS", asked.unwrap_or(0), limits::MAX_THREADS as u64)?;
-                Threads::Ambient
-            }
+            // Rayon would panic once the system refused another thread.
+            None => Engine::default_threads().map(|_| Threads::Ambient)?,
             Some(1) => Threads::Caller,
             Some(threads) => {
                 limits::positive("the thread count", threads, limits::MAX_THREADS)?;
                 let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|i| format!("linattn-{i}"));
-                let pool = Arc::new(pool.build().map_err(io::Error::other)?);
-                Threads::Own(pool.clone(), Team::of(&pool).into())
+                let refused = |error: &dyn Display| {
+                    io::Error::other(format!("cannot start the threads, so ask for fewer: {error}"))
+                };
+                let pool = Arc::new(pool.build().map_err(|error| refused(&error))?);
+                Threads::Own(pool.clone(), Team::outside(Some(pool)).map_err(|error| refused(&error))?.into())
             }
         };
-        Ok(Engine { serial: Exec::serial(kernels, sizes), threads, tuned })
+        Ok(Engine { kernels, sizes, threads, tuned, interrupt: self.interrupt })
     }
 }
 
@@ -138,45 +162,63 @@ impl Engine {
         EngineBuilder::default()
     }
 
+    /// `RAYON_NUM_THREADS` if that is set, and otherwise the number of physical cores that the process may use. Two
+    /// threads on one core would share its arithmetic units, and hold up the others. Fails if the variable is past
+    /// [its limit](limits::MAX_THREADS).
+    pub fn default_threads() -> Result<usize> {
+        let threads = asked_threads().unwrap_or(limits::MAX_THREADS.min(*PHYSICAL_CORES));
+        limits::at_most("RAYON_NUM_THREADS", threads as u64, limits::MAX_THREADS as u64).map(|()| threads)
+    }
+
     /// The back end in use.
     pub fn backend(&self) -> Backend {
-        self.serial.kernels.backend()
+        self.kernels.backend()
     }
 
     /// The most threads that a call from here would use.
     pub fn threads(&self) -> usize {
+        static GLOBAL: LazyLock<usize> = LazyLock::new(|| match rayon::current_num_threads() {
+            threads if threads == *LOGICAL_CPUS && asked_threads().is_none() => *PHYSICAL_CORES,
+            threads => threads,
+        });
         match &self.threads {
-            Threads::Ambient => rayon::current_num_threads(),
+            Threads::Ambient if is_in_a_pool() => rayon::current_num_threads(),
+            Threads::Ambient => *GLOBAL,
             Threads::Caller => 1,
             Threads::Own(pool, _) => pool.current_num_threads(),
             #[cfg(feature = "cli")]
-            Threads::Simulated(threads) => *threads,
+            Threads::Simulated(machine) => machine.threads,
         }
     }
 
     /// See [`EngineBuilder::chunk_size`].
     pub fn chunk_size(&self) -> usize {
-        self.serial.chunk_size
+        self.sizes.chunk_size
     }
 
     /// See [`EngineBuilder::block_size`].
     pub fn block_size(&self) -> usize {
-        self.serial.block_size
+        self.sizes.block_size
     }
 
     /// See [`EngineBuilder::crossover`].
     pub fn crossover(&self) -> usize {
-        self.serial.crossover
+        self.sizes.crossover
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) fn here(&self) -> &Self {
+        self
     }
 
     /// The same back end and threads, with these sizes for all work.
     pub(crate) fn with_sizes(&self, sizes: Sizes) -> Self {
-        Self { serial: Exec::serial(self.serial.kernels, sizes), threads: self.threads.clone(), tuned: Arc::default() }
+        Self { sizes, tuned: Arc::default(), ..self.clone() }
     }
 
     #[cfg(feature = "cli")]
     pub(crate) fn sizes(&self) -> Sizes {
-        Sizes { chunk_size: self.chunk_size(), block_size: self.block_size(), crossover: self.crossover() }
+        self.sizes
     }
 
     /// With the sizes that were tuned for this kind of work, if any were.
@@ -185,60 +227,75 @@ impl Engine {
         entry.map_or(Cow::Borrowed(self), |&(_, sizes)| Cow::Owned(self.with_sizes(sizes)))
     }
 
-    /// An engine that divides work for this many threads, and runs it on the caller's. See [`super::simulation`].
+    /// An engine that divides work for that machine, and runs it on the caller's thread.
     #[cfg(feature = "cli")]
-    pub(crate) fn simulating(&self, threads: usize) -> Self {
-        Self { threads: Threads::Simulated(threads), ..self.clone() }
+    pub(crate) fn simulating(&self, machine: super::estimate::Machine) -> Self {
+        Self { threads: Threads::Simulated(machine), ..self.clone() }
     }
 
-    /// Runs `work` on a thread of the engine's pool.
+    /// Runs `work` on a thread of the engine's pool, so that any use of rayon in it has the engine's threads.
     pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let (mut work, mut result) = (Some(work), None);
-        self.install_dyn(&mut || result = Some(super::call_once(&mut work)));
-        result.expect("the work has run")
-    }
-
-    /// Not generic, so that rayon's code is compiled once.
-    #[inline(never)]
-    fn install_dyn(&self, work: &mut (dyn FnMut() + Send)) {
         match &self.threads {
-            Threads::Ambient if !self.is_in_pool() => rayon::scope(|_| work()),
+            Threads::Ambient => rayon::scope(|_| work()),
             Threads::Own(pool, _) => pool.install(work),
             _ => work(),
         }
     }
 
-    fn is_in_pool(&self) -> bool {
-        match &self.threads {
-            Threads::Ambient => rayon::current_thread_index().is_some(),
-            Threads::Own(pool, _) => pool.current_thread_index().is_some(),
-            _ => false,
+    /// Runs about `flops` of work, on the calling thread and as many others as it is worth.
+    pub(crate) fn run<T>(&self, flops: usize, work: impl FnOnce(Exec) -> T) -> T {
+        self.enter(flops, None, work)
+    }
+
+    /// Whether a call of `flops` should be interruptible, though that means copying `state_floats` first.
+    pub(crate) fn may_interrupt(&self, flops: usize, state_floats: usize) -> bool {
+        // The copy then adds a few percent at most.
+        const FLOPS_PER_COPIED_FLOAT: usize = 4000;
+        self.interrupt.is_some()
+            && flops >= state_floats.saturating_mul(FLOPS_PER_COPIED_FLOAT).max(MIN_INTERRUPTED_FLOPS)
+    }
+
+    /// [`run`](Self::run), which fails if it `may_interrupt` and is told to stop. The caller then restores its states.
+    pub(crate) fn try_run<T>(&self, flops: usize, may_interrupt: bool, work: impl FnOnce(Exec) -> T) -> Result<T> {
+        let interrupt = self.interrupt.as_ref().filter(|_| may_interrupt).map(Interrupt::new);
+        let run = || self.enter(flops, interrupt.as_ref(), work);
+        match &interrupt {
+            Some(interrupt) => interrupt.catch(run).ok_or(Error::Interrupted),
+            None => Ok(run()),
         }
     }
 
-    /// The settings for work on the calling thread. Other threads help only if it is one of the pool's.
-    pub(crate) fn here(&self) -> Exec {
-        match self.threads {
-            #[cfg(feature = "cli")]
-            Threads::Simulated(threads) => Exec { threads, forks: Forks::Simulated, ..self.serial },
-            _ => Exec { threads: if self.is_in_pool() { self.threads() } else { 1 }, ..self.serial },
-        }
-    }
+    fn enter<T>(&self, flops: usize, interrupt: Option<&Interrupt<'_>>, work: impl FnOnce(Exec) -> T) -> T {
+        // If the system refuses its recruiter, callers work alone.
+        static GLOBAL_TEAM: LazyLock<Option<Team>> = LazyLock::new(|| Team::outside(None).ok());
+        thread_local!(static POOL_TEAM: Arc<Team> = Team::inside().into());
 
-    /// Runs about `flops` of work, on as many threads as it is worth.
-    pub(crate) fn run<T: Send>(&self, flops: usize, work: impl FnOnce(Exec) -> T + Send) -> T {
-        if flops < MIN_POOL_FLOPS { self.run_here(flops, work) } else { self.install(|| work(self.here())) }
-    }
-
-    /// [`run`](Self::run) without leaving the calling thread, which never allocates for it after the first time.
-    pub(crate) fn run_here<T>(&self, flops: usize, work: impl FnOnce(Exec) -> T) -> T {
-        let team = match &self.threads {
-            _ if flops < 2 * MIN_AWAKE_TASK_FLOPS || self.is_in_pool() => return work(self.here()),
-            Threads::Ambient => &GLOBAL_TEAM,
-            Threads::Own(_, team) => &**team,
-            _ => return work(self.here().awake()),
+        // Small work does not even ask for the size of the global pool, which would start it.
+        let threads = match flops / FLOPS_PER_THREAD {
+            0 | 1 => 1,
+            most => most.min(self.threads()),
         };
-        let threads = self.threads().min(flops / MIN_AWAKE_TASK_FLOPS);
-        team.lead(threads, || work(Exec { threads, forks: Forks::Team, ..self.serial.awake() }))
+        let (of, pool_team) = (|team| Runner::Team { team, members: threads - 1 }, OnceCell::new());
+        let runner = match &self.threads {
+            _ if threads == 1 => Runner::Caller,
+            Threads::Ambient if is_in_a_pool() => of(&**pool_team.get_or_init(|| POOL_TEAM.with(Arc::clone))),
+            Threads::Ambient => GLOBAL_TEAM.as_ref().map_or(Runner::Caller, of),
+            Threads::Caller => Runner::Caller,
+            Threads::Own(_, team) => of(team),
+            #[cfg(feature = "cli")]
+            Threads::Simulated(machine) => Runner::Simulated(*machine),
+        };
+        let (Sizes { chunk_size, block_size, crossover }, call) = (self.sizes, &Call { runner, interrupt });
+        let (kernels, precision) = (self.kernels, Precision::Exact);
+        work(Exec { kernels, chunk_size, block_size, crossover, precision, threads, depth: 0, call })
     }
+}
+
+fn is_in_a_pool() -> bool {
+    rayon::current_thread_index().is_some()
+}
+
+/// As rayon reads the variable.
+fn asked_threads() -> Option<usize> {
+    env::var("RAYON_NUM_THREADS").ok()?.parse().ok().filter(|&threads| threads > 0)
 }

@@ -2,21 +2,25 @@
 
 use std::{
     cell::RefCell,
+    marker::PhantomData,
     mem,
     ops::{Deref, DerefMut},
     sync::Mutex,
 };
 
-use linattn_kernels::Buffer;
+use bytemuck::Pod;
 
-/// Buffers of this many floats outgrow a core's own cache. All threads share them, or each thread that ever led a
+/// Spare memory has no type yet: it is words of 32 bits.
+type Buffer = linattn_kernels::Buffer<u32>;
+
+/// Buffers of this many words outgrow a core's own cache. All threads share them, or each thread that ever led a
 /// call would keep a set.
 const SHARED_LEN: usize = 1 << 18;
 
 static SHARED: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
 
-/// The smallest buffer.
-const LEAST_LEN: usize = 256;
+/// The smallest buffer. It serves any share of a decoding step's row, whichever share a thread happens to claim.
+const LEAST_LEN: usize = 4096;
 
 const SIZE_CLASSES: usize = SHARED_LEN.ilog2() as usize + 1;
 
@@ -25,12 +29,12 @@ thread_local! {
     static OWN: RefCell<[Vec<Buffer>; SIZE_CLASSES]> = const { RefCell::new([const { Vec::new() }; SIZE_CLASSES]) };
 }
 
-/// The size of the buffer that serves `len` floats.
+/// The size of the buffer that serves `len` words.
 fn capacity(len: usize) -> usize {
     if len < SHARED_LEN { len.max(LEAST_LEN).next_power_of_two() } else { len }
 }
 
-/// Runs `work` on the spare buffers that serve `len` floats, unless they cannot be had at once: the thread may be
+/// Runs `work` on the spare buffers that serve `len` words, unless they cannot be had at once: the thread may be
 /// ending, or the process may have been forked while the lock was held.
 fn with_spares<T>(len: usize, work: impl FnOnce(&mut Vec<Buffer>) -> T) -> Option<T> {
     if len < SHARED_LEN {
@@ -47,21 +51,16 @@ fn take_best(spares: &mut Vec<Buffer>, len: usize) -> Option<Buffer> {
     Some(spares.remove(best)).filter(|buffer| buffer.len() >= len)
 }
 
-/// Aligned floats with stale contents, borrowed until dropped.
-#[derive(Default)]
-pub(crate) struct Scratch {
+/// Aligned values of 32 bits with stale contents, borrowed until dropped.
+pub(crate) struct Scratch<T = f32> {
     buffer: Buffer,
     len: usize,
+    values: PhantomData<T>,
 }
 
 impl Scratch {
     pub fn new(len: usize) -> Self {
-        if len == 0 {
-            return Self::default();
-        }
-        let spare =
-            with_spares(len, |spares| if len < SHARED_LEN { spares.pop() } else { take_best(spares, len) }).flatten();
-        Self { buffer: spare.unwrap_or_else(|| Buffer::zeros(capacity(len))), len }
+        Self::of_len(len)
     }
 
     pub fn copy_of(values: &[f32]) -> Self {
@@ -71,7 +70,30 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Scratch<u32> {
+    pub fn words(len: usize) -> Self {
+        Self::of_len(len)
+    }
+}
+
+impl<T> Scratch<T> {
+    fn of_len(len: usize) -> Self {
+        let take = |spares: &mut Vec<Buffer>| if len < SHARED_LEN { spares.pop() } else { take_best(spares, len) };
+        let buffer = match len {
+            0 => Buffer::default(),
+            _ => with_spares(len, take).flatten().unwrap_or_else(|| Buffer::zeros(capacity(len))),
+        };
+        Self { buffer, len, values: PhantomData }
+    }
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self::new(0)
+    }
+}
+
+impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
         if self.len > 0 {
             with_spares(self.len, |spares| spares.push(mem::take(&mut self.buffer)));
@@ -79,16 +101,16 @@ impl Drop for Scratch {
     }
 }
 
-impl Deref for Scratch {
-    type Target = [f32];
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[f32] {
-        &self.buffer[..self.len]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.buffer[..self.len])
     }
 }
 
-impl DerefMut for Scratch {
-    fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.buffer[..self.len]
+impl<T: Pod> DerefMut for Scratch<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.buffer[..self.len])
     }
 }

@@ -1,6 +1,6 @@
 //! Tuning values: their defaults, and those that `linattn tune` has found. `docs/tuning.md` has the format.
 
-use linattn_kernels::{DEPTH_BLOCK, StateShape};
+use linattn_kernels::{StateShape, rows_for_cache};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -30,18 +30,10 @@ pub(crate) struct Sizes {
 
 impl Sizes {
     pub fn for_this_cpu() -> Self {
-        Self::for_cache(DATA_CACHES.iter().find(|cache| cache.level == 2).map_or(512, |cache| cache.kib as usize))
-    }
-
-    fn for_cache(second_level_kib: usize) -> Self {
-        // Whole chunks and whole register tiles.
-        const GRANULE: usize = 48;
-        // A block's rows, one depth block wide, share the cache with its outputs and the weights.
-        // Fewer than 96 rows would not hide fetching the weights.
-        let rows = second_level_kib * 1024 * 3 / 8 / (DEPTH_BLOCK * size_of::<f32>());
+        let kib = DATA_CACHES.iter().find(|cache| cache.level == 2).map_or(512, |cache| cache.kib as usize);
         // Chunks add arithmetic in proportion to their size, and save passes over the state. They
         // change the last bits, so they do not depend on the cache.
-        Self { chunk_size: 16, block_size: (rows / GRANULE).clamp(2, 4) * GRANULE, crossover: 6 }
+        Self { chunk_size: 16, block_size: rows_for_cache(kib * 1024), crossover: 6 }
     }
 
     pub fn check(self) -> Result<()> {
@@ -133,7 +125,8 @@ impl Tuning {
     pub(crate) fn extended_json(
         earlier: Option<Self>,
         backend: Backend,
-        (workload, key): (&str, TuningKey),
+        workload: &str,
+        key: TuningKey,
         sizes: Sizes,
     ) -> String {
         let (cpu, backend, workload) = (cpu_name(), backend.name().into(), Some(workload.into()));

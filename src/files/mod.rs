@@ -3,8 +3,6 @@
 mod access;
 mod atomic;
 #[cfg(feature = "cli")]
-pub(crate) mod encoding;
-#[cfg(feature = "cli")]
 pub(crate) mod outputs;
 #[cfg(all(feature = "cli", feature = "text"))]
 pub(crate) mod stdin;

@@ -19,7 +19,7 @@ impl Pass<'_> {
     /// else in a buffer. If they are too many for one, each sweep computes them again from the input.
     ///
     /// `runs` divides the tokens for one sweep, and gives each run its threads.
-    pub fn run_bidirectional<I: Iterator<Item = (Exec, Range<usize>)>>(
+    pub fn run_bidirectional<'e, I: Iterator<Item = (Exec<'e>, Range<usize>)>>(
         self,
         runs: impl Fn() -> I,
         x: Tokens<'_>,

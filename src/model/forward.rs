@@ -22,9 +22,19 @@ pub enum Output {
     LastLogits,
     /// `[tokens, d_model]`: the hidden states, after the final norm.
     Hidden,
+    /// `[sequences, d_model]`: the hidden state from which [`LastLogits`](Self::LastLogits) come, with any scale of the
+    /// logits applied.
+    LastHidden,
     /// `[tokens]`: the natural log of each token's probability, given the stream before it. A stream's
     /// very first token gets 0. Only a few logits are held at a time.
     LogLikelihoods,
+}
+
+impl Output {
+    /// Whether it has a row for each sequence, and not for each token.
+    pub(super) fn is_pooled(self) -> bool {
+        matches!(self, Self::LastLogits | Self::LastHidden)
+    }
 }
 
 impl Network {
@@ -48,19 +58,14 @@ impl Pass<'_> {
     pub fn width(self) -> usize {
         match self.output {
             Output::Logits => self.network.output_width(),
-            Output::LastLogits | Output::Hidden => self.network.width(),
+            Output::LastLogits | Output::LastHidden | Output::Hidden => self.network.width(),
             Output::LogLikelihoods => 1,
         }
     }
 
-    /// Whether the result has a row for each sequence, and not for each token.
-    pub fn is_pooled(self) -> bool {
-        self.output == Output::LastLogits
-    }
-
     /// Where the result lies for the given rows of so many sequences.
     pub fn result_of(self, sequences: usize, rows: Range<usize>) -> Range<usize> {
-        let rows = if self.is_pooled() { 0..sequences } else { rows };
+        let rows = if self.output.is_pooled() { 0..sequences } else { rows };
         rows.start * self.width()..rows.end * self.width()
     }
 
@@ -103,7 +108,7 @@ impl Pass<'_> {
         }
         scale(hidden, end.scale);
         match &end.head {
-            Some(head) if self.output == Output::Logits => head.write(exec, hidden, Target::Overwrite(y)),
+            Some(head) if self.output == Output::Logits => head.write(exec, &*hidden, Target::Overwrite(y)),
             None if self.output == Output::Logits => y.copy_from_slice(hidden),
             _ => {}
         }
@@ -117,7 +122,7 @@ impl Pass<'_> {
             let kept = sequences.streams.as_mut().map_or(&mut spare[..], |streams| &mut streams[sequence].readout[..]);
             before.copy_from_slice(&kept[..width]);
             pooling.update(kept, tokens == rows.len() as u64, own);
-            if self.is_pooled() {
+            if self.output.is_pooled() {
                 pooling.result(kept, tokens, &mut y[sequence * width..][..width]);
             } else if self.output == Output::LogLikelihoods && !own.is_empty() {
                 // Each token is predicted from the row before it, and the first from the stream.

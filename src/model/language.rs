@@ -83,6 +83,11 @@ impl LanguageModel {
         self.stack.weights.fingerprint
     }
 
+    /// A stream that is cut at multiples of this many tokens gives the same bits as a whole one, on this engine.
+    pub fn chunk_size(&self, engine: &Engine) -> usize {
+        self.stack.chunk(engine.tuned_for(self.stack.tuning_key).chunk_size())
+    }
+
     /// Runs each sequence from its start.
     pub fn forward(&self, engine: &Engine, batch: Batch<'_, u32>, output: Output) -> Result<Vec<f32>> {
         let mut y = self.stack.zeroed_output(batch.into(), output)?;
@@ -147,7 +152,7 @@ impl LanguageModel {
         batch.spans.check(batch.x.len(), 1)?;
         let is_new = |sequence: usize| streams.as_ref().is_none_or(|streams| streams[sequence].tokens == 0);
         let has_no_token = |&sequence: &usize| batch.spans.real_rows(sequence).is_empty() && is_new(sequence);
-        if let Some(sequence) = (0..batch.spans.sequences).filter(|_| output == Output::LastLogits).find(has_no_token) {
+        if let Some(sequence) = (0..batch.spans.sequences).filter(|_| output.is_pooled()).find(has_no_token) {
             return Err(Error::invalid(format!("sequence {sequence} has had no token, so it has no last logits")));
         }
         self.stack.run(engine, batch.into(), output, streams, y)

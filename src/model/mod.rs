@@ -17,6 +17,8 @@ mod state_methods;
 mod vector;
 
 pub use batch::Batch;
+#[cfg(feature = "cli")]
+pub(crate) use batch::{AnyBatch, Spans};
 pub use forward::Output;
 pub use language::LanguageModel;
 pub use loader::Loader;

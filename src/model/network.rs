@@ -13,7 +13,7 @@ use crate::{
     Error, Precision, Result,
     arch::Parts,
     error::check_len,
-    exec::{Exec, TuningKey, memory},
+    exec::{TuningKey, memory},
     nn::{
         Block, Branch, Layer, Mixer, Stream,
         ends::{InputEnd, OutputEnd, Tokens},
@@ -87,8 +87,8 @@ impl Network {
     }
 
     /// A sequence that is cut at multiples of this gives the same bits as a whole one.
-    pub fn chunk(&self, exec: Exec) -> usize {
-        self.first_mixer().chunk(exec)
+    pub fn chunk(&self, chunk_size: usize) -> usize {
+        self.first_mixer().chunk(chunk_size)
     }
 
     pub fn is_bidirectional(&self) -> bool {

@@ -25,6 +25,7 @@ use crate::{
     files::{AtomicFile, write_floats},
     limits,
     nn::Mixer,
+    ops::KvCache,
     weights::{SafetensorsFile, Tensor},
 };
 
@@ -60,6 +61,8 @@ fn cache_len(network: &Network, tokens: u64) -> usize {
 /// Each method takes the same writer.
 pub(crate) struct StateWriter {
     model: u128,
+    /// Whether the model rounds its keys and values to f16, and whether the file has them so.
+    is_fast: bool,
     half: bool,
     tokens: Vec<u64>,
     /// Each id and a line feed.
@@ -71,6 +74,17 @@ impl StateWriter {
     /// Starts a file to which states with exactly these numbers of `tokens` must be pushed.
     /// `ids` has one for each of them, or is empty.
     pub fn new(network: &Network, tokens: Vec<u64>, ids: &[String], writer: &mut impl Write) -> Result<Self> {
+        Self::start(network, tokens, ids, true, writer)
+    }
+
+    /// `fits_f16` says that no key or value of the states is too large or too small for f16.
+    fn start(
+        network: &Network,
+        tokens: Vec<u64>,
+        ids: &[String],
+        fits_f16: bool,
+        writer: &mut impl Write,
+    ) -> Result<Self> {
         network.check_streams()?;
         limits::at_most("the number of streams", tokens.len() as u64, limits::MAX_SEQUENCES as u64)?;
         if !ids.is_empty() && ids.len() != tokens.len() {
@@ -79,7 +93,8 @@ impl StateWriter {
         }
         index_ids(ids)?;
         let ids: String = ids.iter().flat_map(|id| [id, "\n"]).collect();
-        let (half, mut tensors, mut end) = (network.weights.precision == Precision::Fast, Vec::new(), 0);
+        let is_fast = network.weights.precision == Precision::Fast;
+        let (half, mut tensors, mut end) = (is_fast && fits_f16, Vec::new(), 0);
         let mut add = |name: String, dtype: Dtype, shape: Vec<usize>| {
             let start = end;
             end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
@@ -115,7 +130,7 @@ impl StateWriter {
         limits::at_most("the state file's header, in bytes,", header.len() as u64, limits::MAX_HEADER_BYTES)?;
         writer.write_all(&(header.len() as u64).to_le_bytes())?;
         writer.write_all(&header)?;
-        Ok(Self { model: network.weights.fingerprint, half, tokens, ids, pushed: 0 })
+        Ok(Self { model: network.weights.fingerprint, is_fast, half, tokens, ids, pushed: 0 })
     }
 
     pub fn push(&mut self, state: &State, writer: &mut impl Write) -> Result<()> {
@@ -137,7 +152,7 @@ impl StateWriter {
         write_floats(writer, &state.stream.readout)?;
 
         for cache in state.stream.caches() {
-            if cache.shape.half != self.half {
+            if cache.shape.half != self.is_fast {
                 return Err(Error::invalid(format!("{what} was made with another precision; save it with that model")));
             }
             values.resize(2 * cache.shape.head_dim, 0.0);
@@ -146,6 +161,11 @@ impl StateWriter {
                 cache.read(head, token, &mut values);
                 check_finite(&what, &values, 0, &[values.len()])?;
                 match self.half {
+                    true if values.iter().any(|&value| f16::from_f32(value).to_f32() != value) => {
+                        let reason =
+                            "has keys or values that overflow or underflow the file's 16 bits; use precision exact";
+                        return Err(Error::invalid(format!("{what} {reason}")));
+                    }
                     true => {
                         values.iter().try_for_each(|&value| writer.write_all(&f16::from_f32(value).to_le_bytes()))?
                     }
@@ -165,8 +185,9 @@ impl StateWriter {
 
 fn write_all(network: &Network, states: &[impl Borrow<State>], writer: &mut impl Write) -> Result<()> {
     let ids: Vec<_> = states.iter().filter_map(|state| state.borrow().id.clone()).collect();
-    let mut file =
-        StateWriter::new(network, states.iter().map(|state| state.borrow().tokens()).collect(), &ids, writer)?;
+    let fits_f16 = !states.iter().flat_map(|state| state.borrow().stream.caches()).any(KvCache::has_widened_pages);
+    let tokens = states.iter().map(|state| state.borrow().tokens()).collect();
+    let mut file = StateWriter::start(network, tokens, &ids, fits_f16, writer)?;
     states.iter().try_for_each(|state| file.push(state.borrow(), writer))?;
     file.finish(writer)
 }

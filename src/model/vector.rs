@@ -107,7 +107,7 @@ impl Model {
         S: BorrowMut<State> + Send,
     {
         self.check_finite(batch)?;
-        self.run_streams(engine, batch.into(), states, y)
+        self.stack.advance(engine, batch.into(), Some(states), y)
     }
 
     /// [`advance`](Self::advance) for a model whose input is an embedding.
@@ -130,19 +130,7 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        self.run_streams(engine, batch.into(), states, y)
-    }
-
-    /// Continues streams, whatever the input holds.
-    pub(crate) fn run_streams(
-        &self,
-        engine: &Engine,
-        batch: AnyBatch<'_>,
-        states: &mut [impl BorrowMut<State>],
-        y: &mut [f32],
-    ) -> Result<()> {
-        let mut streams = self.stack.streams(batch.spans.sequences, states)?;
-        self.stack.run(engine, batch, self.stack.usual_output(), Some(&mut streams), y)
+        self.stack.advance(engine, batch.into(), Some(states), y)
     }
 
     /// Continues a stream by one token of [`Config::input_width`] values.

@@ -1,7 +1,7 @@
 use linattn_kernels::Arena;
 use serde::Deserialize;
 
-use super::{Convolution, Ffn, LayerState, Mixer, Norm, Role, Sequences, Target, elementwise::add_scaled};
+use super::{Convolution, Ffn, LayerState, Mixer, Norm, Residual, Role, Sequences, elementwise::add_scaled};
 use crate::{
     AttentionState, Precision, Result,
     exec::{Exec, Scratch, memory},
@@ -152,41 +152,36 @@ impl Branch {
     pub fn forward(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32], sequences: &mut Sequences) {
         let Some((norm_on, norm)) = &self.norm else {
             let x = x.expect("a bare mixer is a model's first layer");
-            return self.mixer().expect("it is a mixer").forward(exec, x, sequences, Target::Overwrite(y));
+            return self.layer.forward(exec, Residual::Apart { x, y }, sequences);
         };
         if let Some(x) = x {
             y.copy_from_slice(x);
         }
-        match &self.layer {
-            Layer::Mixer(mixer) if sequences.role == Role::Keys => {
-                let x = if matches!(norm_on, NormOn::Input) { norm.apply(exec, y) } else { Scratch::copy_of(y) };
-                mixer.forward(exec, &x, sequences, Target::Add(y));
+        let has_output = sequences.role != Role::Keys;
+        match norm_on {
+            _ if !has_output && self.mixer().is_none() => {}
+            NormOn::Input => self.layer.forward(exec, Residual::InPlace { x: y, norm: Some(norm) }, sequences),
+            NormOn::Output if has_output => {
+                let mut branch = Scratch::new(y.len());
+                self.layer.forward(exec, Residual::Apart { x: y, y: &mut branch }, sequences);
+                norm.apply_in_place(exec, &mut branch);
+                exec.map_rows(y, 1, |at, y| add_scaled(y, 1.0, &branch[at]));
             }
-            Layer::Mixer(mixer) => {
-                norm_on.add_branch(exec, norm, y, |x, y| mixer.forward(exec, x, sequences, Target::Add(y)));
+            NormOn::Output | NormOn::Sum => {
+                self.layer.forward(exec, Residual::InPlace { x: y, norm: None }, sequences);
+                if has_output {
+                    norm.apply_in_place(exec, y);
+                }
             }
-            Layer::Ffn(_) if sequences.role == Role::Keys => {}
-            Layer::Ffn(ffn) => norm_on.add_branch(exec, norm, y, |x, y| ffn.add_to(exec, x, sequences, y)),
         }
     }
 }
 
-impl NormOn {
-    /// Takes `x` through one residual branch. `add(x, y)` does `y += f(x)`.
-    fn add_branch(self, exec: Exec, norm: &Norm, x: &mut [f32], add: impl FnOnce(&[f32], &mut [f32])) {
+impl Layer {
+    fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
         match self {
-            Self::Input => add(&norm.apply(exec, x), x),
-            Self::Output => {
-                let mut branch = Scratch::new(x.len());
-                branch.fill(0.0);
-                add(x, &mut branch);
-                norm.apply_in_place(exec, &mut branch);
-                exec.map_rows(x, 1, |at, x| add_scaled(x, 1.0, &branch[at]));
-            }
-            Self::Sum => {
-                add(&Scratch::copy_of(x), x);
-                norm.apply_in_place(exec, x);
-            }
+            Self::Mixer(mixer) => mixer.forward(exec, residual, sequences),
+            Self::Ffn(ffn) => ffn.forward(exec, residual, sequences),
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Short causal convolutions over tokens.
 
-use linattn_kernels::{Filters, MatMut, MatRef};
+use std::ops::Range;
+
+use linattn_kernels::{Filters, MatMut, MatRef, STRIP_WIDTHS, even_runs};
 
 use super::{Pointwise, Sequences};
-use crate::exec::{Exec, FLOPS_PER_VALUE, Scratch};
+use crate::exec::{Exec, FLOPS_PER_VALUE, Scratch, cut_into};
 
 /// One filter for each channel.
 #[derive(Clone, Debug)]
@@ -39,33 +41,65 @@ impl Convolution {
         self.taps.len() - self.channels()
     }
 
-    /// `activation(self(x))`. Its history starts `offset` values into the layer's.
-    pub(super) fn forward(
-        &self,
+    /// `activation(filter(x))` for each of a layer's `filters`, in one loop over sequences and channels.
+    pub(super) fn forward<const N: usize>(
+        filters: &[Self; N],
         exec: Exec,
-        x: &[f32],
-        activation: Pointwise,
-        offset: usize,
+        x: [&[f32]; N],
+        activations: [Pointwise; N],
         sequences: &mut Sequences,
-    ) -> Scratch {
-        let width = self.channels();
-        let filters = Filters { taps: MatRef::new(&self.taps, width), bias: &self.bias };
-        let flops = (x.len() + sequences.count * self.history_len()) * FLOPS_PER_VALUE;
-        sequences.map(exec, (width, flops), |sequence, y| {
-            let x = sequence.of(x, width);
-            let history =
-                sequence.state.map_or(&mut [][..], |state| &mut state.history()[offset..][..self.history_len()]);
-            exec.map_rows(y, width, |rows, y| {
-                let (history, x) = (MatRef::new(history, width), MatRef::new(&x[..rows.end * width], width));
-                exec.kernels.convolve(filters, history, x, MatMut::new(y, width));
-                activation.apply_here(exec, y);
+    ) -> [Scratch; N] {
+        let (widths, history) =
+            (filters.each_ref().map(Self::channels), filters.iter().map(Self::history_len).sum::<usize>());
+        let channels = widths.iter().sum::<usize>();
+        sequences.map(exec, widths, &|_, rows| (rows * channels + history) * FLOPS_PER_VALUE, &|exec, sequence, y| {
+            let (rows, mut histories) = (sequence.rows, sequence.state.map_or(&mut [][..], |state| state.history()));
+            let tasks = y.into_iter().enumerate().flat_map(|(index, y)| {
+                // A sequence without a stream has no history.
+                let history = histories.split_off_mut(..filters[index].history_len()).unwrap_or_default();
+                let runs = even_runs(
+                    widths[index],
+                    ((2 * exec.threads - 1) * widths[index]).div_ceil(channels),
+                    STRIP_WIDTHS[0],
+                );
+                cut_into(runs, [MatMut::new(history, widths[index]), y], split_cols).map(move |task| (index, task))
             });
-            let fresh = x.len().min(history.len());
-            let kept = history.len() - fresh;
-            history.copy_within(fresh.., 0);
-            history[kept..].copy_from_slice(&x[x.len() - fresh..]);
+            exec.for_each(tasks, |exec, (index, (channels, [history, y]))| {
+                let x = MatRef::new(x[index], widths[index]).slice_rows(rows.clone()).slice_cols(channels.clone());
+                filters[index].run(exec.with_threads(1), channels, x, history, activations[index], y);
+            });
         })
     }
+
+    /// Some `channels` of one sequence. `x`, `history` and `y` have only those.
+    fn run(
+        &self,
+        exec: Exec,
+        channels: Range<usize>,
+        x: MatRef<'_>,
+        mut history: MatMut<'_>,
+        f: Pointwise,
+        y: MatMut<'_>,
+    ) {
+        let taps = MatRef::new(&self.taps, self.channels()).slice_cols(channels.clone());
+        let (filters, before) = (Filters { taps, bias: &self.bias[channels] }, history.as_ref());
+        exec.map_rows_of(y.rows(), y.cols(), y, MatMut::split_rows, |rows, mut y| {
+            exec.kernels.convolve(filters, before, x.slice_rows(0..rows.end), y.reborrow());
+            f.apply_to(exec, y);
+        });
+        let len = history.rows();
+        for row in 0..len {
+            let (mut to, later) = history.reborrow().split_rows(row + 1);
+            let from =
+                (row + x.rows()).checked_sub(len).map_or_else(|| later.as_ref().row(x.rows() - 1), |at| x.row(at));
+            to.row(row).copy_from_slice(from);
+        }
+    }
+}
+
+fn split_cols(both: [MatMut<'_>; 2], at: usize) -> ([MatMut<'_>; 2], [MatMut<'_>; 2]) {
+    let [first, second] = both.map(|matrix| matrix.split_cols(at));
+    ([first.0, second.0], [first.1, second.1])
 }
 
 /// The convolutions of q, k and v, if a layer has them, and the activation that follows each.
@@ -85,15 +119,10 @@ impl QkvConvolution {
     }
 
     pub(super) fn forward(&self, exec: Exec, mut qkv: [Scratch; 3], sequences: &mut Sequences) -> [Scratch; 3] {
-        let mut offset = 0;
-        for (index, (x, activation)) in qkv.iter_mut().zip(self.activations).enumerate() {
-            if let Some(filters) = &self.filters {
-                *x = filters[index].forward(exec, x, activation, offset, sequences);
-                offset += filters[index].history_len();
-            } else {
-                activation.apply(exec, x);
-            }
+        if let Some(filters) = &self.filters {
+            return Convolution::forward(filters, exec, qkv.each_ref().map(|x| &x[..]), self.activations, sequences);
         }
+        qkv.iter_mut().zip(self.activations).for_each(|(x, activation)| activation.apply(exec, x));
         qkv
     }
 }

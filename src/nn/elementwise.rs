@@ -22,40 +22,32 @@ impl Pointwise {
     /// `x = self(x)`.
     pub fn apply(self, exec: Exec, x: &mut [f32]) {
         if self != Self::IDENTITY {
-            exec.map_rows(x, 1, |_, x| self.apply_here(exec, x));
+            exec.map_rows(x, 1, |at, x| self.apply_to(exec, MatMut::new(x, at.len())));
         }
     }
 
-    /// `x = x · self(gate)`.
-    pub fn gate(self, exec: Exec, x: &mut [f32], gate: &[f32]) {
-        exec.map_rows(x, 1, |at, x| self.gate_here(exec, x, &gate[at]));
-    }
-
     /// [`apply`](Self::apply) on the calling thread.
-    pub(super) fn apply_here(self, exec: Exec, x: &mut [f32]) {
+    pub(super) fn apply_to(self, exec: Exec, mut x: MatMut<'_>) {
         const RUN: usize = 256;
         match self {
-            Self::Activation(activation) => exec.kernels.activate(activation, MatMut::new(x, x.len())),
+            Self::Activation(activation) => exec.kernels.activate(activation, x),
             Self::Curve(curve, factor) => {
-                let factors = [factor; RUN];
-                for x in x.chunks_mut(RUN) {
-                    exec.kernels.gate(curve, &factors[..x.len()], f32::NEG_INFINITY, MatMut::new(x, x.len()));
+                let (factors, cols) = ([factor; RUN], x.cols());
+                for run in (0..cols).step_by(RUN).map(|start| start..cols.min(start + RUN)) {
+                    exec.kernels.gate(curve, &factors[..run.len()], f32::NEG_INFINITY, x.reborrow().slice_cols(run));
                 }
             }
         }
     }
 
-    /// [`gate`](Self::gate) on the calling thread.
-    pub(super) fn gate_here(self, exec: Exec, x: &mut [f32], gate: &[f32]) {
-        let mut factors = Scratch::copy_of(gate);
-        self.apply_here(exec, &mut factors);
-        exec.kernels.multiply(MatMut::new(x, gate.len()), MatRef::new(&factors, gate.len()));
+    /// `x = x · self(gate)`, on the calling thread.
+    pub(super) fn gate(self, exec: Exec, x: MatMut<'_>, gate: MatRef<'_>) {
+        let mut factors = Scratch::new(gate.rows() * gate.cols());
+        let mut factors = MatMut::new(&mut factors, gate.cols());
+        factors.copy_from(gate);
+        self.apply_to(exec, factors.reborrow());
+        exec.kernels.multiply(x, factors.as_ref());
     }
-}
-
-/// `x = max(curve(x) · factors, floor)`, with one factor per column: the form of every learned decay.
-pub(super) fn log_decay(exec: Exec, curve: Curve, factors: &[f32], floor: f32, x: &mut [f32]) {
-    exec.map_rows(x, factors.len(), |_, x| exec.kernels.gate(curve, factors, floor, MatMut::new(x, factors.len())));
 }
 
 /// `y += factor · x`, over the shorter of the two.

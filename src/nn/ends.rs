@@ -57,6 +57,12 @@ impl InputEnd {
         }
     }
 
+    /// An empty one for its kind of tokens.
+    #[cfg(feature = "cli")]
+    pub fn new_buffer(&self) -> TokenBuffer {
+        if self.vocab_size().is_some() { TokenBuffer::Ids(Vec::new()) } else { TokenBuffer::Vectors(Vec::new()) }
+    }
+
     pub fn flops_per_token(&self) -> usize {
         if let Some(InputLayer::Projection(linear)) = &self.layer { linear.flops_per_row() } else { 0 }
     }

@@ -1,17 +1,18 @@
-use std::{fmt, ops::Range};
+use std::fmt;
 
 use half::{bf16, slice::HalfFloatSliceExt};
-use linattn_kernels::{Activation, DEPTH_BLOCK, Epilogue, MatMut, MatRef, Packed, Rounding};
+use linattn_kernels::{DEPTH_BLOCK, Epilogue, MatMut, MatRef, Packed, Rounding};
 
 use super::{
-    Pointwise,
-    project::{Job, project, work},
+    Input, Pointwise, Target,
+    project::{Projection, plain, project, project_each, work},
 };
 use crate::{
     Engine, Precision, Result,
     error::{check_finite, check_len, try_zeros, whole_rows},
     exec::{Exec, Scratch},
     limits,
+    ops::Patch,
 };
 
 /// The projection `y = x·Wᵀ + b`, with its weights packed once for every back end.
@@ -71,8 +72,8 @@ impl Linear {
     pub fn forward_into(&self, engine: &Engine, x: &[f32], y: &mut [f32]) -> Result<()> {
         let rows = whole_rows("the input", x.len(), self.inputs())?;
         check_len("the output", y.len(), &[rows, self.outputs()])?;
-        engine.run(work(rows, self.flops_per_row()), |exec| self.write(exec, x, Target::Overwrite(y)));
-        Ok(())
+        let flops = work(rows, self.flops_per_row());
+        engine.try_run(flops, engine.may_interrupt(flops, 0), |exec| self.write(exec, x, Target::Overwrite(y)))
     }
 
     pub(crate) fn flops_per_row(&self) -> usize {
@@ -80,9 +81,8 @@ impl Linear {
     }
 
     /// `self(x)`.
-    pub(crate) fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
-        let mut y = Scratch::new(x.len() / self.inputs() * self.outputs());
-        self.write(exec, x, Target::Overwrite(&mut y));
+    pub(crate) fn apply<'x>(&self, exec: Exec, x: impl Into<Input<'x>>) -> Scratch {
+        let [y] = project_each(exec, x.into(), [plain(self)]);
         y
     }
 
@@ -96,34 +96,32 @@ impl Linear {
     }
 
     /// Puts `self(x)` in `y`.
-    pub(crate) fn write(&self, exec: Exec, x: &[f32], y: Target<'_>) {
-        let job = match y {
-            Target::Overwrite(y) => (Job::Write(self, Activation::Identity), y),
-            Target::Add(y) => (Job::Add(self), y),
+    pub(crate) fn write<'x>(&self, exec: Exec, x: impl Into<Input<'x>>, y: Target<'_>) {
+        let (projection, y) = match y {
+            Target::Overwrite(y) => (Projection::Through(self, Pointwise::IDENTITY), y),
+            Target::Add(y) => (Projection::Add(self), y),
         };
-        project(exec, x, [Some(job)]);
+        project(exec, x.into(), [Some((projection, Patch::new(y, self.outputs())))]);
     }
 
-    /// Projects some `rows` of `x` onto as many outputs as `y` has columns, on the calling thread.
+    /// Projects `x`, which is ready, onto as many outputs as `y` has columns, on the calling thread.
     pub(crate) fn write_tile(
         &self,
         exec: Exec,
-        (x, rows): (&Input<'_>, Range<usize>),
+        x: Input<'_>,
         first_output: usize,
         epilogue: Epilogue<'_>,
         y: MatMut<'_>,
     ) {
-        let epilogue = Epilogue { bias: self.bias.as_deref(), ..epilogue };
-        match x.rounded.as_ref().filter(|(rounding, _)| Some(*rounding) == self.rounding(exec)) {
-            Some((rounding, rounded)) => {
-                let x = MatRef::new(rounded, rounding.row_len(self.inputs())).slice_rows(rows);
-                exec.kernels.project_rounded(x, &self.weights, first_output, epilogue, y);
-            }
-            None => exec.kernels.project(x.exact.slice_rows(rows), &self.weights, first_output, epilogue, y),
+        let (weights, epilogue) = (&self.weights, Epilogue { bias: self.bias.as_deref(), ..epilogue });
+        match x.rounded.filter(|rounded| Some(rounded.rounding()) == self.rounding(exec)) {
+            Some(x) => exec.kernels.project_rounded(x, weights, first_output, epilogue, y),
+            None => exec.kernels.project(MatRef::new(x.values, self.inputs()), weights, first_output, epilogue, y),
         }
     }
 
-    fn rounding(&self, exec: Exec) -> Option<Rounding> {
+    /// How it wants its inputs, if not as they are.
+    pub(crate) fn rounding(&self, exec: Exec) -> Option<Rounding> {
         exec.kernels.rounding(self.weights.storage()).filter(|_| exec.precision == Precision::Fast)
     }
 }
@@ -144,49 +142,19 @@ pub(crate) struct LowRank {
 }
 
 impl LowRank {
-    pub fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
-        let mut narrow = self.down.apply(exec, x);
-        self.activation.apply(exec, &mut narrow);
-        self.up.apply(exec, &narrow)
+    /// The first half, for a layer that has other projections of the same rows.
+    pub(super) fn narrow(&self) -> Projection<'_> {
+        Projection::Through(&self.down, self.activation)
+    }
+
+    /// `f(self(x))`.
+    pub(super) fn apply(&self, exec: Exec, x: &[f32], f: Pointwise) -> Scratch {
+        let [narrow] = project_each(exec, x.into(), [Some(self.narrow())]);
+        let [y] = project_each(exec, (&narrow).into(), [Some(Projection::Through(&self.up, f))]);
+        y
     }
 
     pub fn flops_per_row(&self) -> usize {
         self.down.flops_per_row() + self.up.flops_per_row()
-    }
-}
-
-/// Where a result goes.
-pub(crate) enum Target<'a> {
-    Overwrite(&'a mut [f32]),
-    /// As in a residual connection.
-    Add(&'a mut [f32]),
-}
-
-/// The rows that some projections read, rounded once for all of them if the precision allows it.
-pub(crate) struct Input<'a> {
-    exact: MatRef<'a>,
-    rounded: Option<(Rounding, Scratch)>,
-}
-
-impl<'a> Input<'a> {
-    /// The first of the `readers` that can use a rounding picks it. Any that needs another reads the exact rows.
-    pub fn new<'l>(exec: Exec, exact: MatRef<'a>, readers: impl IntoIterator<Item = &'l Linear>) -> Self {
-        let rounded = readers.into_iter().find_map(|linear| linear.rounding(exec)).map(|rounding| {
-            let len = rounding.row_len(exact.cols());
-            let mut rounded = Scratch::new(exact.rows() * len);
-            exec.map_rows(&mut rounded, len, |rows, to| {
-                exec.kernels.round(rounding, exact.slice_rows(rows), MatMut::new(to, len));
-            });
-            (rounding, rounded)
-        });
-        Self { exact, rounded }
-    }
-
-    /// How many rows a product should take at a time, so that they stay in cache.
-    pub fn block_rows(&self, exec: Exec) -> usize {
-        match &self.rounded {
-            Some((rounding, _)) => exec.block_size * (self.exact.cols() / rounding.row_len(self.exact.cols())).max(1),
-            None => exec.block_size,
-        }
     }
 }

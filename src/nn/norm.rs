@@ -1,10 +1,9 @@
 use linattn_kernels::{MatMut, MatRef, NormParams};
 
-use super::Pointwise;
 use crate::{
     Engine, Float, Result,
     error::{check_eps, check_finite, check_len, try_zeros, whole_rows},
-    exec::{Exec, FLOPS_PER_VALUE, Scratch},
+    exec::{Exec, FLOPS_PER_VALUE},
     limits,
 };
 
@@ -59,44 +58,33 @@ impl Norm {
         let rows = whole_rows("the input", x.len(), width)?;
         check_len("the output", y.len(), &[rows, width])?;
         engine.run(x.len() * FLOPS_PER_VALUE, |exec| {
-            exec.slice_blocks(y, width, width * FLOPS_PER_VALUE, |exec, rows, y| {
+            exec.map_rows(y, width, |rows, y| {
                 let x = T::values(x).widen(rows.start * width..rows.end * width, y);
-                self.write(exec, x, y);
+                self.write(exec, x.map(|x| MatRef::new(x, width)), MatMut::new(y, width));
             });
         });
         Ok(())
     }
 
-    /// `y = self(x)`, or in place without `x`, on the calling thread.
-    pub(crate) fn write(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32]) {
-        let (x, mut y) = (x.map(|x| MatRef::new(x, self.width())), MatMut::new(y, self.width()));
-        for columns in (0..self.width()).step_by(self.group).map(|start| start..start + self.group) {
-            let (gain, bias) = (&self.gain[columns.clone()], self.bias.as_ref().map(|bias| &bias[columns.clone()]));
-            let (params, own) =
-                (NormParams { center: self.center, gain, bias, eps: self.eps }, y.split_cols(self.group));
-            y = own.1;
-            exec.kernels.norm(params, x.map(|x| x.slice_cols(columns)), own.0);
+    /// `y = self(x)`, or in place without `x`, on the calling thread. A norm as wide as one head treats each head by
+    /// itself.
+    pub(crate) fn write(&self, exec: Exec, x: Option<MatRef<'_>>, y: MatMut<'_>) {
+        self.write_from(exec, 0, x, y);
+    }
+
+    /// [`write`](Self::write) for whole groups of columns, from the column `first` on.
+    pub(super) fn write_from(&self, exec: Exec, first: usize, x: Option<MatRef<'_>>, mut y: MatMut<'_>) {
+        for columns in (0..y.cols()).step_by(self.group).map(|start| start..start + self.group) {
+            let start = (first + columns.start) % self.width();
+            let own = start..start + self.group;
+            let (gain, bias) = (&self.gain[own.clone()], self.bias.as_ref().map(|bias| &bias[own]));
+            let params = NormParams { center: self.center, gain, bias, eps: self.eps };
+            exec.kernels.norm(params, x.map(|x| x.slice_cols(columns.clone())), y.reborrow().slice_cols(columns));
         }
     }
 
-    /// `self(x)`.
-    pub(crate) fn apply(&self, exec: Exec, x: &[f32]) -> Scratch {
-        let (width, mut y) = (self.width(), Scratch::new(x.len()));
-        exec.map_rows(&mut y, width, |rows, y| self.write(exec, Some(&x[rows.start * width..rows.end * width]), y));
-        y
-    }
-
-    /// `x = self(x)`. A norm as wide as one head treats each head by itself.
+    /// `x = self(x)`.
     pub(crate) fn apply_in_place(&self, exec: Exec, x: &mut [f32]) {
-        exec.map_rows(x, self.width(), |_, x| self.write(exec, None, x));
-    }
-
-    /// `x = self(x) · activation(gate)`.
-    pub(crate) fn apply_gated(&self, exec: Exec, x: &mut [f32], activation: Pointwise, gate: &[f32]) {
-        let width = self.width();
-        exec.map_rows(x, width, |rows, x| {
-            self.write(exec, None, x);
-            activation.gate_here(exec, x, &gate[rows.start * width..rows.end * width]);
-        });
+        exec.map_rows(x, self.width(), |_, x| self.write(exec, None, MatMut::new(x, self.width())));
     }
 }

@@ -1,14 +1,18 @@
-//! Divides projections of the same rows among threads, in one fork and join.
+//! Divides projections of the same rows among threads, which wait for each other once, at the end.
 //!
-//! Small weights stay in every core's cache, so each thread takes some of the rows. Large ones come from memory, so
-//! each thread takes some of the columns, and every weight is fetched once for all the rows.
+//! The rows are divided into blocks, and each block's columns into slabs. Small weights stay in every core's cache, so
+//! their blocks are short and as a rule have one thread each. Large ones come from memory, so their blocks are tall,
+//! and each weight is fetched once for a block.
 
-use std::{array, iter, ops::Range};
+use std::{array, iter};
 
-use linattn_kernels::{Activation, Epilogue, MatMut, MatRef, PANEL};
+use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, STRIP_WIDTHS, row_runs};
 
-use super::{Input, Linear};
-use crate::exec::{Exec, Scratch};
+use super::{Input, Linear, Pointwise};
+use crate::{
+    exec::{Exec, Scratch, cut_into},
+    ops::Patch,
+};
 
 /// A product with few rows takes about as long as one with this many: it waits for the weights.
 const WEIGHT_TRAFFIC_IN_ROWS: usize = 12;
@@ -19,34 +23,41 @@ const SMALL_WEIGHTS: usize = 1 << 20;
 /// Rows that share one pass over large weights. More would push each other out of the last cache.
 const ROWS_PER_PASS: usize = 1024;
 
-/// A whole number of register tiles on every back end.
-const TILE_ROWS: usize = 12;
-
-/// The widest register tile.
-const STRIP: usize = 4 * PANEL;
-
-/// Weights in a slab of columns that several blocks of rows read in turn, while it is in cache.
+/// Weights in a slab of columns that several runs of rows read in turn, while it is in cache.
 const SLAB_WEIGHTS: usize = 1 << 18;
+
+/// About the most slabs for a few rows. Each takes so little time that listing more would hold up the threads.
+const MOST_QUICK_SLABS: usize = 64;
 
 /// The FLOPs that would take as long as projecting `rows` rows.
 pub(crate) fn work(rows: usize, flops_per_row: usize) -> usize {
     rows.max(WEIGHT_TRAFFIC_IN_ROWS).saturating_mul(flops_per_row)
 }
 
-/// How one output `y` comes from the rows `x`.
+/// How an output `y` comes from the rows `x`. All of it is done slab by slab, while that is in cache.
 #[derive(Clone, Copy)]
-pub(super) enum Job<'a> {
-    /// `y = activation(linear(x))`.
-    Write(&'a Linear, Activation),
+pub(super) enum Projection<'a> {
+    /// `y = f(linear(x))`.
+    Through(&'a Linear, Pointwise),
+    /// `y = max(curve(linear(x)) · factors, floor)`, with a factor for each column: the form of every learned decay.
+    LogDecay { linear: &'a Linear, curve: Curve, factors: &'a [f32], floor: f32 },
     /// `y += linear(x)`.
     Add(&'a Linear),
     /// `y = silu(gate(x)) · up(x)`.
     SwiGlu { gate: &'a Linear, up: &'a Linear },
 }
 
-impl<'a> Job<'a> {
+/// `linear(x)`, if there is such a layer.
+pub(super) fn plain<'a>(linear: impl Into<Option<&'a Linear>>) -> Option<Projection<'a>> {
+    linear.into().map(|linear| Projection::Through(linear, Pointwise::IDENTITY))
+}
+
+impl<'a> Projection<'a> {
     fn first(self) -> &'a Linear {
-        let (Self::Write(linear, _) | Self::Add(linear) | Self::SwiGlu { gate: linear, .. }) = self;
+        let (Self::Through(linear, _)
+        | Self::LogDecay { linear, .. }
+        | Self::Add(linear)
+        | Self::SwiGlu { gate: linear, .. }) = self;
         linear
     }
 
@@ -54,103 +65,124 @@ impl<'a> Job<'a> {
         iter::once(self.first()).chain(if let Self::SwiGlu { up, .. } = self { Some(up) } else { None })
     }
 
+    pub fn flops_per_row(self) -> usize {
+        self.linears().map(Linear::flops_per_row).sum()
+    }
+
     fn weights_per_column(self) -> usize {
         self.linears().map(Linear::inputs).sum()
     }
 
-    fn run(self, exec: Exec, x: (&Input<'_>, Range<usize>), column: usize, mut y: MatMut<'_>) {
-        let plain = Epilogue::default();
+    fn run(self, exec: Exec, x: Input<'_>, mut y: Patch<'_>) {
+        let (columns, epilogue) =
+            (y.cols(), Epilogue { accumulate: matches!(self, Self::Add(_)), ..Epilogue::default() });
+        self.first().write_tile(exec, x, columns.start, epilogue, y.values.reborrow());
         match self {
-            Self::Write(linear, activation) => linear.write_tile(exec, x, column, Epilogue { activation, ..plain }, y),
-            Self::Add(linear) => linear.write_tile(exec, x, column, Epilogue { accumulate: true, ..plain }, y),
-            Self::SwiGlu { gate, up } => {
-                let mut factors = Scratch::new(y.rows() * y.cols());
-                gate.write_tile(exec, x.clone(), column, plain, y.reborrow());
-                up.write_tile(exec, x, column, plain, MatMut::new(&mut factors, y.cols()));
-                let factors = MatRef::new(&factors, y.cols());
-                exec.kernels.swiglu(y, factors);
+            Self::Through(_, f) => f.apply_to(exec, y.values.reborrow()),
+            Self::LogDecay { curve, factors, floor, .. } => {
+                exec.kernels.gate(curve, &factors[columns], floor, y.values.reborrow());
             }
+            Self::SwiGlu { up, .. } => {
+                let mut factors = Scratch::new(y.values.rows() * columns.len());
+                up.write_tile(exec, x, columns.start, epilogue, MatMut::new(&mut factors, columns.len()));
+                exec.kernels.swiglu(y.values.reborrow(), MatRef::new(&factors, columns.len()));
+            }
+            Self::Add(_) => {}
         }
+        y.round(exec);
     }
 }
 
-type Jobs<'a, const N: usize> = [Option<(Job<'a>, MatMut<'a>)>; N];
+/// Projections of the same rows, each with the place for its result.
+type Outputs<'p, 'y, const N: usize> = [Option<(Projection<'p>, Patch<'y>)>; N];
 
-/// `linear(x)` for each of `linears`. One that is absent gives an empty result.
-pub(super) fn project_each<const N: usize>(exec: Exec, x: &[f32], linears: [Option<&Linear>; N]) -> [Scratch; N] {
-    let len = |linear: &Linear| x.len() / linear.inputs() * linear.outputs();
-    let mut results = linears.map(|linear| Scratch::new(linear.map_or(0, len)));
-    let mut outputs = results.iter_mut();
-    let jobs = linears.map(|linear| {
-        let (linear, y) = linear.zip(outputs.next())?;
-        Some((Job::Write(linear, Activation::Identity), &mut y[..]))
+/// The result of each of `projections`. One that is absent gives an empty result.
+pub(super) fn project_each<const N: usize>(
+    exec: Exec,
+    x: Input<'_>,
+    projections: [Option<Projection<'_>>; N],
+) -> [Scratch; N] {
+    let len = |linear: &Linear| x.values.len() / linear.inputs() * linear.outputs();
+    let mut results = projections.map(|projection| Scratch::new(projection.map_or(0, |own| len(own.first()))));
+    let mut places = results.iter_mut();
+    let outputs = projections.map(|projection| {
+        let (projection, y) = projection.zip(places.next())?;
+        Some((projection, Patch::new(y, projection.first().outputs())))
     });
-    project(exec, x, jobs);
+    project(exec, x, outputs);
     results
 }
 
-/// Runs each job on the rows `x`.
-pub(super) fn project<const N: usize>(exec: Exec, x: &[f32], jobs: [Option<(Job<'_>, &mut [f32])>; N]) {
-    let Some(width) = jobs.iter().flatten().map(|(job, _)| job.first().inputs()).next() else { return };
-    let x = MatRef::new(x, width);
-    let mut jobs: Jobs<'_, N> = jobs.map(|job| job.map(|(job, y)| (job, MatMut::new(y, job.first().outputs()))));
-    let weights = jobs.iter().flatten().map(|(job, y)| job.weights_per_column() * y.cols()).sum::<usize>();
-    if weights <= SMALL_WEIGHTS {
-        let run = |exec, rows, jobs| by_columns(exec, x.slice_rows(rows), jobs, weights);
-        return exec.row_blocks(x.rows(), 2 * weights, jobs, split_rows, run);
-    }
-    for rows in even_runs(x.rows(), ROWS_PER_PASS) {
-        let own;
-        (own, jobs) = split_rows(jobs, rows.len());
-        by_columns(exec, x.slice_rows(rows), own, weights);
-    }
+pub(super) fn project<const N: usize>(exec: Exec, x: Input<'_>, outputs: Outputs<'_, '_, N>) {
+    let linears = || outputs.iter().flatten().flat_map(|(projection, _)| projection.linears());
+    let Some(width) = linears().map(Linear::inputs).next() else { return };
+    // The first that can use a rounding picks it. Any that needs another reads the exact rows.
+    let rounding = linears().find_map(|linear| linear.rounding(exec));
+    let (rows, weights) = (x.values.len() / width, linears().map(Linear::outputs).sum::<usize>() * width);
+    let exec = exec.for_work(work(rows, 2 * weights));
+    let blocks = row_runs(rows, row_blocks(exec, rows, weights, weights / width));
+    let threads = match weights {
+        ..=SMALL_WEIGHTS => (exec.threads / blocks.len().max(1)).max(1),
+        // A thread that has ended its own block helps with the others.
+        _ => exec.threads.div_ceil(blocks.len().max(1)).max(exec.threads.min(2)),
+    };
+    exec.for_each_run(blocks, outputs, split_rows, |exec, rows, outputs| {
+        let (x, exec) = (x.rows(rows.clone(), width), exec.with_threads(threads));
+        let prepared = (!x.is_ready(rounding)).then(|| x.prepare(exec.with_threads(1), width, rounding));
+        by_columns(exec, prepared.as_ref().map_or(x, Input::from), rows.len(), outputs, weights);
+    });
 }
 
-fn split_rows<const N: usize>(mut jobs: Jobs<'_, N>, rows: usize) -> (Jobs<'_, N>, Jobs<'_, N>) {
+/// How many blocks the rows should become.
+fn row_blocks(exec: Exec, rows: usize, weights: usize, columns: usize) -> usize {
+    let (most_rows, at_once) = match weights {
+        // With fewer than 48 rows, a product would wait for its weights more than it computes.
+        ..=SMALL_WEIGHTS => (exec.block_size, rows / 48),
+        // One thread prepares a block's rows while the others wait, so many threads get shorter blocks.
+        _ => (ROWS_PER_PASS, (rows / 128).max((rows / 32).min(exec.threads / 16))),
+    };
+    let for_lack_of_columns = exec.threads / columns.div_ceil(STRIP_WIDTHS[1]);
+    rows.div_ceil(most_rows).next_multiple_of(at_once.max(for_lack_of_columns).clamp(1, exec.threads))
+}
+
+fn split_rows<'p, 'y, const N: usize>(
+    mut outputs: Outputs<'p, 'y, N>,
+    rows: usize,
+) -> (Outputs<'p, 'y, N>, Outputs<'p, 'y, N>) {
     let back = array::from_fn(|index| {
-        let (job, y) = jobs[index].take()?;
+        let (projection, y) = outputs[index].take()?;
         let (front, back) = y.split_rows(rows);
-        jobs[index] = Some((job, front));
-        Some((job, back))
+        outputs[index] = Some((projection, front));
+        Some((projection, back))
     });
-    (jobs, back)
+    (outputs, back)
 }
 
-/// Covers `0..len` with near-equal runs of about `most` or fewer, which are whole register tiles.
-fn even_runs(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let step = len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS).max(1);
-    (0..len).step_by(step).map(move |start| start..len.min(start + step))
-}
+fn by_columns<const N: usize>(exec: Exec, x: Input<'_>, rows: usize, outputs: Outputs<'_, '_, N>, weights: usize) {
+    let columns = outputs.iter().flatten().map(|(_, y)| y.values.cols()).sum::<usize>();
+    let strip = STRIP_WIDTHS[usize::from(columns < 2 * exec.threads * STRIP_WIDTHS[0])];
+    let (is_tall, is_large) = (rows > WEIGHT_TRAFFIC_IN_ROWS, weights > SMALL_WEIGHTS);
+    let smallest = if is_tall { 0 } else { weights / MOST_QUICK_SLABS.max(exec.threads) };
+    let largest = if is_tall && is_large { SLAB_WEIGHTS } else { weights };
+    let runs = row_runs(rows, if is_large { rows.div_ceil(x.block_rows(exec)) } else { 1 });
 
-fn by_columns<const N: usize>(exec: Exec, x: MatRef<'_>, jobs: Jobs<'_, N>, weights: usize) {
-    let (rows, threads) = (x.rows(), exec.threads_for(work(x.rows(), 2 * weights)));
-    // With more threads than strips, the strips narrow for a lone row, and otherwise the rows are divided too.
-    let columns = jobs.iter().flatten().map(|(_, y)| y.cols()).sum::<usize>();
-    let strip = if rows == 1 && columns < 2 * threads * STRIP { 2 * PANEL } else { STRIP };
-    let workers = threads.div_ceil(threads.div_ceil(columns.div_ceil(strip)));
-    let x = Input::new(exec, x, jobs.iter().flatten().flat_map(|(job, _)| job.linears()));
-    let block = if weights <= SMALL_WEIGHTS { rows } else { x.block_rows(exec) };
-    let largest_slab = if rows > WEIGHT_TRAFFIC_IN_ROWS && weights > SMALL_WEIGHTS { SLAB_WEIGHTS } else { weights };
-
+    let projections = outputs.each_ref().map(|output| output.as_ref().map(|&(projection, _)| projection));
+    let mut outputs = projections.iter().flatten().zip(outputs.into_iter().flatten().map(|(_, y)| y));
     // Slabs shrink as the work runs out, so that the threads finish together.
-    let (mut jobs, mut left) = (jobs.into_iter().flatten().map(|(job, y)| (job, 0, y)), weights);
-    let mut current = None;
+    let (mut current, mut left) = (None, weights);
     let slabs = iter::from_fn(|| {
-        let (job, column, y) = current.take().or_else(|| jobs.next())?;
-        let share = if workers > 1 { left / (2 * workers) } else { left };
-        let columns = (share.min(largest_slab) / job.weights_per_column()).max(1).next_multiple_of(strip).min(y.cols());
+        let (projection, y) = current.take().or_else(|| outputs.next())?;
+        let share = if exec.threads > 1 { (left / (2 * exec.threads)).max(smallest) } else { left };
+        let columns = (share.min(largest) / projection.weights_per_column()).max(1).next_multiple_of(strip);
+        let columns = columns.min(y.values.cols());
         let (slab, rest) = y.split_cols(columns);
-        current = (rest.cols() > 0).then_some((job, column + columns, rest));
-        left -= columns * job.weights_per_column();
-        Some((job, column, slab))
+        current = (rest.values.cols() > 0).then_some((projection, rest));
+        left -= columns * projection.weights_per_column();
+        Some((projection, slab))
     });
-    Exec { threads, ..exec }.share(workers, slabs, |exec, (job, column, y)| {
-        exec.split((0..rows, TILE_ROWS), exec.threads, y, &MatMut::split_rows, &|exec, part, mut y| {
-            for run in even_runs(part.len(), block.max(1)) {
-                let own;
-                (own, y) = y.split_rows(run.len());
-                job.run(exec, (&x, part.start + run.start..part.start + run.end), column, own);
-            }
-        });
+    exec.for_each(slabs, |exec, (projection, y)| {
+        for (rows, y) in cut_into(runs.clone(), y, Patch::split_rows) {
+            projection.run(exec, x.rows(rows, projection.first().inputs()), y);
+        }
     });
 }

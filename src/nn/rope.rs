@@ -2,8 +2,8 @@
 
 use linattn_kernels::{MatMut, MatRef};
 
-use super::Sequences;
-use crate::exec::{Exec, Scratch};
+use super::{Sequences, sequences::Angles};
+use crate::exec::{Exec, FLOPS_PER_VALUE, Scratch};
 
 /// A sine and a cosine take about as long as this many FLOPs of a projection.
 const FLOPS_PER_ANGLE: usize = 2000;
@@ -27,30 +27,35 @@ impl Rope {
     /// For each token: the cosines, and then the sines.
     fn table(&self, exec: Exec, sequences: &mut Sequences) -> Scratch {
         let pairs = self.frequencies.len();
-        let (width, flops_per_row) = (2 * pairs, pairs * FLOPS_PER_ANGLE);
-        sequences.map(exec, (width, sequences.rows() * flops_per_row), |sequence, table| {
-            let first = sequence.position;
-            exec.slice_blocks(table, width, flops_per_row, |_, rows, table| {
-                for (position, row) in (first + rows.start as u64..).zip(table.chunks_mut(width)) {
-                    for (pair, &frequency) in self.frequencies.iter().enumerate() {
-                        let (sin, cos) = Self::angle(position, frequency).sin_cos();
-                        (row[pair], row[pairs + pair]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+        let [table] =
+            sequences.map(exec, [2 * pairs], &|_, rows| rows * pairs * FLOPS_PER_ANGLE, &|exec, sequence, [table]| {
+                let (first, work) = (sequence.position, pairs * FLOPS_PER_ANGLE / FLOPS_PER_VALUE);
+                exec.map_rows_of(table.rows(), work, table, MatMut::split_rows, |rows, mut table| {
+                    for (row, position) in (0..rows.len()).zip(first + rows.start as u64..) {
+                        let row = table.row(row);
+                        for (pair, &frequency) in self.frequencies.iter().enumerate() {
+                            let (sin, cos) = Self::angle(position, frequency).sin_cos();
+                            (row[pair], row[pairs + pair]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+                        }
                     }
-                }
+                });
             });
-        })
+        table
     }
 
     /// Turns every head of q and of k, either of which may be empty.
     pub(super) fn apply(&self, exec: Exec, sequences: &mut Sequences, head_dim: usize, q_and_k: [&mut [f32]; 2]) {
-        let angles = self.table(exec, sequences);
-        q_and_k.into_iter().filter(|x| !x.is_empty()).for_each(|x| self.rotate(exec, &angles, head_dim, x));
-    }
-
-    /// Turns every head of `x`, which has a row for each row of `table`.
-    fn rotate(&self, exec: Exec, table: &[f32], head_dim: usize, x: &mut [f32]) {
-        let table = MatRef::new(table, 2 * self.frequencies.len());
-        let width = x.len() / table.rows();
-        exec.map_rows(x, width, |rows, x| exec.kernels.rotate(table.slice_rows(rows), head_dim, MatMut::new(x, width)));
+        let is_own = |known: &Angles| *known.frequencies == *self.frequencies && known.magnitude == self.magnitude;
+        let angles = sequences.angles.take().filter(is_own).unwrap_or_else(|| {
+            let (frequencies, table) = (Scratch::copy_of(&self.frequencies), self.table(exec, sequences));
+            Angles { frequencies, magnitude: self.magnitude, table }
+        });
+        let table = MatRef::new(&sequences.angles.insert(angles).table, 2 * self.frequencies.len());
+        for x in q_and_k.into_iter().filter(|x| !x.is_empty()) {
+            let width = x.len() / table.rows();
+            exec.map_rows(x, width, |rows, x| {
+                exec.kernels.rotate(table.slice_rows(rows), head_dim, MatMut::new(x, width))
+            });
+        }
     }
 }

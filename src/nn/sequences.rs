@@ -1,12 +1,15 @@
 //! The sequences in a block of tokens, as one layer sees them, and the operators that run along them.
 
-use std::ops::Range;
+use std::{array, ops::Range};
 
-use super::{LayerState, Stream};
+use linattn_kernels::MatMut;
+use smallvec::SmallVec;
+
+use super::{Activations, LayerState, Linear, Stream};
 use crate::{
     GatedAttention, LinearAttention,
-    exec::{Exec, Scratch},
-    ops::{Divide, GateRows, HeadLayout, Offsets, Operands, Rows, SoftmaxAttention},
+    exec::{Exec, Scratch, cut_into, runs_of_work},
+    ops::{Divide, Finish, GateRows, HeadLayout, Offsets, Operands, Plan, Rows, SoftmaxAttention},
 };
 
 /// What the tokens of a block serve as. A bidirectional sequence that spans blocks goes through a layer twice.
@@ -28,6 +31,34 @@ pub(crate) struct Sequences<'a, 's> {
     pub role: Role,
     /// The first layer's values, which RWKV-7's later layers blend into theirs.
     pub first_values: Option<Scratch>,
+    /// Those of the last rotary embedding, which the next layer's is likely to equal.
+    pub(super) angles: Option<Angles>,
+}
+
+/// The cosines and sines of a block's tokens, and the rotary embedding that they are for.
+pub(super) struct Angles {
+    pub frequencies: Scratch,
+    pub magnitude: f32,
+    pub table: Scratch,
+}
+
+/// The inputs of gated attention, each with a row for every token.
+pub(super) struct Gated<'a> {
+    pub operator: GatedAttention,
+    pub layout: HeadLayout,
+    pub qkv: [&'a [f32]; 3],
+    /// In log space, with a value for each value head or for each key channel of one.
+    pub decay: Option<&'a [f32]>,
+    pub beta: Option<&'a [f32]>,
+    /// a and b, for the transition `exp(decay) + b ⊗ a`.
+    pub rank_one: Option<[&'a [f32]; 2]>,
+}
+
+impl<'a> Gated<'a> {
+    /// Without any gate.
+    pub fn new(operator: GatedAttention, layout: HeadLayout, qkv: [&'a [f32]; 3]) -> Self {
+        Self { operator, layout, qkv, decay: None, beta: None, rank_one: None }
+    }
 }
 
 /// One of the [`Sequences`].
@@ -45,9 +76,30 @@ impl Sequence<'_> {
     }
 }
 
+/// The sequences from `first` on, as one task has them.
+struct Share<'a, 's, const N: usize> {
+    first: usize,
+    streams: Option<&'a mut [&'s mut Stream]>,
+    y: [Option<MatMut<'a>>; N],
+}
+
+impl<const N: usize> Share<'_, '_, N> {
+    fn split(self, count: usize, offsets: Offsets<'_>) -> (Self, Self) {
+        let Self { first, streams, mut y } = self;
+        let rows = offsets.rows(first..first + count).len();
+        let back = array::from_fn(|index| {
+            let back;
+            (y[index], back) = y[index].take().map(|y| y.split_rows(rows)).unzip();
+            back
+        });
+        let streams = streams.divide(count);
+        (Self { first, streams: streams.0, y }, Self { first: first + count, streams: streams.1, y: back })
+    }
+}
+
 impl<'a, 's> Sequences<'a, 's> {
     pub fn new(count: usize, offsets: Offsets<'a>, streams: Option<&'a mut [&'s mut Stream]>) -> Self {
-        Self { count, offsets, streams, layer: 0, role: Role::Both, first_values: None }
+        Self { count, offsets, streams, layer: 0, role: Role::Both, first_values: None, angles: None }
     }
 
     pub fn rows_of(&self, sequence: usize) -> Range<usize> {
@@ -63,35 +115,39 @@ impl<'a, 's> Sequences<'a, 's> {
         self.streams.as_ref().map_or(0, |streams| streams[sequence].tokens)
     }
 
-    /// A new result with rows of `width`, of which `run` fills each sequence's. It is about `flops` of work in all.
-    pub(super) fn map(
+    /// New results with rows of these `widths`, of which `run` fills each sequence's, with its share of the threads.
+    /// `work(position, rows)` gives the FLOPs of a sequence.
+    pub(super) fn map<const N: usize>(
         &mut self,
         exec: Exec,
-        (width, flops): (usize, usize),
-        run: impl Fn(Sequence<'_>, &mut [f32]) + Sync,
-    ) -> Scratch {
-        // Spare parts even out sequences of unequal length.
-        const PARTS_PER_THREAD: usize = 4;
-        let (offsets, layer, mut result) = (self.offsets, self.layer, Scratch::new(self.rows() * width));
-        let parts = 1 + (exec.threads_for(flops) - 1) * PARTS_PER_THREAD;
-        let cut = |(first, streams, y), count| {
-            let streams = Option::<&mut [&mut Stream]>::divide(streams, count);
-            let y = <[f32]>::split_at_mut(y, offsets.rows(first..first + count).len() * width);
-            ((first, streams.0, y.0), (first + count, streams.1, y.1))
+        widths: [usize; N],
+        work: &(dyn Fn(u64, usize) -> usize + Sync),
+        run: &(dyn Fn(Exec, Sequence<'_>, [MatMut<'_>; N]) + Sync),
+    ) -> [Scratch; N] {
+        let work_of = |run: Range<usize>| {
+            run.map(|sequence| work(self.position(sequence), self.rows_of(sequence).len()))
+                .fold(0, usize::saturating_add)
         };
-        let all = (0, self.streams.as_deref_mut(), &mut result[..]);
-        exec.split((0..self.count, 1), parts, all, &cut, &|_, sequences, (first, mut streams, mut y)| {
-            for sequence in sequences {
-                let (rows, own) = (offsets.rows(sequence..sequence + 1), sequence - first);
-                let stream = streams.as_mut().map(|streams| &mut *streams[own]);
+        let (total, offsets, layer) = (work_of(0..self.count), self.offsets, self.layer);
+        let exec = exec.for_work(total);
+        let runs: SmallVec<[_; 128]> = runs_of_work(self.count, exec.tasks_for(total), total, work_of).collect();
+
+        let mut results = widths.map(|width| Scratch::new(self.rows() * width));
+        let mut places = results.iter_mut().zip(widths).map(|(y, width)| MatMut::new(y, width));
+        let all = Share { first: 0, streams: self.streams.as_deref_mut(), y: array::from_fn(|_| places.next()) };
+        let cut = |share, count| Share::<N>::split(share, count, offsets);
+        exec.for_each_run(runs.into_iter(), all, cut, |inner, sequences, share| {
+            for (_, Share { first, streams, y }) in cut_into(sequences.map(|first| first..first + 1), share, cut) {
+                let (rows, stream) = (offsets.rows(first..first + 1), streams.map(|streams| &mut *streams[0]));
                 let position = stream.as_ref().map_or(0, |stream| stream.tokens);
-                let y = y.split_off_mut(..rows.len() * width).expect("the result has every row");
+                let exec = inner.with_threads(exec.for_share(work(position, rows.len()), total).threads);
                 if !rows.is_empty() {
-                    run(Sequence { rows, position, state: stream.map(|stream| &mut stream.layers[layer]) }, y);
+                    let state = stream.map(|stream| &mut stream.layers[layer]);
+                    run(exec, Sequence { rows, position, state }, y.map(|y| y.expect("each result has a place")));
                 }
             }
         });
-        result
+        results
     }
 
     fn operands<'v>(&self, layout: HeadLayout, [q, k, v]: [&'v [f32]; 3]) -> Operands<'v>
@@ -114,56 +170,34 @@ impl<'a, 's> Sequences<'a, 's> {
     pub(super) fn linear_attention(
         &mut self,
         exec: Exec,
-        (operator, layout): (LinearAttention, HeadLayout),
+        operator: LinearAttention,
+        layout: HeadLayout,
         qkv: [&[f32]; 3],
     ) -> Scratch {
-        let (operands, layer) = (self.operands(layout, qkv), self.layer);
+        let (plan, layer) = (Plan::new(exec, self.operands(layout, qkv)), self.layer);
         let mut out = Scratch::new(qkv[0].len() / layout.query_width() * layout.output_width());
-        operator.run(exec, operands, self.streams.as_deref_mut(), &|stream| stream.layers[layer].linear(), &mut out);
+        operator.run(plan, self.streams.as_deref_mut(), &|stream| stream.layers[layer].linear(), &mut out);
         out
     }
 
-    /// `decay` is in log space, with a value for each value head or for each key channel of one.
+    /// Each task applies `finish` to the whole heads that it has written, and leaves them ready for any `reader`.
     pub(super) fn gated_attention(
         &mut self,
         exec: Exec,
-        (operator, layout): (GatedAttention, HeadLayout),
-        qkv: [&[f32]; 3],
-        decay: Option<&[f32]>,
-        beta: Option<&[f32]>,
-    ) -> Scratch {
-        let [decay, beta] = [decay, beta].map(|gate| gate.map(|gate| self.gate(layout, gate)));
-        self.run_gated(exec, (operator, layout), qkv, GateRows { decay, beta, rank_one: None })
-    }
-
-    /// Gated attention with the transition `exp(decay) + b ⊗ a`.
-    pub(super) fn dplr_attention(
-        &mut self,
-        exec: Exec,
-        (operator, layout): (GatedAttention, HeadLayout),
-        qkv: [&[f32]; 3],
-        decay: &[f32],
-        a_and_b: [&[f32]; 2],
-    ) -> Scratch {
-        let rank_one = Some(a_and_b.map(|factor| self.gate(layout, factor)));
-        let gates = GateRows { decay: Some(self.gate(layout, decay)), beta: None, rank_one };
-        self.run_gated(exec, (operator, layout), qkv, gates)
-    }
-
-    fn gate<'v>(&self, layout: HeadLayout, values: &'v [f32]) -> Rows<'v> {
-        Rows::dense(values, layout.value_heads, values.len() / self.rows() / layout.value_heads)
-    }
-
-    fn run_gated(
-        &mut self,
-        exec: Exec,
-        (operator, layout): (GatedAttention, HeadLayout),
-        qkv: [&[f32]; 3],
-        gates: GateRows<'_>,
-    ) -> Scratch {
-        let (operands, layer, rows) = (self.operands(layout, qkv), self.layer, self.rows());
-        let (streams, mut out) = (self.streams.as_deref_mut(), Scratch::new(rows * layout.output_width()));
-        operator.run(exec, operands, gates, streams, &|stream| stream.layers[layer].matrices(), &mut out);
+        inputs: Gated<'_>,
+        reader: Option<&Linear>,
+        finish: Finish<'_>,
+    ) -> Activations {
+        let (Gated { operator, layout, qkv, decay, beta, rank_one }, rows, layer) = (inputs, self.rows(), self.layer);
+        let gate = |values| Rows::dense(values, layout.value_heads, values.len() / rows / layout.value_heads);
+        let gates =
+            GateRows { decay: decay.map(gate), beta: beta.map(gate), rank_one: rank_one.map(|both| both.map(gate)) };
+        // Heads that cannot be rounded one by one are left for the reader to round.
+        let rounding = reader.and_then(|reader| reader.rounding(exec));
+        let rounding = rounding.filter(|rounding| layout.shape.value_dim.is_multiple_of(rounding.granule()));
+        let mut out = Activations::new(Scratch::new(rows * layout.output_width()), layout.output_width(), rounding);
+        let (plan, streams) = (Plan::new(exec, self.operands(layout, qkv)), self.streams.as_deref_mut());
+        operator.run(plan, gates, streams, &|stream| stream.layers[layer].matrices(), out.patch(), finish);
         out
     }
 
@@ -174,11 +208,11 @@ impl<'a, 's> Sequences<'a, 's> {
         [q, k, v]: [&[f32]; 3],
     ) -> Scratch {
         let (wide, narrow) = (operator.query_width(), operator.kv_width());
-        let work = |sequence| operator.work(self.position(sequence), self.rows_of(sequence).len());
-        let flops = (0..self.count).map(work).fold(0, usize::saturating_add);
-        self.map(exec, (wide, flops), |sequence, out| {
-            let qkv = [sequence.of(q, wide), sequence.of(k, narrow), sequence.of(v, narrow)];
-            operator.run(exec, qkv, sequence.position, sequence.state.map(LayerState::cache), out);
-        })
+        let [out] =
+            self.map(exec, [wide], &|position, rows| operator.work(position, rows), &|exec, sequence, [out]| {
+                let qkv = [sequence.of(q, wide), sequence.of(k, narrow), sequence.of(v, narrow)];
+                operator.run(exec, qkv, sequence.position, sequence.state.map(LayerState::cache), out);
+            });
+        out
     }
 }

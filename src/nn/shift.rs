@@ -1,6 +1,6 @@
 //! RWKV's token shift, which blends each token with the one before it.
 
-use super::{Convolution, Pointwise, Sequences};
+use super::{Convolution, Input, Pointwise, Sequences};
 use crate::exec::{Exec, Scratch};
 
 /// `N` blends `x + mix · (previous x − x)`, each with a `mix` for every channel.
@@ -17,8 +17,9 @@ impl<const N: usize> TokenShift<N> {
         Self { mixes, difference }
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences) -> [Scratch; N] {
-        let difference = self.difference.forward(exec, x, Pointwise::IDENTITY, 0, sequences);
+    pub(super) fn forward(&self, exec: Exec, x: Input<'_>, sequences: &mut Sequences) -> [Scratch; N] {
+        let (x, filters) = (x.prepare(exec, self.mixes[0].len(), None), std::array::from_ref(&self.difference));
+        let [difference] = Convolution::forward(filters, exec, [&x], [Pointwise::IDENTITY], sequences);
         self.mixes.each_ref().map(|mix| {
             let (width, mut y) = (mix.len(), Scratch::new(x.len()));
             exec.map_rows(&mut y, width, |rows, y| {

@@ -3,19 +3,19 @@
 use std::ops::Range;
 
 use linattn_kernels::{
-    GatedInputs, GatedRule, HeadsMut, MatMut, MatRef, PANEL, RankOne, SharedScores, StateShape, dplr_scratch_len,
-    gated_scratch_len,
+    GatedInputs, GatedRule, GatedState, HeadsMut, MatMut, MatRef, PANEL, RankOne, SharedScores, StateShape,
+    dplr_scratch_len, even_runs, gated_scratch_len,
 };
 
 use super::{
-    GateRows, Gates, Operands, Qkv, Rows,
+    Finish, GateRows, Gates, Operands, Patch, Qkv, Rows,
     schedule::{Divide, Plan, Task, Turn},
     tensor::Window,
 };
 use crate::{
     Engine, Error, Result,
     error::check_len,
-    exec::{Exec, Scratch, TuningKey},
+    exec::{Scratch, TuningKey, memory},
 };
 
 /// Tokens that a head takes at a time. Each turn copies its state into the kernels' layout and back.
@@ -121,7 +121,7 @@ impl GatedAttention {
         engine: &Engine,
         qkv: &Qkv<'_>,
         gates: &Gates<'_>,
-        state: Option<(Start<'_>, &mut [f32])>,
+        mut state: Option<(Start<'_>, &mut [f32])>,
         out: &mut [f32],
     ) -> Result<()> {
         let (operands, shape) = (qkv.operands(), qkv.state_shape());
@@ -139,41 +139,49 @@ impl GatedAttention {
         if state.is_none() {
             operands.check_room_for_states(engine)?;
         }
-        let states = state.map(|(start, values)| States { start, values, each: shape[1..].iter().product() });
+        let flops = operands.flops(0..operands.sequences);
+        let in_place = if let Some((Start::InPlace, state)) = &state { &**state } else { &[] };
+        let backup =
+            engine.may_interrupt(flops, in_place.len()).then(|| memory::copy("a state", in_place)).transpose()?;
         let engine = engine.tuned_for(TuningKey::of_operator(true, operands.layout.shape));
-        engine.run(operands.flops(0..operands.sequences), |exec| {
-            let plan = Plan::new(exec, operands);
+        let each = shape[1..].iter().product();
+        let states = state.as_mut().map(|(start, values)| States { start: *start, values, each });
+        let outcome = engine.try_run(flops, backup.is_some(), |exec| {
+            let (plan, out) = (Plan::new(exec, operands), Patch::new(out, operands.layout.output_width()));
             plan.for_each_sequence(states, out, &|sequence, state, out| {
                 let heads = state.map(|state| States { each: shape[2] * shape[3], ..state });
-                plan.for_each_task(sequence, (heads, out), &|task, heads, out| self.run_task(&task, gates, heads, out));
+                plan.for_each_task(sequence, heads, out, &|task, heads, mut out| {
+                    self.run_task(&task, gates, heads, out.heads(shape[3]));
+                });
             });
         });
-        Ok(())
-    }
-
-    /// A sequence that is cut at multiples of this gives the same bits as a whole one.
-    pub(crate) fn chunk(&self, exec: Exec) -> usize {
-        exec.chunk_size
+        if let (Err(_), Some(backup), Some((Start::InPlace, state))) = (&outcome, backup, state) {
+            state.copy_from_slice(&backup);
+        }
+        outcome
     }
 
     /// Runs on checked inputs. `pick` finds the `[value heads, K, V]` state in each of `states`.
     pub(crate) fn run<S: Send>(
         &self,
-        exec: Exec,
-        operands: Operands<'_>,
+        plan: Plan<'_>,
         gates: GateRows<'_>,
         states: Option<&mut [S]>,
         pick: &(impl Fn(&mut S) -> &mut [f32] + Sync),
-        out: &mut [f32],
+        out: Patch<'_>,
+        finish: Finish<'_>,
     ) {
-        let (plan, StateShape { key_dim, value_dim }) = (Plan::new(exec, operands), operands.layout.shape);
+        let StateShape { key_dim, value_dim } = plan.operands.layout.shape;
         plan.for_each_sequence(states, out, &|sequence, state, out| {
             let heads = state.map(|state| States {
                 start: Start::InPlace,
                 values: pick(&mut state[0]),
                 each: key_dim * value_dim,
             });
-            plan.for_each_task(sequence, (heads, out), &|task, heads, out| self.run_task(&task, gates, heads, out));
+            plan.for_each_task(sequence, heads, out, &|task, heads, mut out| {
+                self.run_task(&task, gates, heads, out.heads(value_dim));
+                out.finish(task.exec.with_threads(1), finish);
+            });
         });
     }
 
@@ -198,18 +206,18 @@ impl GatedAttention {
         let exec = task.exec;
         let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
         let crossover = if is_small(task, gates) { usize::MAX } else { exec.crossover };
-        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: self.chunk(exec), crossover };
+        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: exec.chunk_size, crossover };
         let state = MatMut::new(values, value_dim);
         if let Some(inputs) = lone_token(task, gates) {
             let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
-            return exec.kernels.gated_step(rule, inputs, (initial, state), out, &mut scratch);
+            return exec.kernels.gated_step(rule, inputs, GatedState { initial, state }, out, &mut scratch);
         }
         let cut = |(state, out), columns| {
             let (state, out) = (MatMut::split_cols(state, columns), HeadsMut::split_width(out, columns));
             ((state.0, out.0), (state.1, out.1))
         };
         // Value columns do not affect each other, so idle threads can take some.
-        exec.split((0..value_dim, PANEL), exec.threads, (state, out), &cut, &|_, columns, (state, out)| {
+        exec.for_each_run(even_runs(value_dim, exec.threads, PANEL), (state, out), cut, |_, columns, (state, out)| {
             let initial = initial.map(|initial| initial.slice_cols(columns.clone()));
             let scan = Scan { task, gates, rule, columns, initial, state, out };
             if scan.gains_by_a_copy() { scan.run_on_a_copy() } else { scan.run() }
@@ -292,13 +300,11 @@ impl Scan<'_> {
         let key_dim = task.operands.layout.shape.key_dim;
         let rows = turn.index * key_dim..(turn.index + 1) * key_dim;
         let initial = self.initial.filter(|_| turn.tokens.start == 0).map(|initial| initial.slice_rows(rows.clone()));
-        let state = (initial, self.state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1);
+        let state = GatedState { initial, state: self.state.reborrow().slice_rows(rows) };
         let (out, kernels) = (task.out(turn, &mut self.out), task.exec.kernels);
         match gates.rank_one.map(|factors| factors.map(window)) {
-            Some([a, b]) => {
-                kernels.dplr_scan(rule, (inputs, RankOne { a: a.view(), b: b.view() }), state, out, scratch)
-            }
-            None => kernels.gated_scan(rule, (inputs, shared), state, out, scratch),
+            Some([a, b]) => kernels.dplr_scan(rule, inputs, RankOne { a: a.view(), b: b.view() }, state, out, scratch),
+            None => kernels.gated_scan(rule, inputs, shared, state, out, scratch),
         }
     }
 }

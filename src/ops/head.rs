@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, Keys, MatRef, PANEL, Rule, StateMut, StateRef, StateShape, scratch_len};
+use linattn_kernels::{HeadsMut, Keys, MatRef, PANEL, Rule, StateMut, StateRef, StateShape, even_runs, scratch_len};
 
 use super::{AttentionState, schedule::Divide};
-use crate::exec::{Exec, Scratch};
+use crate::exec::{Exec, Scratch, cut_into};
 
 /// The share of a scan's time that goes to updating the state, as measured by the kernel benches.
 const UPDATE_SHARE: f32 = 0.4;
+
+/// The most threads among which the tokens of a scan are divided. Any more would get next to none.
+const MAX_STAGES: usize = 8;
 
 /// The chunks of keys that each thread sums before the sums are added up.
 const CHUNKS_PER_ROUND: usize = 8;
@@ -67,13 +70,13 @@ impl<'a> Sums<'a> {
 
 /// The kernels' three operations, on `exec.threads` threads.
 #[derive(Clone, Copy)]
-pub(super) struct Head {
-    pub exec: Exec,
+pub(super) struct Head<'a> {
+    pub exec: Exec<'a>,
     pub rule: Rule,
     pub shape: StateShape,
 }
 
-impl Head {
+impl<'a> Head<'a> {
     /// Divided by chunks while there are enough of them, and then by value columns.
     pub fn update(self, mut keys: Keys<'_>, mut sums: Sums<'_>) {
         let (chunk, threads) = (self.rule.chunk, self.exec.threads);
@@ -83,7 +86,7 @@ impl Head {
             (keys, sums.tokens) = (keys.slice(tokens..keys.k.rows()), sums.tokens + tokens as u64);
         }
         let cut = |sums, columns| self.split_columns(sums, columns);
-        self.exec.split((0..self.shape.value_dim, PANEL), self.exec.threads, sums, &cut, &|exec, columns, sums| {
+        self.exec.for_each_run(self.strips(threads), sums, cut, |exec, columns, sums| {
             let (strip, keys) = self.strip(exec, keys, columns);
             exec.kernels.update(self.rule, keys, sums.with_shape(strip.shape), &mut strip.scratch(keys.k));
         });
@@ -93,14 +96,14 @@ impl Head {
     fn update_by_chunks(self, keys: Keys<'_>, sums: Sums<'_>) {
         let (Self { exec, rule, shape }, len) = (self, self.shape.head_len());
         let mut terms = Scratch::new(keys.k.rows() / rule.chunk * len);
-        exec.share(exec.threads, terms.chunks_mut(len).enumerate(), |exec, (index, terms)| {
+        exec.for_each(terms.chunks_mut(len).enumerate(), |exec, (index, terms)| {
             let (keys, mut unused) = (keys.slice(index * rule.chunk..(index + 1) * rule.chunk), Scratch::new(len));
             terms.fill(0.0);
             let state = StateMut { shape, sums: terms, residues: &mut unused, tokens: 0 };
             exec.kernels.update(rule, keys, state, &mut self.scratch(keys.k));
         });
         let cut = |sums, columns| self.split_columns(sums, columns);
-        exec.split((0..shape.value_dim, PANEL), exec.threads, sums, &cut, &|exec, columns, sums| {
+        exec.for_each_run(self.strips(exec.threads), sums, cut, |exec, columns, sums| {
             let strip = StateShape { value_dim: columns.len(), ..shape };
             let mut sums = Sums { head_len: strip.head_len(), ..sums };
             for (index, terms) in terms.chunks(len).enumerate() {
@@ -113,9 +116,14 @@ impl Head {
     /// Divided by tokens.
     pub fn query(self, q: MatRef<'_>, sums: &Sums<'_>, out: HeadsMut<'_>) {
         let (Self { exec, rule, shape }, sums) = (self, &*sums.sums);
-        exec.split((0..q.rows(), rule.chunk), exec.threads, out, &HeadsMut::split_tokens, &|_, rows, out| {
-            exec.kernels.query(rule, q.slice_rows(rows), StateRef { shape, sums }, out, &mut self.scratch(q));
-        });
+        exec.for_each_run(
+            even_runs(q.rows(), exec.threads, rule.chunk),
+            out,
+            HeadsMut::split_tokens,
+            |_, rows, out| {
+                exec.kernels.query(rule, q.slice_rows(rows), StateRef { shape, sums }, out, &mut self.scratch(q));
+            },
+        );
     }
 
     /// Divided by value columns and by tokens. Columns repeat the feature maps and the scores, and
@@ -126,52 +134,56 @@ impl Head {
             let (sums, out) = (self.split_columns(sums, columns), HeadsMut::split_width(out, columns));
             ((sums.0, out.0), (sums.1, out.1))
         };
-        self.exec.split((0..self.shape.value_dim, PANEL), strips, (sums, out), &cut, &|exec, columns, (sums, out)| {
+        self.exec.for_each_run(self.strips(strips), (sums, out), cut, |exec, columns, (sums, out)| {
             let (strip, keys) = self.strip(exec, keys, columns);
             strip.scan_in_stages(q, keys, Sums { head_len: strip.shape.head_len(), ..sums }, out);
         });
     }
 
-    /// One thread scans the front on a copy of the state. Meanwhile another only adds the front's
-    /// keys to the state itself, which is quicker, and hands the rest on in the same way.
+    /// Each thread scans a run of the tokens on a copy of the state, or the last run on the state itself. It first adds
+    /// the keys before its run, which is quicker than scanning them, so later runs are shorter.
     fn scan_in_stages(self, q: MatRef<'_>, keys: Keys<'_>, mut sums: Sums<'_>, out: HeadsMut<'_>) {
         let Self { exec, rule, shape } = self;
         if exec.threads == 1 || !self.can_divide(q) {
             return exec.kernels.scan(rule, q, keys, sums.with_shape(shape), out, &mut self.scratch(q));
         }
-        // The share with which all stages end together.
-        let share = UPDATE_SHARE / (1.0 - (1.0 - UPDATE_SHARE).powi(exec.threads as i32));
-        let middle = (q.rows() as f32 * share) as usize / rule.chunk * rule.chunk;
-        let (front, back, (front_out, back_out)) = (0..middle, middle..q.rows(), out.split_tokens(middle));
+        // With these starts, all stages end together.
+        let (stages, reach) =
+            (exec.threads.min(MAX_STAGES), |stage: usize| 1.0 - (1.0 - UPDATE_SHARE).powi(stage as i32));
+        let start = |stage| match stage < stages {
+            true => (q.rows() as f32 * reach(stage) / reach(stages)) as usize / rule.chunk * rule.chunk,
+            false => q.rows(),
+        };
+        let mut copies = Scratch::new((stages - 1) * 2 * shape.head_len());
+        for copy in copies.chunks_mut(2 * shape.head_len()) {
+            copy[..shape.head_len()].copy_from_slice(sums.sums);
+            copy[shape.head_len()..].copy_from_slice(sums.residues);
+        }
+        let Sums { tokens, head_len, .. } = sums;
+        let copies = copies.chunks_mut(2 * head_len).map(|copy| copy.split_at_mut(head_len));
+        let states = copies.map(|(sums, residues)| Sums { sums, residues, tokens, head_len }).chain([sums.head(0, 0)]);
+        let runs = cut_into((0..stages).map(|stage| start(stage)..start(stage + 1)), out, HeadsMut::split_tokens);
+        exec.for_each(runs.zip(states), |exec, ((rows, out), mut sums)| {
+            let alone = Self { exec: exec.with_threads(1), ..self };
+            alone.update(keys.slice(0..rows.start), sums.head(0, 0));
+            alone.scan_in_stages(q.slice_rows(rows.clone()), keys.slice(rows.clone()), sums.head(0, rows.start), out);
+        });
+    }
 
-        let mut scratch = Scratch::new(2 * shape.head_len());
-        let (copied_sums, copied_residues) = scratch.split_at_mut(shape.head_len());
-        copied_sums.copy_from_slice(sums.sums);
-        copied_residues.copy_from_slice(sums.residues);
-        let copy = Sums { sums: copied_sums, residues: copied_residues, ..sums };
-
-        let with_threads = |threads| Self { exec: Exec { threads, ..exec }, ..self };
-        let (front_q, front_keys) = (q.slice_rows(front.clone()), keys.slice(front));
-        exec.join(
-            || with_threads(1).scan_in_stages(front_q, front_keys, copy, front_out),
-            || {
-                with_threads(1).update(front_keys, sums.head(0, 0));
-                let (q, keys) = (q.slice_rows(back.clone()), keys.slice(back));
-                with_threads(exec.threads - 1).scan_in_stages(q, keys, sums.head(0, middle), back_out);
-            },
-        );
+    fn strips(self, parts: usize) -> impl Iterator<Item = Range<usize>> {
+        even_runs(self.shape.value_dim, parts, PANEL)
     }
 
     fn can_divide(self, q: MatRef<'_>) -> bool {
         q.rows() >= 8 * self.rule.chunk
     }
 
-    fn split_columns(self, sums: Sums<'_>, columns: usize) -> (Sums<'_>, Sums<'_>) {
-        sums.split(columns / PANEL * self.shape.panel_len())
+    fn split_columns<'s>(self, sums: Sums<'s>, columns: usize) -> (Sums<'s>, Sums<'s>) {
+        sums.split(columns.div_ceil(PANEL) * self.shape.panel_len())
     }
 
     /// The narrower head that some of the value columns make.
-    fn strip(self, exec: Exec, keys: Keys<'_>, columns: Range<usize>) -> (Self, Keys<'_>) {
+    fn strip<'k>(self, exec: Exec<'a>, keys: Keys<'k>, columns: Range<usize>) -> (Self, Keys<'k>) {
         let shape = StateShape { value_dim: columns.len(), ..self.shape };
         (Self { exec, shape, ..self }, Keys { v: keys.v.slice_cols(columns), ..keys })
     }

@@ -2,11 +2,12 @@
 
 use std::{collections::VecDeque, fmt, ops::Range, sync::Arc};
 
-use linattn_kernels::{Buffer, MatRef, PAGE_TOKENS, PageShape};
+use linattn_kernels::{MatRef, PAGE_TOKENS, Page, PageShape};
 
-use crate::{Result, exec::memory};
-
-const WHAT: &str = "a stream's keys and values";
+use crate::{
+    Result,
+    exec::{Exec, FLOPS_PER_VALUE, memory},
+};
 
 /// Clones share their pages, and a page is copied before it is written, so a fork costs next to nothing.
 #[derive(Clone)]
@@ -23,9 +24,9 @@ pub(crate) struct KvCache {
 pub(super) struct Pages {
     /// The pages before this one have left the window.
     first: u64,
-    used: VecDeque<Arc<Buffer>>,
+    used: VecDeque<Arc<Page>>,
     /// Set aside for the next tokens.
-    spare: Vec<Buffer>,
+    spare: Vec<Page>,
 }
 
 impl Clone for Pages {
@@ -44,24 +45,41 @@ pub(super) fn first_visible(window: Option<usize>, position: u64) -> u64 {
     window.map_or(0, |window| (position + 1).saturating_sub(window as u64))
 }
 
+fn in_memory(shape: PageShape, page: Option<Page>) -> Result<Page> {
+    page.ok_or_else(|| memory::exhausted("a stream's keys and values", shape.bytes() as u64))
+}
+
 impl Pages {
-    pub fn page(&self, page: u64) -> &[f32] {
+    pub fn page(&self, page: u64) -> &Page {
         &self.used[(page - self.first) as usize]
     }
 
-    /// Stores the keys and values of the tokens from `position` on.
-    pub fn append(&mut self, shape: PageShape, position: u64, [k, v]: [MatRef<'_>; 2]) {
-        for (row, token) in (0..k.rows()).zip(position..) {
-            let (page, slot) = (token / PAGE_TOKENS as u64, (token % PAGE_TOKENS as u64) as usize);
-            if self.used.is_empty() {
-                self.first = page;
+    /// Stores the keys and values of the tokens from `position` on, in pages that have been reserved.
+    pub fn append(&mut self, exec: Exec, shape: PageShape, position: u64, key_and_value: [MatRef<'_>; 2]) {
+        let exec = exec.for_work(key_and_value[0].rows() * 2 * shape.head_dim * FLOPS_PER_VALUE);
+        let pages = self.extend(shape, position..position + key_and_value[0].rows() as u64);
+        exec.for_each(pages, |_, (tokens, page)| {
+            for token in tokens {
+                let (row, slot) = ((token - position) as usize, token as usize % PAGE_TOKENS);
+                page.write(shape, slot, key_and_value.map(|all| all.row(row)));
             }
-            if page == self.first + self.used.len() as u64 {
-                self.used.push_back(self.spare.pop().unwrap_or_else(|| Buffer::zeros(shape.words())).into());
-            }
-            let page: &mut Buffer = Arc::make_mut(&mut self.used[(page - self.first) as usize]);
-            shape.write(page, slot, k.row(row), v.row(row));
+        });
+    }
+
+    /// The pages for the next `tokens`, each with those of them that it will hold.
+    fn extend(&mut self, shape: PageShape, tokens: Range<u64>) -> impl Iterator<Item = (Range<u64>, &mut Page)> {
+        let pages = pages_of(tokens.clone());
+        if self.used.is_empty() {
+            self.first = pages.start;
         }
+        for _ in self.first + self.used.len() as u64..pages.end {
+            // A block that is longer than a window needs more than were reserved.
+            self.used.push_back(self.spare.pop().unwrap_or_else(|| Page::new(shape)).into());
+        }
+        let own = move |page: u64| {
+            tokens.start.max(page * PAGE_TOKENS as u64)..tokens.end.min((page + 1) * PAGE_TOKENS as u64)
+        };
+        pages.clone().map(own).zip(self.used.range_mut((pages.start - self.first) as usize..).map(Arc::make_mut))
     }
 
     /// Gives up the pages that end at or before `token`.
@@ -84,10 +102,14 @@ impl KvCache {
         self.heads.len()
     }
 
-    /// The pages in use, which forks may share.
-    #[cfg(feature = "text")]
-    pub fn pages(&self) -> impl Iterator<Item = &[f32]> {
-        self.heads.iter().flat_map(|head| &head.used).map(|page| &page[..])
+    /// The memory of each page in use, which forks may share.
+    pub fn pages(&self) -> impl Iterator<Item = &[u8]> {
+        self.heads.iter().flat_map(|head| &head.used).map(|page| page.as_bytes())
+    }
+
+    /// Whether some page has outgrown the type that its shape gives it.
+    pub fn has_widened_pages(&self) -> bool {
+        self.pages().any(|page| page.len() > self.shape.bytes())
     }
 
     /// Which of a stream's `tokens` the next one will see.
@@ -104,7 +126,7 @@ impl KvCache {
     /// The bytes that [`reserve`](Self::reserve) would allocate, without its copies.
     pub fn bytes_to_reserve(&self, tokens: u64, added: usize) -> u64 {
         let missing = self.heads.iter().map(|head| self.new_pages(tokens, added).saturating_sub(head.spare.len()));
-        missing.sum::<usize>() as u64 * (self.shape.words() * size_of::<f32>()) as u64
+        missing.sum::<usize>() as u64 * self.shape.bytes() as u64
     }
 
     /// Makes room for `added` tokens after `tokens`, so that appending them cannot fail. It changes no content.
@@ -112,10 +134,10 @@ impl KvCache {
         let (pages, fills_last_page) = (self.new_pages(tokens, added), !tokens.is_multiple_of(PAGE_TOKENS as u64));
         for head in self.heads.iter_mut().filter(|_| added > 0) {
             if let Some(last) = head.used.back_mut().filter(|last| fills_last_page && Arc::strong_count(last) > 1) {
-                *last = memory::copy(WHAT, last)?.into();
+                *last = in_memory(self.shape, last.try_clone())?.into();
             }
             while head.spare.len() < pages {
-                head.spare.push(memory::buffer(WHAT, self.shape.words())?);
+                head.spare.push(in_memory(self.shape, Page::try_new(self.shape))?);
             }
         }
         Ok(())
@@ -128,7 +150,7 @@ impl KvCache {
     /// Fills `row` with a token's key and then its value.
     pub fn read(&self, head: usize, token: u64, row: &mut [f32]) {
         let page = self.heads[head].page(token / PAGE_TOKENS as u64);
-        self.shape.read(page, (token % PAGE_TOKENS as u64) as usize, row);
+        page.read(self.shape, (token % PAGE_TOKENS as u64) as usize, row);
     }
 
     /// Appends rows as [`read`](Self::read) gives them, from `position` on, to a cache that has never been reset.
@@ -139,10 +161,14 @@ impl KvCache {
         let held =
             if pages.used.is_empty() { position / PAGE_TOKENS as u64 } else { pages.first + pages.used.len() as u64 };
         for _ in held..needed {
-            pages.spare.push(memory::buffer(WHAT, self.shape.words())?);
+            pages.spare.push(in_memory(self.shape, Page::try_new(self.shape))?);
         }
-        let halves = [rows.slice_cols(0..width), rows.slice_cols(width..2 * width)];
-        pages.append(self.shape, position, halves);
+        for (tokens, page) in pages.extend(self.shape, position..position + rows.rows() as u64) {
+            for token in tokens {
+                let key_and_value = rows.row((token - position) as usize).split_at(width);
+                page.write(self.shape, token as usize % PAGE_TOKENS, key_and_value.into());
+            }
+        }
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use linattn_kernels::{Activation, HeadsMut, Keys, Rule};
 use serde::Deserialize;
 
 use super::{
-    AttentionState, Operands, Qkv,
+    AttentionState, HeadLayout, Operands, Patch, Qkv,
     head::{Head, Sums},
     schedule::{Plan, Task, Turn},
     tensor::Window,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Engine, Error, Result,
     error::{check_eps, check_len},
-    exec::{Exec, Scratch, TuningKey},
+    exec::{Scratch, TuningKey},
 };
 
 /// Without scores to compute, a larger chunk costs nothing.
@@ -22,6 +22,9 @@ const BIDIRECTIONAL_CHUNK: usize = 64;
 
 /// Tokens that each of several heads takes at a time.
 const WINDOW_TOKENS: usize = 64;
+
+/// Tokens that a lone head takes at a time, between which a call can be interrupted.
+const LONE_WINDOW_TOKENS: usize = 1 << 16;
 
 /// Tokens that a lone head takes at a time if they have to be widened or gathered first.
 const GATHERED_WINDOW_TOKENS: usize = 2048;
@@ -157,7 +160,13 @@ impl LinearAttention {
         self.check_and_run(engine, qkv, Some(states), out)
     }
 
-    fn check_and_run<S>(&self, engine: &Engine, qkv: &Qkv<'_>, states: Option<&mut [S]>, out: &mut [f32]) -> Result<()>
+    fn check_and_run<S>(
+        &self,
+        engine: &Engine,
+        qkv: &Qkv<'_>,
+        mut states: Option<&mut [S]>,
+        out: &mut [f32],
+    ) -> Result<()>
     where
         S: BorrowMut<AttentionState> + Send,
     {
@@ -170,33 +179,42 @@ impl LinearAttention {
         if states.is_none() {
             operands.check_room_for_states(engine)?;
         }
-        let engine = engine.tuned_for(TuningKey::of_operator(false, operands.layout.shape));
-        engine.run(operands.flops(0..operands.sequences), |exec| self.run(exec, operands, states, &S::borrow_mut, out));
-        Ok(())
+        let (flops, HeadLayout { value_heads, shape, .. }) = (operands.flops(0..operands.sequences), operands.layout);
+        let kept = states.as_deref().unwrap_or_default();
+        let backup = engine.may_interrupt(flops, kept.len() * value_heads * shape.head_len());
+        let backup = backup.then(|| kept.iter().map(|state| state.borrow().try_clone()).collect::<Result<Vec<_>>>());
+        let (backup, engine) = (backup.transpose()?, engine.tuned_for(TuningKey::of_operator(false, shape)));
+        let outcome = engine.try_run(flops, backup.is_some(), |exec| {
+            self.run(Plan::new(exec, operands), states.as_deref_mut(), &S::borrow_mut, out);
+        });
+        if outcome.is_err() {
+            let pairs = states.into_iter().flatten().zip(backup.into_iter().flatten());
+            pairs.for_each(|(state, before)| *state.borrow_mut() = before);
+        }
+        outcome
     }
 
     /// A sequence that is cut at multiples of this gives the same bits as a whole one.
-    pub(crate) fn chunk(&self, exec: Exec) -> usize {
-        if self.mode == Mode::Bidirectional { BIDIRECTIONAL_CHUNK } else { exec.chunk_size }
+    pub(crate) fn chunk(&self, chunk_size: usize) -> usize {
+        if self.mode == Mode::Bidirectional { BIDIRECTIONAL_CHUNK } else { chunk_size }
     }
 
     /// Runs on checked inputs. `pick` finds the attention state in each of `states`.
     pub(crate) fn run<S: Send>(
         &self,
-        exec: Exec,
-        operands: Operands<'_>,
+        plan: Plan<'_>,
         states: Option<&mut [S]>,
         pick: &(impl Fn(&mut S) -> &mut AttentionState + Sync),
         out: &mut [f32],
     ) {
-        let (plan, shape) = (Plan::new(exec, operands), operands.layout.shape);
-        plan.for_each_sequence(states, out, &|sequence, state, out| {
+        let (operands, shape) = (plan.operands, plan.operands.layout.shape);
+        plan.for_each_sequence(states, Patch::new(out, operands.layout.output_width()), &|sequence, state, out| {
             let mut state = state.map(|state| pick(&mut state[0]));
-            plan.for_each_task(sequence, (state.as_deref_mut().map(Sums::of), out), &|task, sums, out| match sums {
-                Some(sums) => self.run_task(&task, sums, out),
+            plan.for_each_task(sequence, state.as_deref_mut().map(Sums::of), out, &|task, sums, mut out| match sums {
+                Some(sums) => self.run_task(&task, sums, out.heads(shape.value_dim)),
                 None => {
                     let mut scratch = Scratch::new(2 * task.heads.len() * shape.head_len());
-                    self.run_task(&task, Sums::zeros(&mut scratch, shape, task.keys.len()), out);
+                    self.run_task(&task, Sums::zeros(&mut scratch, shape, task.keys.len()), out.heads(shape.value_dim));
                 }
             });
             if let Some(state) = state {
@@ -211,11 +229,11 @@ impl LinearAttention {
             feature_map: self.feature_map.activation(),
             eps: self.normalize.then_some(self.eps),
             strict: self.mode == Mode::Strict,
-            chunk: self.chunk(task.exec),
+            chunk: self.chunk(task.exec.chunk_size),
         };
         let in_place = q.in_place(layout.queries_per_state()).and(k.in_place(1)).and(v.in_place(1)).is_some();
         let window = match task.heads.len() {
-            1 if in_place => usize::MAX,
+            1 if in_place => LONE_WINDOW_TOKENS.next_multiple_of(rule.chunk),
             1 => GATHERED_WINDOW_TOKENS.next_multiple_of(rule.chunk),
             _ => WINDOW_TOKENS.next_multiple_of(rule.chunk),
         };

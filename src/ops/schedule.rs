@@ -5,13 +5,10 @@
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, MatMut};
+use linattn_kernels::{HeadsMut, even_runs};
 
-use super::{Operands, tensor::Window};
-use crate::exec::Exec;
-
-/// Spare tasks even out sequences of unequal length and cores of unequal speed.
-const TASKS_PER_THREAD: usize = 4;
+use super::{Operands, Patch, tensor::Window};
+use crate::exec::{Exec, cut_into, runs_of_work};
 
 /// What goes with sequences or heads, and is divided with them.
 pub(crate) trait Divide: Send + Sized {
@@ -31,16 +28,16 @@ impl<T: Divide> Divide for Option<T> {
     }
 }
 
-pub(super) struct Plan<'a> {
-    exec: Exec,
-    operands: Operands<'a>,
-    flops_per_thread: usize,
+pub(crate) struct Plan<'a> {
+    exec: Exec<'a>,
+    pub(super) operands: Operands<'a>,
+    flops: usize,
 }
 
 /// A run of one sequence's value heads.
 pub(super) struct Task<'a> {
     /// With several threads only if there is one head, and they would otherwise be idle.
-    pub exec: Exec,
+    pub exec: Exec<'a>,
     pub operands: &'a Operands<'a>,
     pub heads: Range<usize>,
     pub queries: Range<usize>,
@@ -48,74 +45,58 @@ pub(super) struct Task<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(exec: Exec, operands: Operands<'a>) -> Self {
-        let flops_per_thread = (operands.flops(0..operands.sequences) / exec.threads).max(exec.min_task_flops);
-        Self { exec, operands, flops_per_thread }
-    }
-
-    /// How many tasks `flops` of the work should become.
-    fn tasks(&self, flops: usize) -> usize {
-        let each = (self.flops_per_thread / TASKS_PER_THREAD).max(self.exec.min_task_flops);
-        if self.exec.threads == 1 { 1 } else { flops / each }
+    pub fn new(exec: Exec<'a>, operands: Operands<'a>) -> Self {
+        let flops = operands.flops(0..operands.sequences);
+        Self { exec: exec.for_work(flops), operands, flops }
     }
 
     /// Calls `run` with each sequence's number, state and output.
-    pub fn for_each_sequence<T: Divide>(
+    pub(super) fn for_each_sequence<T: Divide>(
         &self,
         states: T,
-        out: &mut [f32],
-        run: &(impl Fn(usize, T, HeadsMut<'_>) + Sync),
+        out: Patch<'_>,
+        run: &(dyn Fn(usize, T, Patch<'_>) + Sync),
     ) {
-        let layout = self.operands.layout;
-        let out = HeadsMut::new(MatMut::new(out, layout.output_width()), layout.output_heads());
-        self.sequences(0..self.operands.sequences, states, out, run);
-    }
-
-    fn sequences<T: Divide>(
-        &self,
-        range: Range<usize>,
-        mut states: T,
-        mut out: HeadsMut<'_>,
-        run: &(impl Fn(usize, T, HeadsMut<'_>) + Sync),
-    ) {
-        let rows = |sequences| self.operands.query_offsets.rows(sequences).len();
-        if range.len() > 1 && self.tasks(self.operands.flops(range.clone())) > 1 {
-            let middle = range.start.midpoint(range.end);
-            let (states, out) = (states.divide(middle - range.start), out.split_tokens(rows(range.start..middle)));
-            return self.exec.join(
-                || self.sequences(range.start..middle, states.0, out.0, run),
-                || self.sequences(middle..range.end, states.1, out.1, run),
-            );
-        }
-        for sequence in range {
-            let (own_state, own_out);
-            (own_state, states) = states.divide(1);
-            (own_out, out) = out.split_tokens(rows(sequence..sequence + 1));
-            run(sequence, own_state, own_out);
-        }
+        let Self { exec, operands, flops } = self;
+        let runs = runs_of_work(operands.sequences, exec.tasks_for(*flops), *flops, |run| operands.flops(run));
+        let cut = |(first, states, out): (usize, T, _), count| {
+            let (states, rows) = (states.divide(count), operands.query_offsets.rows(first..first + count));
+            let out = Patch::split_rows(out, rows.len());
+            ((first, states.0, out.0), (first + count, states.1, out.1))
+        };
+        exec.for_each(cut_into(runs, (0, states, out), cut), |_, (sequences, own)| {
+            let each = cut_into(sequences.map(|sequence| sequence..sequence + 1), own, cut);
+            each.for_each(|(_, (sequence, state, out))| run(sequence, state, out));
+        });
     }
 
     /// Calls `run` with runs of a sequence's value heads, and their parts of `state` and `out`.
-    pub fn for_each_task<T: Divide>(
+    pub(super) fn for_each_task<T: Divide>(
         &self,
         sequence: usize,
-        (state, out): (T, HeadsMut<'_>),
-        run: &(impl Fn(Task<'_>, T, HeadsMut<'_>) + Sync),
+        state: T,
+        out: Patch<'_>,
+        run: &(dyn Fn(Task<'_>, T, Patch<'_>) + Sync),
     ) {
         let (operands, layout, sequence) = (&self.operands, self.operands.layout, sequence..sequence + 1);
-        let flops = operands.flops(sequence.clone());
+        let (flops, flops_per_thread) = (operands.flops(sequence.clone()), (self.flops / self.exec.threads).max(1));
         // Dividing a head repeats work, so it is done only to occupy threads that would be idle.
-        let threads = ((flops / layout.value_heads + self.flops_per_thread / 2) / self.flops_per_thread).max(1);
-        let parts = if threads > 1 { layout.value_heads } else { self.tasks(flops) };
+        let threads = ((flops / layout.value_heads + flops_per_thread / 2) / flops_per_thread).max(1);
+        let parts = match threads {
+            1 => flops / (self.flops / self.exec.tasks_for(self.flops)).max(1),
+            _ => layout.value_heads,
+        };
         let cut = |(state, out), heads: usize| {
-            let (state, out) =
-                (T::divide(state, heads), HeadsMut::split_heads(out, heads * layout.queries_per_state()));
+            let columns = heads * layout.queries_per_state() * layout.shape.value_dim;
+            let (state, out) = (T::divide(state, heads), Patch::split_cols(out, columns));
             ((state.0, out.0), (state.1, out.1))
         };
-        self.exec.split((0..layout.value_heads, 1), parts, (state, out), &cut, &|exec, heads, (state, out)| {
+        let exec = if parts > 1 { self.exec.for_share(flops, self.flops) } else { self.exec.with_threads(1) };
+        let runs = even_runs(layout.value_heads, if exec.threads > 1 { parts } else { 1 }, 1);
+        exec.for_each_run(runs, (state, out), cut, |exec, heads, (state, out)| {
             let [queries, keys] =
                 [operands.query_offsets, operands.key_offsets].map(|rows| rows.rows(sequence.clone()));
-            run(Task { exec: Exec { threads, ..exec }, operands, heads, queries, keys }, state, out);
+            run(Task { exec: exec.with_threads(threads), operands, heads, queries, keys }, state, out);
         });
     }
 }
@@ -137,6 +118,7 @@ impl Task<'_> {
     pub fn turns(&self, rows: &Range<usize>, window: usize) -> impl Iterator<Item = Turn> {
         let (first, count) = (rows.start, rows.len());
         (0..count).step_by(window).flat_map(move |start| {
+            self.exec.checkpoint();
             let end = start + window.min(count - start);
             let turn = move |(index, head)| Turn {
                 index,

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, MatMut, MatRef, PAGE_TOKENS, PageShape};
+use linattn_kernels::{HeadsMut, MatMut, MatRef, PAGE_TOKENS, PageRef, PageShape, even_runs};
 
 use super::{
     KvCache,
@@ -21,6 +21,9 @@ const TILE_QUERIES: usize = 72;
 
 /// A pass over a key takes at least as long as this many queries' arithmetic: it waits for memory.
 const KEY_TRAFFIC_IN_QUERIES: usize = 8;
+
+/// Storing a key and a value takes as long as a pass over this many.
+const APPEND_IN_KEYS: usize = 64;
 
 /// `softmax(scale · q·kᵀ) · v` over each token's own key and those before it. Adjacent query heads share keys.
 #[derive(Clone, Copy, Debug)]
@@ -61,19 +64,18 @@ impl SoftmaxAttention {
 
     /// The FLOPs that would take as long as `tokens` tokens from `position` on.
     pub fn work(&self, position: u64, tokens: usize) -> usize {
-        let keys = (position + tokens as u64 - first_visible(self.window, position)) as usize;
+        let keys = (position + tokens as u64 - first_visible(self.window, position)) as usize + APPEND_IN_KEYS;
         let queries = (tokens * self.group()).max(KEY_TRAFFIC_IN_QUERIES) * self.kv_heads;
         keys.saturating_mul(queries).saturating_mul(4 * self.head_dim)
     }
 
     /// Attends for the tokens of one sequence, which follow `position` others in `cache`, and adds them to it.
     /// `q` and `out` are `[tokens, query_heads × head_dim]`; `k` and `v` have `kv_heads`.
-    pub fn run(&self, exec: Exec, [q, k, v]: [&[f32]; 3], position: u64, cache: Option<&mut KvCache>, out: &mut [f32]) {
+    pub fn run(&self, exec: Exec, [q, k, v]: [&[f32]; 3], position: u64, cache: Option<&mut KvCache>, out: MatMut<'_>) {
         let (width, group) = (self.head_dim, self.group());
         let [k, v] = [k, v].map(|values| MatRef::new(values, self.kv_width()));
-        let (q, out) = (MatRef::new(q, self.query_width()), MatMut::new(out, self.query_width()));
-        let exec = Exec { threads: exec.threads_for(self.work(position, q.rows())), ..exec };
-        let shape = self.page_shape(exec.precision);
+        let q = MatRef::new(q, self.query_width());
+        let (shape, work) = (self.page_shape(exec.precision), self.work(position, q.rows()));
 
         let cut = |(pages, out): (Option<_>, _), heads: usize| {
             let pages = pages.map(|pages| <[Pages]>::split_at_mut(pages, heads)).unzip();
@@ -81,20 +83,21 @@ impl SoftmaxAttention {
             ((pages.0, out.0), (pages.1, out.1))
         };
         let all = (cache.map(|cache| &mut cache.heads[..]), HeadsMut::new(out, self.query_heads));
-        exec.split((0..self.kv_heads, 1), self.kv_heads, all, &cut, &|_, heads, (pages, out)| {
+        exec.for_each_run(even_runs(self.kv_heads, self.kv_heads, 1), all, cut, |_, heads, (pages, out)| {
+            let exec = exec.for_share(work / self.kv_heads, work);
             let [k, v] = [k, v].map(|values| values.slice_cols(heads.start * width..heads.end * width));
             let q = q.slice_cols(heads.start * group * width..heads.end * group * width);
             if let Some([pages]) = pages {
-                pages.append(shape, position, [k, v]);
-                Head { operator: self, shape, page: &|page| pages.page(page) }.attend(exec, q, position, out);
+                pages.append(exec, shape, position, [k, v]);
+                Head { operator: self, shape, page: &|page| pages.page(page).view() }.attend(exec, q, position, out);
                 pages.forget_before(first_visible(self.window, position + q.rows() as u64));
             } else {
-                let mut pages = Scratch::new(k.rows().div_ceil(PAGE_TOKENS) * shape.words());
+                let mut pages = Scratch::new(k.rows().div_ceil(PAGE_TOKENS) * shape.values());
                 for token in 0..k.rows() {
-                    let page = &mut pages[token / PAGE_TOKENS * shape.words()..][..shape.words()];
-                    shape.write(page, token % PAGE_TOKENS, k.row(token), v.row(token));
+                    let page = &mut pages[token / PAGE_TOKENS * shape.values()..][..shape.values()];
+                    shape.write(page, token % PAGE_TOKENS, [k.row(token), v.row(token)]);
                 }
-                let page = &|page| &pages[page as usize * shape.words()..][..shape.words()];
+                let page = &|page| PageRef::F32(&pages[page as usize * shape.values()..][..shape.values()]);
                 Head { operator: self, shape, page }.attend(exec, q, 0, out);
             }
         });
@@ -105,15 +108,22 @@ impl SoftmaxAttention {
 struct Head<'a> {
     operator: &'a SoftmaxAttention,
     shape: PageShape,
-    page: &'a (dyn Fn(u64) -> &'a [f32] + Sync),
+    page: &'a (dyn Fn(u64) -> PageRef<'a> + Sync),
 }
 
 impl Head<'_> {
     /// Divides the queries among the threads or, if they are few, the pages.
     fn attend(&self, exec: Exec, q: MatRef<'_>, position: u64, out: HeadsMut<'_>) {
         let tiles = (q.rows() * self.operator.group()).div_ceil(TILE_QUERIES);
-        exec.split((0..q.rows(), 1), tiles, out, &HeadsMut::split_tokens, &|inner, rows, out| {
-            let exec = if q.rows() <= KEY_TRAFFIC_IN_QUERIES { inner } else { Exec { threads: 1, ..inner } };
+        // From the back, since late queries take longest.
+        let cut = |out, tokens| {
+            let at = HeadsMut::shape(&out)[0] - tokens;
+            let (front, back) = HeadsMut::split_tokens(out, at);
+            (back, front)
+        };
+        exec.for_each_run(even_runs(q.rows(), tiles, 1), out, cut, |exec, from_back, out| {
+            let rows = q.rows() - from_back.end..q.rows() - from_back.start;
+            let exec = if q.rows() <= KEY_TRAFFIC_IN_QUERIES { exec } else { exec.with_threads(1) };
             self.attend_tile(exec, q.slice_rows(rows.clone()), position + rows.start as u64, out);
         });
     }
@@ -138,7 +148,7 @@ impl Head<'_> {
                 slot(first_visible(window, own))..slot(own + 1)
             };
             let mut scratch = Scratch::new(self.shape.scratch_len(queries));
-            exec.kernels.attend_page(self.shape, (scaled, &visible), (self.page)(page), partials, &mut scratch);
+            exec.kernels.attend_page(self.shape, scaled, &visible, (self.page)(page), partials, &mut scratch);
         };
 
         let pages = pages_of(first_visible(window, position)..position + q.rows() as u64);
@@ -146,8 +156,16 @@ impl Head<'_> {
         let mut totals = Scratch::new(each);
         if exec.threads > 1 && count > 1 {
             let mut partials = Scratch::new(count * each);
-            let tasks = pages.zip(partials.chunks_mut(each));
-            exec.share(exec.threads.min(count), tasks, |_, (page, partials)| attend_page(page, partials));
+            let runs = even_runs(count, exec.tasks_for(usize::MAX), 1);
+            exec.for_each_run(
+                runs,
+                &mut partials[..],
+                |all, pages| all.split_at_mut(pages * each),
+                |_, run, partials| {
+                    let own = (pages.start + run.start as u64..).zip(partials.chunks_mut(each));
+                    own.for_each(|(page, partials)| attend_page(page, partials));
+                },
+            );
             totals.copy_from_slice(&partials[..each]);
             partials.chunks(each).skip(1).for_each(|next| exec.kernels.merge_partials(self.shape, next, &mut totals));
         } else {

@@ -29,7 +29,7 @@ fn a_sweep_gives_the_curve_and_a_value_on_it() {
 fn an_estimate_counts_the_tasks() {
     let report = json_of(&Folder::new(), "bench --shape causal:8x128x1x32 --rounds 1 --estimate 1,8");
     let [one, eight] = [0, 1].map(|row| &report["workloads"][0]["estimates"][row]);
-    assert_eq!((&one["tasks"], &one["serial_share"]), (&json!(1), &json!(1.0)));
+    assert_eq!((&one["tasks"], &one["barriers"], &one["serial_share"]), (&json!(0), &json!(0), &json!(1.0)));
     assert!(eight["tasks"].as_u64().unwrap() > 1 && eight["serial_share"].as_f64().unwrap() < 1.0);
 }
 
@@ -49,7 +49,11 @@ fn each_model_keeps_its_own_entry() {
     }
     fs::write(folder.path("t.json"), file.to_string()).unwrap();
     let block_size = |model: &str| json_of(&folder, &format!("info {model} --tuning t.json"))["block_size"].clone();
-    assert_eq!([block_size("."), block_size(""), block_size(". --block-size 7")], [48, 384, 7]);
+    assert_eq!([block_size("."), block_size(". --block-size 7")], [48, 7]);
+    // Other work gets neither entry.
+    let other = format!("{}/models/kjv-bytes", env!("CARGO_MANIFEST_DIR"));
+    let usual = json_of(&folder, "info")["block_size"].clone();
+    assert_eq!([block_size(""), block_size(&other)], [usual.clone(), usual]);
 
     folder.succeeds("tune --shape gated_delta:1x2x1x8 --output t.json");
     let after: Value = serde_json::from_slice(&fs::read(folder.path("t.json")).unwrap()).unwrap();

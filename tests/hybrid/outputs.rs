@@ -46,6 +46,10 @@ fn the_other_outputs_follow_from_the_logits() {
     for model in all_models() {
         let (all, batch) = (logits(&model, &ids), Batch::new(&ids, 1, ids.len()));
         assert_same_bits(&model.forward(&one_thread(), batch, Output::LastLogits).unwrap(), &all[39 * VOCAB..]);
+        let [hidden, last] =
+            [Output::Hidden, Output::LastHidden].map(|output| model.forward(&one_thread(), batch, output).unwrap());
+        let own = &hidden[39 * model.d_model()..];
+        assert_close(&last, &own.iter().map(|x| x * (last[0] / own[0])).collect::<Vec<_>>(), 1e-6);
         let log_likelihood =
             |(row, &id): (&[f32], &u32)| row[id as usize] - row.iter().map(|x| x.exp()).sum::<f32>().ln();
         let expected: Vec<_> = [0.0].into_iter().chain(all.chunks(VOCAB).zip(&ids[1..]).map(log_likelihood)).collect();

@@ -159,3 +159,29 @@ fn files_of_version_2_still_open() {
         );
     }
 }
+
+#[test]
+fn values_outside_the_range_of_f16_give_the_same_logits_and_can_be_saved() {
+    let (ids, fast) = (ids(9, 140), || Loader::new().precision(Precision::Fast));
+    let expected = logits(&Checkpoint::new("llama").load().unwrap(), &ids);
+    // Either pair of factors changes no logit.
+    for (scaled, unscaled) in [("v_proj", "o_proj"), ("k_proj", "q_proj")] {
+        for factor in [2f32.powi(20), 2f32.powi(-24)] {
+            let mut checkpoint = Checkpoint::new("llama");
+            for tensor in &mut checkpoint.tensors {
+                let power = i32::from(tensor.name.contains(scaled)) - i32::from(tensor.name.contains(unscaled));
+                tensor.values.iter_mut().for_each(|value| *value *= factor.powi(power));
+            }
+            let model = checkpoint.load_with(fast()).unwrap();
+            let whole = logits(&model, &ids);
+            assert_close(&whole, &expected, 0.03);
+
+            let mut states = [model.new_state().unwrap()];
+            model.advance(&one_thread(), Batch::new(&ids[..32], 1, 32), Output::Hidden, &mut states).unwrap();
+            let mut states = model.states_from_bytes(&model.states_to_bytes(&states).unwrap()).unwrap();
+            let rest =
+                model.advance(&one_thread(), Batch::new(&ids[32..], 1, 108), Output::Logits, &mut states).unwrap();
+            assert_same_bits(&rest, &whole[32 * VOCAB..]);
+        }
+    }
+}

@@ -52,7 +52,7 @@ pub(super) fn query<S: Simd>(
         Some(eps) => sum_scores(s, scores, rule.strict, eps, &mut factors[..tokens.next_multiple_of(S::LANES)]),
         None => factors[..tokens].fill(1.0),
     }
-    answer(s, stage, (rule.strict, 0.0), state.matrix(), out, upcoming);
+    answer(s, stage, rule.strict, 0.0, state.matrix(), out, upcoming);
 }
 
 /// The output's product, with each row multiplied by its factor in the row after the scores. Its
@@ -61,7 +61,8 @@ pub(super) fn query<S: Simd>(
 pub(super) fn answer<S: Simd>(
     s: S,
     stage: &Stage<'_>,
-    (strict, floor): (bool, f32),
+    strict: bool,
+    floor: f32,
     state: Panels<'_>,
     out: MatMut<'_>,
     upcoming: [Upcoming; 2],
@@ -156,7 +157,7 @@ impl TileJob for Scores<'_> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         let mut sums = [[s.zero(); N]; R];
-        self.product.add_to(s, &mut sums, (row, col), || {});
+        self.product.add_to(s, &mut sums, row, col, || {});
         for (r, sums) in sums.into_iter().enumerate() {
             store_row(s, &mut self.out.row(row + r)[col..], sums);
         }
@@ -183,7 +184,7 @@ impl TileJob for Output<'_> {
         let mut sums = [[s.splat(self.floor); N]; R];
         if self.scores.rows() > 0 {
             let earlier = Product::<true> { left: self.scores.slice_rows(0..row), right: self.values };
-            earlier.add_to(s, &mut sums, (row, col), || {});
+            earlier.add_to(s, &mut sums, row, col, || {});
             // Bounds checks and branches between the multiply-adds would spill the sums, so they come first.
             let values = self.values.columns::<S, R, N>(row, col);
             let mut scores: [&[f32]; R] = [&[]; R];
@@ -197,7 +198,7 @@ impl TileJob for Output<'_> {
                 unrolled!(key < R => { add_scaled(s, &mut sums[key], scores[key][key], values, key) });
             }
         }
-        self.from_state.add_to(s, &mut sums, (row, col), || {});
+        self.from_state.add_to(s, &mut sums, row, col, || {});
         let factors = &self.factors[row..row + R];
         unrolled!(r < R => {
             for sum in &mut sums[r] {
@@ -227,7 +228,7 @@ impl TileJob for Carry<'_, '_> {
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         self.lookahead.advance(s);
         let mut terms = [[s.zero(); N]; R];
-        self.product.add_to(s, &mut terms, (row, col), || {});
+        self.product.add_to(s, &mut terms, row, col, || {});
         unrolled!(n < N => {
             let mut column = [s.zero(); R];
             for r in 0..R {

@@ -6,6 +6,7 @@
 mod chunked;
 mod gated;
 mod lookahead;
+mod page;
 mod recurrent;
 mod softmax;
 mod stage;
@@ -13,9 +14,9 @@ mod state;
 
 use std::ops::Range;
 
-pub use gated::{GatedInputs, GatedRule, RankOne, SharedScores, dplr_scratch_len, gated_scratch_len};
+pub use gated::{GatedInputs, GatedRule, GatedState, RankOne, SharedScores, dplr_scratch_len, gated_scratch_len};
 use lookahead::{Lookahead, Upcoming};
-pub use softmax::{PAGE_TOKENS, PageShape};
+pub use page::{PAGE_TOKENS, Page, PageRef, PageShape};
 use stage::Stage;
 pub use stage::scratch_len;
 pub use state::{StateMut, StateRef, StateShape};

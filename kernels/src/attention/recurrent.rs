@@ -80,7 +80,7 @@ impl TileJob for Query<'_> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         let mut sums = [[s.zero(); N]];
-        self.product.add_to(s, &mut sums, (row, col), || {});
+        self.product.add_to(s, &mut sums, row, col, || {});
         store_scaled(s, &mut self.out.row(row)[col..], sums[0], self.factor);
     }
 }

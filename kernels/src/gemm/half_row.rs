@@ -38,7 +38,7 @@ pub(super) fn project<D: Dot>(
 fn lone_row<D: Dot, const F16: bool>(
     d: D,
     x: &[f32],
-    panels: Panels<'_>,
+    panels: Panels<'_, u32>,
     bias: Option<&[f32]>,
     accumulate: bool,
     out: &mut [f32],
@@ -48,7 +48,7 @@ fn lone_row<D: Dot, const F16: bool>(
         let run = out.len() / PANEL / count;
         let (pairs, rest) = x.as_chunks::<2>();
         for first in 0..run {
-            let mut streams: [&[[f32; PANEL]]; MAX_STREAMS] = [&[]; _];
+            let mut streams: [&[[u32; PANEL]]; MAX_STREAMS] = [&[]; _];
             for (i, stream) in streams[..count].iter_mut().enumerate() {
                 *stream = &panels.data[(first + i * run) * panels.stride..].as_chunks().0[..pairs.len() + rest.len()];
             }
@@ -88,15 +88,15 @@ fn add_input<D: Dot, const F16: bool>(
     d: D,
     sums: &mut [<D::S as Simd>::V; MAX_VECTORS],
     value: f32,
-    line: &[f32; PANEL],
+    line: &[u32; PANEL],
     input: usize,
 ) {
     let s = d.simd();
     for (n, sum) in sums[..PANEL / D::S::LANES].iter_mut().enumerate() {
         let weights = match (F16, input) {
             (true, _) => d.load_f16(&bytemuck::cast_slice(line)[2 * (input * PANEL + n * D::S::LANES)..]),
-            (false, 0) => s.widen_low(s.load(&line[n * D::S::LANES..])),
-            (false, _) => s.widen_high(s.load(&line[n * D::S::LANES..])),
+            (false, 0) => s.widen_low(d.load_words(&line[n * D::S::LANES..])),
+            (false, _) => s.widen_high(d.load_words(&line[n * D::S::LANES..])),
         };
         *sum = s.mul_add(s.splat(value), weights, *sum);
     }

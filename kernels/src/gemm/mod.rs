@@ -11,13 +11,13 @@ use std::{marker::PhantomData, ops::Range};
 
 pub use pack::StripMut;
 pub use packed::{DEPTH_BLOCK, Packed};
-pub use round::Rounding;
+pub use round::{Rounded, RoundedMut, Rounding};
 
 use crate::{
     Activation, Kernels, MatMut, MatRef, PANEL, Storage,
     backend::{dispatch, dispatch_dot, dispatch_pairs},
     simd::Simd,
-    tile::{Heights, Product, STEPS_PER_LINE, TileJob, for_each_tile, load_row, store_row, unrolled},
+    tile::{Heights, Product, STEPS_PER_LINE, TileJob, Word, for_each_tile, load_row, store_row, unrolled},
 };
 
 /// The most distant parts of the weights that a lone row reads at once.
@@ -70,20 +70,20 @@ impl Kernels {
         epilogue: Epilogue<'_>,
         mut out: MatMut<'_>,
     ) {
-        assert_shapes(x, weights.inputs(), weights, first_output, &out);
+        assert_shapes([x.rows(), x.cols()], weights, first_output, &out);
         let done = dispatch_dot!(self, |d| half_row::project(d, x, weights, first_output, epilogue, out.reborrow()));
         let (first_output, mut rest) = (first_output + done, out.reborrow().split_cols(done).1);
         match weights.storage() {
             _ if rest.cols() == 0 => {}
             Storage::F32 => weights.shape.depth_blocks().for_each(|depth| {
                 let left = x.slice_cols(depth.clone());
-                Projection::<false>::new(left, weights, (first_output, depth), epilogue, rest.reborrow()).run(self);
+                Projection::<f32, f32>::new(left, weights, first_output, depth, epilogue, rest.reborrow()).run(self);
             }),
             Storage::Bf16 => weights.shape.depth_blocks().for_each(|depth| {
                 let left = x.slice_cols(depth.clone());
-                Projection::<true>::new(left, weights, (first_output, depth), epilogue, rest.reborrow()).run(self);
+                Projection::<f32, u32>::new(left, weights, first_output, depth, epilogue, rest.reborrow()).run(self);
             }),
-            _ => dispatch_dot!(self, |d| widened::project((self, d), x, weights, first_output, epilogue, rest)),
+            _ => dispatch_dot!(self, |d| widened::project(self, d, x, weights, first_output, epilogue, rest)),
         }
         self.activate(epilogue.activation, out);
     }
@@ -92,14 +92,15 @@ impl Kernels {
     /// [`rounding`](Self::rounding) says for these weights.
     pub fn project_rounded(
         self,
-        x: MatRef<'_>,
+        x: Rounded<'_>,
         weights: &Packed,
         first_output: usize,
         epilogue: Epilogue<'_>,
         mut out: MatMut<'_>,
     ) {
-        let rounding = self.rounding(weights.storage()).expect("these weights take no rounded inputs");
-        assert_shapes(x, rounding.row_len(weights.inputs()), weights, first_output, &out);
+        assert_eq!(self.rounding(weights.storage()), Some(x.rounding()), "these weights take other inputs");
+        assert_shapes([x.rows(), x.cols], weights, first_output, &out);
+        let Rounded { rounding, words: x, .. } = x;
         match rounding {
             Rounding::Int8 => {
                 dispatch_dot!(self, |d| quantized::project(d, x, weights, first_output, epilogue, out.reborrow()));
@@ -107,7 +108,7 @@ impl Kernels {
             // Both operands are words of two inputs, so this is an `f32` product of half the depth.
             Rounding::Bf16 => weights.shape.depth_blocks().for_each(|depth| {
                 let left = x.slice_cols(rounding.row_len(depth.start)..rounding.row_len(depth.end));
-                let mut job = Projection::<false>::new(left, weights, (first_output, depth), epilogue, out.reborrow());
+                let mut job = Projection::<u32, u32>::new(left, weights, first_output, depth, epilogue, out.reborrow());
                 dispatch_pairs!(self, |s| for_each_tile(s, job.out.rows(), job.out.cols(), &mut job));
             }),
         }
@@ -117,27 +118,28 @@ impl Kernels {
 
 /// `out = left · right`, on the tiles of a projection.
 pub(crate) fn multiply_panels(kernels: Kernels, left: MatRef<'_>, right: crate::tile::Panels<'_>, out: MatMut<'_>) {
-    Projection::<false> { product: Product { left, right }, bias: None, accumulate: false, out }.run(kernels);
+    Projection { product: Product { left, right }, bias: None, accumulate: false, out }.run(kernels);
 }
 
-fn assert_shapes(x: MatRef<'_>, row_len: usize, weights: &Packed, first_output: usize, out: &MatMut<'_>) {
-    assert!(x.rows() == out.rows() && x.cols() == row_len);
+fn assert_shapes(x: [usize; 2], weights: &Packed, first_output: usize, out: &MatMut<'_>) {
+    assert_eq!(x, [out.rows(), weights.inputs()]);
     assert!(first_output.is_multiple_of(PANEL) && first_output + out.cols() <= weights.outputs());
 }
 
-struct Projection<'a, const PAIRED: bool> {
-    product: Product<'a, false, PAIRED>,
+struct Projection<'a, Left, Right> {
+    product: Product<'a, false, Left, Right>,
     bias: Option<&'a [f32]>,
     accumulate: bool,
     out: MatMut<'a>,
 }
 
-impl<'a, const PAIRED: bool> Projection<'a, PAIRED> {
+impl<'a, Left: Word, Right: Word> Projection<'a, Left, Right> {
     /// The part of a projection that one depth block of `weights` adds.
     fn new(
-        left: MatRef<'a>,
+        left: MatRef<'a, Left>,
         weights: &'a Packed,
-        (first_output, depth): (usize, Range<usize>),
+        first_output: usize,
+        depth: Range<usize>,
         epilogue: Epilogue<'a>,
         out: MatMut<'a>,
     ) -> Self {
@@ -151,7 +153,7 @@ impl<'a, const PAIRED: bool> Projection<'a, PAIRED> {
     }
 }
 
-impl<const PAIRED: bool> TileJob for Projection<'_, PAIRED> {
+impl<Left: Word, Right: Word> TileJob for Projection<'_, Left, Right> {
     const HEIGHTS: Heights = Heights::Any;
 
     #[inline(always)]
@@ -167,18 +169,19 @@ impl<const PAIRED: bool> TileJob for Projection<'_, PAIRED> {
 
         // The next strip of weights follows this one, and each tile, tall or short, fetches its own share of it.
         let next_strip = (col + width).div_ceil(PANEL) * right.stride;
-        let pace = if PAIRED { PANEL / 2 } else { PANEL };
+        let pace = if Product::<false, Left, Right>::WIDENS { PANEL / 2 } else { PANEL };
         let share = left.cols() / STEPS_PER_LINE * pace;
         let mut ahead = right.data.as_ptr().wrapping_add(next_strip + row.div_ceil(S::TILE_ROWS) * share);
         let mut sums = [[s.zero(); N]; R];
         self.product.add_to(
             s,
             &mut sums,
-            (row, col),
+            row,
+            col,
             #[inline(always)]
             || {
                 if R > 1 {
-                    s.prefetch(ahead);
+                    s.prefetch(ahead.cast());
                     ahead = ahead.wrapping_add(pace);
                 }
             },

@@ -17,8 +17,8 @@ pub struct StripMut<'a> {
     shape: Shape,
     outputs: Range<usize>,
     /// The strip's panels in each depth block but the last, which may be shorter.
-    full_blocks: MatMut<'a>,
-    last_block: &'a mut [f32],
+    full_blocks: MatMut<'a, u32>,
+    last_block: &'a mut [u32],
 }
 
 impl Packed {
@@ -45,7 +45,7 @@ impl Packed {
         assert!(output < self.outputs() && row.len() == self.inputs());
         let (storage, lane) = (self.storage(), output % PANEL);
         for depth in self.shape.depth_blocks() {
-            let panel: &[u8] = bytemuck::cast_slice(self.panels(output, &depth).data);
+            let panel: &[u8] = bytemuck::cast_slice(self.panels::<u32>(output, &depth).data);
             match storage {
                 Storage::F32 | Storage::Bf16 => gather::<4>(storage, panel, lane, &mut row[depth]),
                 Storage::F16 => gather::<2>(storage, panel, lane, &mut row[depth]),
@@ -79,19 +79,14 @@ impl StripMut<'_> {
                 let block = if depth.end < shape.inputs { self.full_blocks.row(i) } else { &mut *self.last_block };
                 let len = shape.panel_len(depth.len());
                 let bytes = storage.row_bytes(depth.start)..storage.row_bytes(depth.end);
-                fill_panel(
-                    storage,
-                    (rows, row_bytes),
-                    bytes,
-                    bytemuck::cast_slice_mut(&mut block[panel * len..][..len]),
-                );
+                fill_panel(storage, rows, row_bytes, bytes, bytemuck::cast_slice_mut(&mut block[panel * len..][..len]));
             }
         }
     }
 }
 
 /// Interleaves the range `bytes` of up to [`PANEL`] rows.
-fn fill_panel(storage: Storage, (rows, row_bytes): (&[u8], usize), bytes: Range<usize>, panel: &mut [u8]) {
+fn fill_panel(storage: Storage, rows: &[u8], row_bytes: usize, bytes: Range<usize>, panel: &mut [u8]) {
     let run_bytes = storage.row_bytes(if storage.is_quantized() { storage.block_len() } else { FLOAT_RUN });
     let mut room = [0; MAX_BLOCK_BYTES];
     for (start, run) in bytes.clone().step_by(run_bytes).zip(panel.chunks_mut(run_bytes * PANEL)) {

@@ -8,7 +8,10 @@
 
 use std::ops::Range;
 
-use crate::{Arena, Buffer, PANEL, Storage, tile::Panels};
+use crate::{
+    Arena, Buffer, PANEL, Storage,
+    tile::{Panels, Word},
+};
 
 /// Inputs per block of packed weights: a block of rows this deep stays in the second-level cache
 /// beside two strips of weights.
@@ -22,7 +25,7 @@ pub(super) const WIDENED_DEPTH: usize = 256;
 /// That is the order in which a product reads them. Quantised weights are all one depth block.
 #[derive(Clone, Debug)]
 pub struct Packed {
-    pub(super) data: Buffer,
+    pub(super) data: Buffer<u32>,
     pub(super) shape: Shape,
 }
 
@@ -46,7 +49,7 @@ impl Shape {
         match self.storage {
             Storage::F32 => inputs * PANEL,
             Storage::F16 | Storage::Bf16 => inputs.div_ceil(2) * PANEL,
-            storage => storage.row_bytes(inputs) * (PANEL / size_of::<f32>()),
+            storage => storage.row_bytes(inputs) * (PANEL / size_of::<u32>()),
         }
     }
 }
@@ -86,7 +89,7 @@ impl Packed {
             _ => inputs,
         };
         let bytes = usize::try_from(Self::bytes_for(storage, outputs, inputs)).ok()?;
-        let data = arena.zeros(bytes / size_of::<f32>())?;
+        let data = arena.zeros(bytes / size_of::<u32>())?;
         Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block } })
     }
 
@@ -127,11 +130,11 @@ impl Packed {
         self.shape.outputs
     }
 
-    /// One depth block, from the panel that holds `output` on.
+    /// One depth block, from the panel that holds `output` on. `T` is `f32` for such weights, and otherwise `u32`.
     #[inline]
-    pub(super) fn panels(&self, output: usize, depth: &Range<usize>) -> Panels<'_> {
+    pub(super) fn panels<T: Word>(&self, output: usize, depth: &Range<usize>) -> Panels<'_, T> {
         let stride = self.shape.panel_len(depth.len());
         let start = self.shape.panel_len(depth.start) * self.outputs().div_ceil(PANEL) + output / PANEL * stride;
-        Panels { data: &self.data[start..], stride }
+        Panels { data: bytemuck::cast_slice(&self.data[start..]), stride }
     }
 }

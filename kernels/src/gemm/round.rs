@@ -1,5 +1,7 @@
 //! Rounds the inputs of a projection, so that it can use the CPU's dot products.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
@@ -28,31 +30,108 @@ pub enum Rounding {
 }
 
 impl Rounding {
-    /// The words in a rounded row of `inputs` values.
+    /// The words that a rounded row of `inputs` values takes.
     #[inline]
     pub const fn row_len(self, inputs: usize) -> usize {
         match self {
-            Self::Int8 => inputs.div_ceil(GROUP) * (size_of::<RoundedGroup>() / size_of::<f32>()),
+            Self::Int8 => inputs.div_ceil(GROUP) * (size_of::<RoundedGroup>() / size_of::<u32>()),
             Self::Bf16 => inputs.div_ceil(2),
+        }
+    }
+
+    /// A row may be rounded in parts, if they are cut at multiples of this many columns.
+    pub const fn granule(self) -> usize {
+        match self {
+            Self::Int8 => GROUP,
+            Self::Bf16 => 2,
         }
     }
 }
 
-/// [`GROUP`] inputs. The integers are held in `f32` words, which is how vectors are filled.
+/// Rows that [`Kernels::round`] has rounded. Only the same kernels can read them.
+#[derive(Clone, Copy, Debug)]
+pub struct Rounded<'a> {
+    pub(super) rounding: Rounding,
+    pub(super) words: MatRef<'a, u32>,
+    pub(super) cols: usize,
+}
+
+/// The place for [`Rounded`] rows.
+#[derive(Debug)]
+pub struct RoundedMut<'a> {
+    rounding: Rounding,
+    words: MatMut<'a, u32>,
+    cols: usize,
+}
+
+impl<'a> Rounded<'a> {
+    /// What a [`RoundedMut`] of the same arguments has left in `words`.
+    pub fn new(rounding: Rounding, words: &'a [u32], cols: usize) -> Self {
+        Self { rounding, words: MatRef::new(words, rounding.row_len(cols)), cols }
+    }
+
+    /// How they are rounded.
+    pub fn rounding(self) -> Rounding {
+        self.rounding
+    }
+
+    /// The number of rows.
+    pub fn rows(self) -> usize {
+        self.words.rows()
+    }
+
+    /// How many of them take no more memory than one row of `f32`.
+    pub fn rows_per_float_row(self) -> usize {
+        (self.cols / self.words.cols()).max(1)
+    }
+
+    /// A range of rows.
+    pub fn slice_rows(self, range: Range<usize>) -> Self {
+        Self { words: self.words.slice_rows(range), ..self }
+    }
+}
+
+impl<'a> RoundedMut<'a> {
+    /// `words` has [`Rounding::row_len`] of them for each row of `cols` values.
+    pub fn new(rounding: Rounding, words: &'a mut [u32], cols: usize) -> Self {
+        Self { rounding, words: MatMut::new(words, rounding.row_len(cols)), cols }
+    }
+
+    /// The rows before `at`, and the rest.
+    pub fn split_rows(self, at: usize) -> (Self, Self) {
+        let (before, after) = self.words.split_rows(at);
+        (Self { words: before, ..self }, Self { words: after, ..self })
+    }
+
+    /// The columns before `at`, which is the end or a multiple of [`Rounding::granule`], and the rest.
+    pub fn split_cols(self, at: usize) -> (Self, Self) {
+        assert!(at == self.cols || at < self.cols && at.is_multiple_of(self.rounding.granule()));
+        let (before, after) = self.words.split_cols(self.rounding.row_len(at));
+        (Self { words: before, cols: at, ..self }, Self { words: after, cols: self.cols - at, ..self })
+    }
+
+    /// Fills its rows with the rows of `from` that have these numbers.
+    pub fn gather(mut self, from: Rounded<'_>, rows: impl Iterator<Item = usize>) {
+        assert!(self.rounding == from.rounding && self.cols == from.cols);
+        rows.enumerate().for_each(|(to, row)| self.words.row(to).copy_from_slice(from.words.row(row)));
+    }
+}
+
+/// [`GROUP`] inputs.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct RoundedGroup {
-    /// Four bytes in each.
-    pub quants: [f32; GROUP / 4],
+    /// Four signed bytes in each.
+    pub quants: [u32; GROUP / 4],
     pub scale: f32,
     /// The sum of the rounded values, which is what a minimum in the weights multiplies.
     pub sum: f32,
     /// For each half of the group, what [`Dot::dot`] gives for weights of `-CENTER`. Sums that start
     /// there end as those of centred weights, which fit in 16 bits when the uncentred ones do not.
-    pub starts: [f32; 2],
+    pub starts: [u32; 2],
 }
 
-// SAFETY: the struct is all `f32`, so it has no padding and any bits are valid.
+// SAFETY: the struct is all numbers of 32 bits, so it has no padding and any bits are valid.
 unsafe impl Zeroable for RoundedGroup {}
 // SAFETY: as for `Zeroable`.
 unsafe impl Pod for RoundedGroup {}
@@ -66,15 +145,15 @@ impl Kernels {
         }
     }
 
-    /// Rounds each row of `x` into a row of `out`, which is [`Rounding::row_len`] wide. Only these
-    /// kernels can read the result, and its words are not numbers: they may only be copied.
-    pub fn round(self, rounding: Rounding, x: MatRef<'_>, mut out: MatMut<'_>) {
-        assert!(x.rows() == out.rows() && out.cols() == rounding.row_len(x.cols()));
+    /// Rounds each row of `x` into a row of `out`.
+    pub fn round(self, x: MatRef<'_>, out: RoundedMut<'_>) {
+        let RoundedMut { rounding, mut words, cols } = out;
+        assert!(x.rows() == words.rows() && x.cols() == cols);
         dispatch_dot!(self, |d| with_dot!(d, {
             for row in 0..x.rows() {
                 match rounding {
-                    Rounding::Int8 => to_groups(d, x.row(row), bytemuck::cast_slice_mut(out.row(row))),
-                    Rounding::Bf16 => to_bf16(x.row(row), bytemuck::cast_slice_mut(out.row(row))),
+                    Rounding::Int8 => to_groups(d, x.row(row), bytemuck::cast_slice_mut(words.row(row))),
+                    Rounding::Bf16 => to_bf16(x.row(row), bytemuck::cast_slice_mut(words.row(row))),
                 }
             }
         }));

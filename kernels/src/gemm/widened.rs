@@ -20,7 +20,8 @@ struct Strip([MaybeUninit<f32>; WIDENED_DEPTH * MAX_WIDTH]);
 
 /// [`Kernels::project`], all but for the activation. `d` is the dot product of `kernels`.
 pub(super) fn project<D: Dot>(
-    (kernels, d): (Kernels, D),
+    kernels: Kernels,
+    d: D,
     x: MatRef<'_>,
     weights: &Packed,
     first_output: usize,
@@ -38,9 +39,8 @@ pub(super) fn project<D: Dot>(
         for col in (0..cols).step_by(width) {
             let (output, width) = (first_output + col, width.min(cols - col));
             let right = widen(d, weights, output..output + width, depth.clone(), &mut strip);
-            let (bias, out) =
-                (bias.map(|bias| &bias[col..][..width]), out.reborrow().split_cols(col).1.split_cols(width).0);
-            Projection::<false> { product: Product { left, right }, bias, accumulate, out }.run(kernels);
+            let (bias, out) = (bias.map(|bias| &bias[col..][..width]), out.reborrow().slice_cols(col..col + width));
+            Projection { product: Product { left, right }, bias, accumulate, out }.run(kernels);
         }
     }
 }
@@ -66,7 +66,7 @@ fn widen<'a, D: Dot>(
 }
 
 #[inline(never)]
-fn widen_f16<D: Dot>(d: D, panels: Panels<'_>, depth: usize, out: &mut [MaybeUninit<Vector<D>>]) {
+fn widen_f16<D: Dot>(d: D, panels: Panels<'_, u32>, depth: usize, out: &mut [MaybeUninit<Vector<D>>]) {
     with_dot!(d, {
         let line = PANEL / D::S::LANES;
         let next_strip = out.len() / line * HALF_LINE;

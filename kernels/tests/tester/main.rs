@@ -2,9 +2,9 @@
 
 mod activation;
 mod attention;
+mod board;
 mod convolution;
 mod curve;
-mod handoff;
 mod norm;
 mod projection;
 mod quantized;

@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use linattn_kernels::{
-    Activation, Backend, DotProduct, Epilogue, Kernels, MatMut, MatRef, PANEL, Packed, Random, Rounding, Storage,
-    reference,
+    Activation, Backend, DotProduct, Epilogue, Kernels, MatMut, MatRef, PANEL, Packed, Random, Rounded, RoundedMut,
+    Rounding, Storage, reference,
 };
 
 use crate::{Matrix, assert_close, size, storage::Weights};
@@ -26,10 +26,13 @@ impl Path {
         let Some(rounding) = self.rounding else {
             return self.kernels.project(x, weights, first_output, epilogue, out);
         };
-        let mut rounded = Matrix::random(&mut Random::new(x.rows() as u64), x.rows(), rounding.row_len(x.cols()), 1.0);
-        self.kernels.round(rounding, x, rounded.view_mut());
-        rounded.assert_surroundings_intact();
-        self.kernels.project_rounded(rounded.view(), weights, first_output, epilogue, out);
+        // Rounded in two parts, over stale words.
+        let mut words = vec![0xdead_beef; x.rows() * rounding.row_len(x.cols())];
+        let cut = x.cols() / 2 / rounding.granule() * rounding.granule();
+        let (left, right) = RoundedMut::new(rounding, &mut words, x.cols()).split_cols(cut);
+        self.kernels.round(x.slice_cols(cut..x.cols()), right);
+        self.kernels.round(x.slice_cols(0..cut), left);
+        self.kernels.project_rounded(Rounded::new(rounding, &words, x.cols()), weights, first_output, epilogue, out);
     }
 
     /// Checks a projection of `x` onto `before`.
@@ -126,6 +129,17 @@ fn bits_do_not_depend_on_the_split() {
             }
             assert_eq!(whole.bits(), pieces.bits());
         });
+    }
+}
+
+/// More rows than share a decoded piece, and several pieces down and across, each fetched while the last is used.
+#[test]
+fn a_product_of_many_pieces_matches_the_reference() {
+    for (kernels, storage) in every_form().flat_map(|kernels| [(kernels, Storage::Q4K), (kernels, Storage::Q8_0)]) {
+        let random = &mut Random::new(0);
+        let (weights, rows) = (Weights::random(random, storage, 40, 1280), 270);
+        let (x, before) = (Matrix::random(random, rows, weights.inputs, 1.0), Matrix::random(random, rows, 40, 1.0));
+        Path { kernels, rounding: kernels.rounding(storage) }.check(&x, &weights, Epilogue::default(), &before);
     }
 }
 

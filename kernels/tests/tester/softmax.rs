@@ -1,18 +1,18 @@
 use std::ops::Range;
 
-use linattn_kernels::{Kernels, MatRef, PAGE_TOKENS, PageShape, reference};
+use linattn_kernels::{Kernels, MatRef, PAGE_TOKENS, Page, PageRef, PageShape, reference};
 
 use crate::{Matrix, assert_close, on_every_backend, size};
 
 /// The output for the queries `q`, of which row `i` sees the tokens `visible[i]`.
-fn attend(kernels: Kernels, shape: PageShape, q: MatRef<'_>, pages: &[Vec<f32>], visible: &[Range<usize>]) -> Vec<f32> {
+fn attend(kernels: Kernels, shape: PageShape, q: MatRef<'_>, pages: &[Page], visible: &[Range<usize>]) -> Vec<f32> {
     let (mut totals, mut scratch) = (Vec::new(), vec![f32::NAN; shape.scratch_len(q.rows())]);
     let (first, end) = (visible[0].start / PAGE_TOKENS, visible[q.rows() - 1].end.div_ceil(PAGE_TOKENS));
     for (page, stored) in pages[..end].iter().enumerate().skip(first) {
         let slot = |token: usize| token.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let slots = |row: usize| slot(visible[row].start)..slot(visible[row].end);
         let mut partials = vec![f32::NAN; q.rows() * shape.partial_len()];
-        kernels.attend_page(shape, (q, &slots), stored, &mut partials, &mut scratch);
+        kernels.attend_page(shape, q, &slots, stored.view(), &mut partials, &mut scratch);
         if totals.is_empty() { totals = partials } else { kernels.merge_partials(shape, &partials, &mut totals) }
     }
     let mut out = vec![0.0; q.rows() * shape.head_dim];
@@ -31,14 +31,18 @@ fn pages_match_the_reference_and_each_query_stands_alone() {
         let (rows, spread) = (size(random, 20).min(tokens), random.pick(&[0.1, 1.0, 30.0]));
         let q = Matrix::random(random, rows, shape.head_dim, spread);
 
-        // Slots that were never written hold NaNs, in either type.
-        let mut pages = vec![vec![f32::from_bits(0x7fc0_7fc0); shape.words()]; tokens.div_ceil(PAGE_TOKENS)];
+        // Slots that were not written again hold what an earlier stream left, which may have turned the page into f32.
+        let mut pages = vec![Page::new(shape); tokens.div_ceil(PAGE_TOKENS)];
+        for page in &mut pages {
+            let stale = vec![random.pick(&[f32::NAN, 6e4]); shape.head_dim];
+            (0..PAGE_TOKENS).for_each(|slot| page.write(shape, slot, [&stale, &stale]));
+        }
         let mut cache = Vec::new();
         for token in 0..tokens {
             let (page, row) = (&mut pages[token / PAGE_TOKENS], random.uniform(2 * shape.head_dim, 1.0));
-            shape.write(page, token % PAGE_TOKENS, &row[..shape.head_dim], &row[shape.head_dim..]);
+            page.write(shape, token % PAGE_TOKENS, [&row[..shape.head_dim], &row[shape.head_dim..]]);
             let mut stored = vec![0.0; row.len()];
-            shape.read(page, token % PAGE_TOKENS, &mut stored);
+            page.read(shape, token % PAGE_TOKENS, &mut stored);
             assert_close(&stored, &reference::widen(&row), if shape.half { 2.5e-4 } else { 0.0 });
             cache.push(reference::widen(&stored));
         }
@@ -54,12 +58,17 @@ fn pages_match_the_reference_and_each_query_stands_alone() {
 }
 
 #[test]
-fn a_half_page_saturates() {
-    let shape = PageShape { head_dim: 1, half: true };
-    let (mut page, mut row) = (vec![0.0; shape.words()], [0.0; 2]);
-    shape.write(&mut page, 5, &[1e9], &[-1e9]);
-    shape.read(&page, 5, &mut row);
-    assert_eq!(row, [65504.0, -65504.0]);
+fn rows_outside_the_range_of_f16_stay_as_they_are() {
+    let (shape, usual, rounded) = (PageShape { head_dim: 2, half: true }, [0.1, 0.0], 0.099_975_586);
+    for odd in [[1e9, 0.1], [-65_520.0, 1.0], [1e-7, -3e-6]] {
+        let (mut page, mut rows) = (Page::new(shape), [[0.0; 4]; 3]);
+        page.write(shape, 0, [&usual, &[0.0; 2]]);
+        assert!(matches!(page.view(), PageRef::F16(_)));
+        page.write(shape, 1, [&usual, &odd]);
+        page.write(shape, 2, [&odd, &usual]);
+        rows.iter_mut().enumerate().for_each(|(slot, row)| page.read(shape, slot, row));
+        assert_eq!(rows, [[rounded, 0.0, 0.0, 0.0], [rounded, 0.0, odd[0], odd[1]], [odd[0], odd[1], rounded, 0.0]]);
+    }
 }
 
 #[test]

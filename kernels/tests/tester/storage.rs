@@ -109,13 +109,13 @@ fn packing_finds_what_is_not_finite() {
 #[test]
 fn buffers_are_aligned_zeros_or_refused() {
     for len in [0, 1, 1000, (1 << 19) + 5] {
-        let mut buffer = Buffer::try_zeros(len).unwrap();
+        let mut buffer = Buffer::<f32>::try_zeros(len).unwrap();
         assert!(buffer.as_ptr().addr().is_multiple_of(64) && *buffer == *vec![0.0; len]);
         buffer.fill(1.0);
         assert!(*buffer.try_clone().unwrap() == *vec![1.0; len]);
     }
     for len in [usize::MAX, usize::MAX / 4, usize::MAX / 16] {
-        assert!(Buffer::try_zeros(len).is_none());
+        assert!(Buffer::<f32>::try_zeros(len).is_none());
         assert!(Packed::zeros(Storage::F32, len, len).is_none());
     }
 }

@@ -57,7 +57,7 @@ impl Memory {
             decay.clamp(f64::from(mixer.decay_floor), f64::INFINITY)
         });
         let out = self.gated_attention(GatedAttention::new(), mixer.layout, [&q, &k, &v], [Some(&decay), None]);
-        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.g_proj.as_ref(), Pointwise::SILU), x))
+        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, mixer.g_proj.as_ref(), Pointwise::SILU, x))
     }
 
     fn delta_net(&mut self, mixer: &DeltaNet, x: &Rows) -> Rows {
@@ -70,7 +70,7 @@ impl Memory {
             None => vec![vec![f64::from(mixer.beta.largest); mixer.layout.value_heads]; x.len()],
         };
         let out = self.gated_attention(mixer.operator(), mixer.layout, [&q, &k, &v], [None, Some(&beta)]);
-        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.g_proj.as_ref(), Pointwise::SILU), x))
+        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, mixer.g_proj.as_ref(), Pointwise::SILU, x))
     }
 
     fn gated_delta_net(&mut self, mixer: &GatedDeltaNet, x: &Rows) -> Rows {
@@ -80,7 +80,7 @@ impl Memory {
             map(&linear(&mixer.a_proj, x), |head, a| f64::from(mixer.decay_rates[head]) * reference::softplus(a));
         let out =
             self.gated_attention(GatedDeltaNet::operator(), mixer.layout, [&q, &k, &v], [Some(&decay), Some(&beta)]);
-        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.z_proj.as_ref(), mixer.gate_activation), x))
+        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, mixer.z_proj.as_ref(), mixer.gate_activation, x))
     }
 
     fn kda(&mut self, mixer: &Kda, x: &Rows) -> Rows {
@@ -105,7 +105,7 @@ impl Memory {
         let [k, v] = [(k, shape.key_dim), (v, shape.value_dim)]
             .map(|(x, width)| map_heads(&x, width, |head| head.repeat(mixer.group)));
         let out = self.gated_attention(GatedAttention::new(), mixer.layout, [&q, &k, &v], [Some(&decay), None]);
-        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, (mixer.g_proj.as_ref(), Pointwise::SILU), x))
+        linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, mixer.g_proj.as_ref(), Pointwise::SILU, x))
     }
 
     fn mamba2(&mut self, mixer: &Mamba2, x: &Rows) -> Rows {
@@ -116,7 +116,7 @@ impl Memory {
         let written = combine(&v, &map_heads(&dt, 1, |dt| dt.repeat(width)), |v, dt| v * dt);
         let out = self.gated_attention(Mamba2::operator(), mixer.layout, [&q, &k, &written], [Some(&decay), None]);
         let out = combine(&out, &map(&v, |column, v| v * f64::from(mixer.skip[column / width])), |out, v| out + v);
-        linear(&mixer.o_proj, &norm(&mixer.norm, &gate(out, (Some(&mixer.z_proj), Pointwise::SILU), x)))
+        linear(&mixer.o_proj, &norm(&mixer.norm, &gate(out, Some(&mixer.z_proj), Pointwise::SILU, x)))
     }
 
     fn rwkv7(&mut self, mixer: &Rwkv7, x: &Rows, first_values: &mut Option<Rows>) -> Rows {
@@ -168,7 +168,7 @@ impl Memory {
             };
             out.push(q[token].chunks(width).enumerate().flat_map(attend).collect());
         }
-        linear(&mixer.o_proj, &gate(out, (mixer.gate_proj.as_ref(), Pointwise::SIGMOID), x))
+        linear(&mixer.o_proj, &gate(out, mixer.gate_proj.as_ref(), Pointwise::SIGMOID, x))
     }
 }
 
@@ -182,12 +182,12 @@ fn rotate(rope: &Rope, x: &Rows, head_dim: usize, position: u64) -> Rows {
 }
 
 /// `out · activation(projection(x))`, if there is a projection.
-fn gate(out: Rows, (projection, activation): (Option<&Linear>, Pointwise), x: &Rows) -> Rows {
+fn gate(out: Rows, projection: Option<&Linear>, activation: Pointwise, x: &Rows) -> Rows {
     projection.iter().fold(out, |out, weights| combine(&out, &pointwise(activation, &linear(weights, x)), |a, b| a * b))
 }
 
-fn gated_norm(weights: &Norm, out: &Rows, output_gate: (Option<&Linear>, Pointwise), x: &Rows) -> Rows {
-    gate(norm(weights, out), output_gate, x)
+fn gated_norm(weights: &Norm, out: &Rows, projection: Option<&Linear>, activation: Pointwise, x: &Rows) -> Rows {
+    gate(norm(weights, out), projection, activation, x)
 }
 
 fn feature_layer(layer: &FeatureLayer, mut x: Rows, width: usize) -> Rows {

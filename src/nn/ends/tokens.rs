@@ -55,6 +55,15 @@ impl TokenBuffer {
         }
     }
 
+    /// Makes it hold `len` floats or ids.
+    #[cfg(feature = "cli")]
+    pub fn resize(&mut self, len: usize) -> crate::Result<()> {
+        match self {
+            Self::Vectors(values) => crate::error::try_resize(values, len),
+            Self::Ids(ids) => crate::error::try_resize(ids, len),
+        }
+    }
+
     pub fn tokens(&self) -> Tokens<'_> {
         match self {
             Self::Vectors(values) => Tokens::Vectors(values),

@@ -1,10 +1,15 @@
 //! A sparse mixture of experts, with one more that all tokens share.
 
-use super::{Mlp, Router, router::as_indices};
+use super::{Mlp, Router, router::Routes};
 use crate::{
     Precision,
-    exec::{Exec, FLOPS_PER_VALUE, Scratch},
-    nn::{Linear, Pointwise, Target, elementwise::add_scaled, project::project_each, work},
+    exec::{Exec, Scratch},
+    nn::{
+        Activations, Input, Linear, Pointwise, Residual, Target,
+        elementwise::add_scaled,
+        project::{Projection, project_each},
+        work,
+    },
 };
 
 /// `Σ weight(e) · experts[e](x) + sigmoid(shared_gate(x)) · shared(x)`, over the experts that the router picks.
@@ -30,29 +35,35 @@ impl Experts {
         (self.router.top_k + 2) * self.router.gate.inputs() + self.experts.len() + self.shared.down().inputs()
     }
 
-    /// `y += self(x)`.
-    pub(super) fn add_to(&self, exec: Exec, x: &[f32], y: &mut [f32]) {
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>) {
+        // Rounded once, for every expert that reads it.
+        let (width, rounding) = (self.router.gate.inputs(), self.experts[0].up().rounding(exec));
+        let x = residual.input().prepare(exec, width, rounding);
+        let y = residual.output().into_sum();
+
         // Rounding could tip the choice of experts.
-        let exact = Exec { precision: Precision::Exact, ..exec };
-        let [logits, mut shared_gate] = project_each(exact, x, [Some(&self.router.gate), self.shared_gate.as_ref()]);
-        let routes = self.router.route(exec, logits);
+        let gates = [
+            Some(self.router.scores()),
+            self.shared_gate.as_ref().map(|gate| Projection::Through(gate, Pointwise::SIGMOID)),
+        ];
+        let [scores, shared_gate] = project_each(exec.with_precision(Precision::Exact), (&x).into(), gates);
+        let routes = self.router.route(exec, &scores);
 
         if let Some([down, up]) = &self.latent {
-            let narrow = down.apply(exec, x);
+            let narrow = Input::from(&down.apply(exec, &x)).prepare(exec, down.outputs(), rounding);
             let mut sum = Scratch::new(narrow.len());
             sum.fill(0.0);
             self.add_experts(exec, &narrow, &routes, &mut sum);
             up.write(exec, &sum, Target::Add(y));
         } else {
-            self.add_experts(exec, x, &routes, y);
+            self.add_experts(exec, &x, &routes, y);
         }
 
         if self.shared_gate.is_none() {
-            return self.shared.forward(exec, x, Target::Add(y));
+            return self.shared.forward(exec, (&x).into(), Target::Add(y));
         }
-        let (width, mut shared) = (self.router.gate.inputs(), Scratch::new(x.len()));
-        self.shared.forward(exec, x, Target::Overwrite(&mut shared));
-        Pointwise::SIGMOID.apply(exec, &mut shared_gate);
+        let mut shared = Scratch::new(x.len());
+        self.shared.forward(exec, (&x).into(), Target::Overwrite(&mut shared));
         exec.map_rows(y, width, |tokens, y| {
             tokens
                 .zip(y.chunks_mut(width))
@@ -61,21 +72,15 @@ impl Experts {
     }
 
     /// Adds each token's weighted experts to its row of `y`.
-    fn add_experts(&self, exec: Exec, x: &[f32], routes: &[f32], y: &mut [f32]) {
+    fn add_experts(&self, exec: Exec, x: &Activations, routes: &Routes, y: &mut [f32]) {
         let (width, top_k) = (self.experts[0].down().outputs(), self.router.top_k);
-        // Choice `top_k × token + rank` has an expert, and a row among the results.
-        let (mut chosen, mut rows) = (Scratch::new(routes.len() / 2), Scratch::new(routes.len() / 2));
-        chosen
-            .chunks_mut(top_k)
-            .zip(routes.chunks(2 * top_k))
-            .for_each(|(chosen, route)| chosen.copy_from_slice(&route[..top_k]));
-        let rows = as_indices(&mut rows);
-        let results = self.run_experts(exec, x, as_indices(&mut chosen), rows);
-        exec.slice_blocks(y, width, (top_k + 1) * width * FLOPS_PER_VALUE, |_, tokens, y| {
+        let mut rows = Scratch::words(routes.experts.len());
+        let results = self.run_experts(exec, x, &routes.experts, &mut rows);
+        let cut = |y, tokens: usize| <[f32]>::split_at_mut(y, tokens * width);
+        exec.map_rows_of(y.len() / width, (top_k + 1) * width, y, cut, |tokens, y| {
             for (token, y) in tokens.zip(y.chunks_mut(width)) {
-                let weights = &routes[(2 * token + 1) * top_k..][..top_k];
-                for (&weight, &row) in weights.iter().zip(&rows[token * top_k..]) {
-                    add_scaled(y, weight, &results[row as usize * width..]);
+                for choice in token * top_k..(token + 1) * top_k {
+                    add_scaled(y, routes.weights[choice], &results[rows[choice] as usize * width..]);
                 }
             }
         });
@@ -83,25 +88,20 @@ impl Experts {
 
     /// The result of each choice, in the row that it writes to `rows`. An expert's tokens go through it together, so
     /// that its weights are read once.
-    fn run_experts(&self, exec: Exec, x: &[f32], chosen: &[u32], rows: &mut [u32]) -> Scratch {
-        let (width, mut order) = (self.experts[0].down().outputs(), Scratch::new(chosen.len()));
-        let order = as_indices(&mut order);
+    fn run_experts(&self, exec: Exec, x: &Activations, chosen: &[u32], rows: &mut [u32]) -> Scratch {
+        let (width, mut order) = (self.experts[0].down().outputs(), Scratch::words(chosen.len()));
         order.iter_mut().zip(0..).for_each(|(slot, choice)| *slot = choice);
         order.sort_unstable_by_key(|&choice| (chosen[choice as usize], choice));
         order.iter().zip(0..).for_each(|(&choice, row)| rows[choice as usize] = row);
 
         let groups = || order.chunk_by(|&a, &b| chosen[a as usize] == chosen[b as usize]);
         let flops = groups().map(|group| work(group.len(), self.experts[0].flops_per_token())).sum();
-        let workers = exec.threads_for(flops).min(groups().count());
         let mut results = Scratch::new(chosen.len() * width);
         let mut rest = &mut results[..];
         let tasks = groups().map_while(|group| Some((group, rest.split_off_mut(..group.len() * width)?)));
-        exec.share(workers, tasks, |exec, (group, y)| {
-            let mut gathered = Scratch::new(y.len());
-            for (row, &choice) in gathered.chunks_mut(width).zip(group) {
-                row.copy_from_slice(&x[choice as usize / self.router.top_k * width..][..width]);
-            }
-            self.experts[chosen[group[0] as usize] as usize].forward(exec, &gathered, Target::Overwrite(y));
+        exec.for_work(flops).for_each(tasks, |exec, (group, y)| {
+            let x = x.gather(group.iter().map(|&choice| choice as usize / self.router.top_k));
+            self.experts[chosen[group[0] as usize] as usize].forward(exec, (&x).into(), Target::Overwrite(y));
         });
         results
     }

@@ -3,8 +3,8 @@ use linattn_kernels::Activation;
 use crate::{
     exec::{Exec, Scratch},
     nn::{
-        Linear, Pointwise, Target,
-        project::{Job, project},
+        Activations, Input, Linear, Pointwise, Target,
+        project::{Projection, project},
     },
 };
 
@@ -29,17 +29,26 @@ impl Mlp {
         self.down().flops_per_row() * if matches!(self, Self::SwiGlu { .. }) { 3 } else { 2 }
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], y: Target<'_>) {
-        let (job, down) = match self {
-            Self::Plain { up, activation, down } => (Job::Write(up, *activation), down),
-            Self::SquaredRelu { up, down } => (Job::Write(up, Activation::Identity), down),
-            Self::SwiGlu { gate, up, down } => (Job::SwiGlu { gate, up }, down),
+    /// The layer that reads its input.
+    pub(super) fn up(&self) -> &Linear {
+        let (Self::Plain { up, .. } | Self::SquaredRelu { up, .. } | Self::SwiGlu { up, .. }) = self;
+        up
+    }
+
+    /// The hidden layer, ready for [`down`](Self::down).
+    pub(super) fn hidden(&self, exec: Exec, x: Input<'_>) -> Activations {
+        let projection = match self {
+            Self::Plain { up, activation, .. } => Projection::Through(up, Pointwise::Activation(*activation)),
+            Self::SquaredRelu { up, .. } => Projection::Through(up, Pointwise::SQUARED_RELU),
+            Self::SwiGlu { gate, up, .. } => Projection::SwiGlu { gate, up },
         };
-        let mut hidden = Scratch::new(x.len() / down.outputs() * down.inputs());
-        project(exec, x, [Some((job, &mut hidden))]);
-        if matches!(self, Self::SquaredRelu { .. }) {
-            Pointwise::SQUARED_RELU.apply(exec, &mut hidden);
-        }
-        down.write(exec, &hidden, y);
+        let (rows, width) = (x.values.len() / self.up().inputs(), self.up().outputs());
+        let mut hidden = Activations::new(Scratch::new(rows * width), width, self.down().rounding(exec));
+        project(exec, x, [Some((projection, hidden.patch()))]);
+        hidden
+    }
+
+    pub(super) fn forward(&self, exec: Exec, x: Input<'_>, y: Target<'_>) {
+        self.down().write(exec, &self.hidden(exec, x), y);
     }
 }

@@ -8,7 +8,7 @@ pub(crate) use experts::Experts;
 pub(crate) use mlp::Mlp;
 pub(crate) use router::{Router, Scoring};
 
-use super::{Convolution, Sequences, Target, TokenShift};
+use super::{Convolution, Residual, Sequences, TokenShift};
 use crate::exec::Exec;
 
 #[derive(Clone, Debug)]
@@ -47,14 +47,16 @@ impl Ffn {
         if let Self::Experts(ffn) = self { ffn.experts.len() / ffn.router.top_k } else { 1 }
     }
 
-    /// `y += self(x)`.
-    pub(super) fn add_to(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: &mut [f32]) {
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
         match self {
-            Self::Dense(mlp) => mlp.forward(exec, x, Target::Add(y)),
-            Self::Experts(experts) => experts.add_to(exec, x, y),
+            Self::Dense(mlp) => {
+                let hidden = mlp.hidden(exec, residual.input());
+                mlp.down().write(exec, &hidden, residual.output());
+            }
+            Self::Experts(experts) => experts.forward(exec, residual),
             Self::Shifted(parts) => {
-                let [blended] = parts.0.forward(exec, x, sequences);
-                parts.1.forward(exec, &blended, Target::Add(y));
+                let [blended] = parts.0.forward(exec, residual.input(), sequences);
+                parts.1.forward(exec, (&blended).into(), residual.output());
             }
         }
     }

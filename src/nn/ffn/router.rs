@@ -1,8 +1,8 @@
 //! Picks each token's experts, and weighs them.
 
 use crate::{
-    exec::{Exec, FLOPS_PER_VALUE, Scratch},
-    nn::{Linear, Pointwise},
+    exec::{Exec, Scratch},
+    nn::{Linear, Pointwise, project::Projection},
 };
 
 #[derive(Clone, Debug)]
@@ -24,18 +24,32 @@ pub(crate) enum Scoring {
     Sigmoid { bias: Vec<f32>, groups: usize, top_groups: usize, scale: f32 },
 }
 
+/// Each token's `top_k` experts and their weights. Choice number `top_k × token + rank` has one of each.
+pub(super) struct Routes {
+    pub experts: Scratch<u32>,
+    pub weights: Scratch,
+}
+
 impl Router {
-    /// For each token, its `top_k` experts as [indices](as_indices), and then their weights.
-    pub(super) fn route(&self, exec: Exec, mut logits: Scratch) -> Scratch {
+    /// What gives the scores that [`route`](Self::route) takes.
+    pub(super) fn scores(&self) -> Projection<'_> {
+        let is_sigmoid = matches!(self.scoring, Scoring::Sigmoid { .. });
+        Projection::Through(&self.gate, if is_sigmoid { Pointwise::SIGMOID } else { Pointwise::IDENTITY })
+    }
+
+    pub(super) fn route(&self, exec: Exec, scores: &[f32]) -> Routes {
         let (experts, top_k) = (self.gate.outputs(), self.top_k);
-        if matches!(self.scoring, Scoring::Sigmoid { .. }) {
-            Pointwise::SIGMOID.apply(exec, &mut logits);
-        }
-        let mut routes = Scratch::new(logits.len() / experts * 2 * top_k);
-        exec.slice_blocks(&mut routes, 2 * top_k, 4 * experts * FLOPS_PER_VALUE, |exec, tokens, routes| {
-            for (token, route) in tokens.zip(routes.chunks_mut(2 * top_k)) {
-                let (chosen, weights) = route.split_at_mut(top_k);
-                self.route_token(exec, &logits[token * experts..][..experts], as_indices(chosen), weights);
+        let tokens = scores.len() / experts;
+        let mut routes = Routes { experts: Scratch::words(tokens * top_k), weights: Scratch::new(tokens * top_k) };
+        let cut = |(chosen, weights), tokens: usize| {
+            let (chosen, weights) =
+                (<[u32]>::split_at_mut(chosen, tokens * top_k), <[f32]>::split_at_mut(weights, tokens * top_k));
+            ((chosen.0, weights.0), (chosen.1, weights.1))
+        };
+        let all = (&mut routes.experts[..], &mut routes.weights[..]);
+        exec.map_rows_of(tokens, 4 * experts, all, cut, |tokens, (chosen, weights)| {
+            for (token, (chosen, weights)) in tokens.zip(chosen.chunks_mut(top_k).zip(weights.chunks_mut(top_k))) {
+                self.route_token(exec, &scores[token * experts..][..experts], chosen, weights);
             }
         });
         routes
@@ -75,11 +89,6 @@ impl Router {
     }
 }
 
-/// Lets indices live in scratch memory.
-pub(super) fn as_indices(scratch: &mut [f32]) -> &mut [u32] {
-    bytemuck::cast_slice_mut(scratch)
-}
-
 /// Fills `best` with the indices of the highest scores, in falling order. Of equals, the first wins.
 fn keep_best(scores: &[f32], best: &mut [u32]) {
     for (expert, &score) in scores.iter().enumerate() {
@@ -94,14 +103,13 @@ fn keep_best(scores: &[f32], best: &mut [u32]) {
 
 /// Rules out the experts of all but the `kept` best groups. A group has at least two.
 fn keep_best_groups(scores: &mut [f32], groups: usize, kept: usize) {
-    let (size, mut sums, mut best) = (scores.len() / groups, Scratch::new(groups), Scratch::new(kept));
+    let (size, mut sums, mut best) = (scores.len() / groups, Scratch::new(groups), Scratch::words(kept));
     for (sum, group) in sums.iter_mut().zip(scores.chunks(size)) {
         let mut pair = [0; 2];
         keep_best(group, &mut pair);
         *sum = group[pair[0] as usize] + group[pair[1] as usize];
     }
-    let best = as_indices(&mut best);
-    keep_best(&sums, best);
+    keep_best(&sums, &mut best);
     let others = scores.chunks_mut(size).zip(0..).filter(|(_, group)| !best.contains(group));
     others.for_each(|(scores, _)| scores.fill(f32::NEG_INFINITY));
 }

@@ -4,7 +4,10 @@ use super::flops_of;
 use crate::{
     Linear, Norm,
     exec::Exec,
-    nn::{Pointwise, Rope, Sequences, Target, project::project_each},
+    nn::{
+        Activations, Pointwise, Residual, Rope, Sequences,
+        project::{Projection, plain, project_each},
+    },
     ops::SoftmaxAttention,
 };
 
@@ -24,8 +27,8 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [mut q, mut k, v, gate] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [mut q, mut k, v, gate] = project_each(exec, residual.input(), self.inputs());
         if let Some([q_norm, k_norm]) = &self.qk_norms {
             q_norm.apply_in_place(exec, &mut q);
             k_norm.apply_in_place(exec, &mut k);
@@ -36,17 +39,21 @@ impl Attention {
         }
 
         // out = softmax(q·kᵀ / √head_dim) · v, over the cached keys and values too
-        let mut out = sequences.softmax_attention(exec, self.operator, [&q, &k, &v]);
+        let out = sequences.softmax_attention(exec, self.operator, [&q, &k, &v]);
 
         // out = out · sigmoid(gate)
-        if self.gate_proj.is_some() {
-            Pointwise::SIGMOID.gate(exec, &mut out, &gate);
-        }
-        self.o_proj.write(exec, &out, y);
+        let out = Activations::new(out, self.operator.query_width(), self.o_proj.rounding(exec)).finish(exec, &|out| {
+            if self.gate_proj.is_some() {
+                let gate = out.of(&gate);
+                exec.kernels.multiply(out.values.reborrow(), gate);
+            }
+        });
+        self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 4] {
-        [Some(&self.q_proj), Some(&self.k_proj), Some(&self.v_proj), self.gate_proj.as_ref()]
+    fn inputs(&self) -> [Option<Projection<'_>>; 4] {
+        let gate = self.gate_proj.as_ref().map(|gate| Projection::Through(gate, Pointwise::SIGMOID));
+        [plain(&self.q_proj), plain(&self.k_proj), plain(&self.v_proj), gate]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

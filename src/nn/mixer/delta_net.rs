@@ -2,11 +2,15 @@
 
 use linattn_kernels::{Curve, Divisor, MatMut};
 
-use super::flops_of;
+use super::{flops_of, gated_norm};
 use crate::{
     GatedAttention, Linear, Norm,
     exec::{Exec, Scratch},
-    nn::{Pointwise, QkvConvolution, Sequences, Target, project::project_each},
+    nn::{
+        Pointwise, QkvConvolution, Residual, Sequences,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -40,8 +44,8 @@ impl DeltaNet {
         GatedAttention::new().with_qk_l2norm(self.qk_divisor.is_none())
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [q, k, v, gate, mut beta] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [q, k, v, gate, mut beta] = project_each(exec, residual.input(), self.inputs());
         let [mut q, mut k, v] = self.conv.forward(exec, [q, k, v], sequences);
         if let Some(divisor) = self.qk_divisor {
             let width = self.layout.shape.key_dim;
@@ -49,25 +53,22 @@ impl DeltaNet {
                 exec.map_rows(x, width, |_, heads| exec.kernels.divide_rows(divisor, MatMut::new(heads, width)));
             }
         }
-        if self.beta.b_proj.is_some() {
-            Pointwise::Curve(Curve::Sigmoid, self.beta.largest).apply(exec, &mut beta);
-        } else {
+        if self.beta.b_proj.is_none() {
             beta = Scratch::new(sequences.rows() * self.layout.value_heads);
             beta.fill(self.beta.largest);
         }
 
         // S ← S + k ⊗ beta·(v − Sᵀk);  out = Sᵀq / √K
-        let mut out = sequences.gated_attention(exec, (self.operator(), self.layout), [&q, &k, &v], None, Some(&beta));
-
-        match self.g_proj {
-            Some(_) => self.norm.apply_gated(exec, &mut out, Pointwise::SILU, &gate),
-            None => self.norm.apply_in_place(exec, &mut out),
-        }
-        self.o_proj.write(exec, &out, y);
+        let inputs = Gated { beta: Some(&beta), ..Gated::new(self.operator(), self.layout, [&q, &k, &v]) };
+        let finish = gated_norm(exec, &self.norm, Pointwise::SILU, &gate);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 5] {
-        [Some(&self.q_proj), Some(&self.k_proj), Some(&self.v_proj), self.g_proj.as_ref(), self.beta.b_proj.as_ref()]
+    fn inputs(&self) -> [Option<Projection<'_>>; 5] {
+        let sigmoid = Pointwise::Curve(Curve::Sigmoid, self.beta.largest);
+        let beta = self.beta.b_proj.as_ref().map(|b_proj| Projection::Through(b_proj, sigmoid));
+        [plain(&self.q_proj), plain(&self.k_proj), plain(&self.v_proj), plain(&self.g_proj), beta]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

@@ -2,11 +2,15 @@
 
 use linattn_kernels::Curve;
 
-use super::flops_of;
+use super::{flops_of, gated_norm};
 use crate::{
     GatedAttention, Linear, Norm,
     exec::Exec,
-    nn::{Pointwise, QkvConvolution, Sequences, Target, elementwise::log_decay, project::project_each},
+    nn::{
+        Pointwise, QkvConvolution, Residual, Sequences,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -38,33 +42,32 @@ impl GatedDeltaNet {
         GatedAttention::new().with_qk_l2norm(true)
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [q, k, v, z, mut beta, mut decay] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [q, k, v, z, beta, decay] = project_each(exec, residual.input(), self.inputs());
 
         // q, k, v = silu(conv1d(q, k, v))
         let [q, k, v] = self.conv.forward(exec, [q, k, v], sequences);
 
-        // beta = sigmoid(b)
-        Pointwise::Curve(Curve::Sigmoid, self.largest_beta).apply(exec, &mut beta);
-
-        // decay = −exp(A_log) · softplus(a + dt_bias)
-        log_decay(exec, Curve::Softplus, &self.decay_rates, f32::MIN, &mut decay);
-
         // With q and k of unit length: S ← exp(decay)·S;  S ← S + k ⊗ beta·(v − Sᵀk);  out = Sᵀq / √K
-        let operator = (Self::operator(), self.layout);
-        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &v], Some(&decay), Some(&beta));
+        let inputs =
+            Gated { decay: Some(&decay), beta: Some(&beta), ..Gated::new(Self::operator(), self.layout, [&q, &k, &v]) };
 
         // out = rms_norm(out) · silu(z), head by head
-        match self.z_proj {
-            Some(_) => self.norm.apply_gated(exec, &mut out, self.gate_activation, &z),
-            None => self.norm.apply_in_place(exec, &mut out),
-        }
-        self.o_proj.write(exec, &out, y);
+        let finish = gated_norm(exec, &self.norm, self.gate_activation, &z);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 6] {
-        let Self { q_proj, k_proj, v_proj, z_proj, b_proj, a_proj, .. } = self;
-        [Some(q_proj), Some(k_proj), Some(v_proj), z_proj.as_ref(), Some(b_proj), Some(a_proj)]
+    fn inputs(&self) -> [Option<Projection<'_>>; 6] {
+        // beta = sigmoid(b)
+        let beta = Projection::Through(&self.b_proj, Pointwise::Curve(Curve::Sigmoid, self.largest_beta));
+
+        // decay = −exp(A_log) · softplus(a + dt_bias)
+        let (linear, factors) = (&self.a_proj, &self.decay_rates);
+        let decay = Projection::LogDecay { linear, curve: Curve::Softplus, factors, floor: f32::MIN };
+
+        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(plain);
+        [q, k, v, plain(&self.z_proj), Some(beta), Some(decay)]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

@@ -2,11 +2,15 @@
 
 use linattn_kernels::Curve;
 
-use super::flops_of;
+use super::{flops_of, gated_norm};
 use crate::{
     GatedAttention, Linear, Norm,
     exec::Exec,
-    nn::{Pointwise, QkvConvolution, Sequences, Target, elementwise::log_decay, project::project_each},
+    nn::{
+        Pointwise, QkvConvolution, Residual, Sequences,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -33,29 +37,26 @@ pub(crate) struct Gla {
 }
 
 impl Gla {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [q, k, v, gate, low_rank] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [q, k, v, gate, low_rank] = project_each(exec, residual.input(), self.inputs());
         let [mut q, mut k, v] = self.conv.forward(exec, [q, k, v], sequences);
         self.feature_map.apply(exec, &mut q);
         self.feature_map.apply(exec, &mut k);
 
         // decay = max(logsigmoid(up(down(x))) / 16, floor)
-        let mut decay = self.decay_up.apply(exec, &low_rank);
-        log_decay(exec, Curve::LogSigmoid, &self.decay_factors, self.decay_floor, &mut decay);
+        let (linear, factors, floor) = (&self.decay_up, &self.decay_factors, self.decay_floor);
+        let decay = Projection::LogDecay { linear, curve: Curve::LogSigmoid, factors, floor };
+        let [decay] = project_each(exec, (&low_rank).into(), [Some(decay)]);
 
         // S ← exp(decay)·S + k ⊗ v;  out = Sᵀq / √K
-        let operator = (GatedAttention::new(), self.layout);
-        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &v], Some(&decay), None);
-
-        match self.g_proj {
-            Some(_) => self.norm.apply_gated(exec, &mut out, Pointwise::SILU, &gate),
-            None => self.norm.apply_in_place(exec, &mut out),
-        }
-        self.o_proj.write(exec, &out, y);
+        let inputs = Gated { decay: Some(&decay), ..Gated::new(GatedAttention::new(), self.layout, [&q, &k, &v]) };
+        let finish = gated_norm(exec, &self.norm, Pointwise::SILU, &gate);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 5] {
-        [Some(&self.q_proj), Some(&self.k_proj), Some(&self.v_proj), self.g_proj.as_ref(), Some(&self.decay_down)]
+    fn inputs(&self) -> [Option<Projection<'_>>; 5] {
+        [plain(&self.q_proj), plain(&self.k_proj), plain(&self.v_proj), plain(&self.g_proj), plain(&self.decay_down)]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

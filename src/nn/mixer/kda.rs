@@ -1,12 +1,16 @@
 //! Kimi's delta attention (Kimi Team, 2025): the delta rule, with a decay for each key channel.
 
-use linattn_kernels::Curve;
+use linattn_kernels::{Curve, MatMut};
 
-use super::{GatedDeltaNet, flops_of};
+use super::{GatedDeltaNet, flops_of, gated_norm};
 use crate::{
     Linear, Norm,
-    exec::Exec,
-    nn::{LowRank, Pointwise, QkvConvolution, Sequences, Target, elementwise::log_decay, project::project_each},
+    exec::{Exec, Scratch},
+    nn::{
+        LowRank, Pointwise, QkvConvolution, Residual, Sequences,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -34,40 +38,49 @@ pub(crate) struct Kda {
 }
 
 impl Kda {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [q, k, v, mut beta] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [q, k, v, beta, narrow_f, narrow_g] = project_each(exec, residual.input(), self.inputs());
         let [q, k, v] = self.conv.forward(exec, [q, k, v], sequences);
-        Pointwise::Curve(Curve::Sigmoid, self.largest_beta).apply(exec, &mut beta);
-
-        let mut decay = self.f_proj.apply(exec, x);
-        match self.lowest_decay {
-            // decay = −exp(A_log) · softplus(f)
-            None => log_decay(exec, Curve::Softplus, &self.decay_rates, f32::MIN, &mut decay),
-            // decay = lowest · sigmoid(exp(A_log) · f)
-            Some(lowest) => {
-                for row in decay.chunks_mut(self.decay_rates.len()) {
-                    row.iter_mut().zip(&self.decay_rates).for_each(|(f, rate)| *f *= -rate);
-                }
-                Pointwise::Curve(Curve::Sigmoid, lowest).apply(exec, &mut decay);
-            }
-        }
+        let decay = self.decay(exec, &narrow_f);
 
         // With q and k of unit length: S ← exp(decay)·S;  S ← S + k ⊗ beta·(v − Sᵀk);  out = Sᵀq / √K
-        let operator = (GatedDeltaNet::operator(), self.layout);
-        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &v], Some(&decay), Some(&beta));
+        let inputs = Gated::new(GatedDeltaNet::operator(), self.layout, [&q, &k, &v]);
+        let inputs = Gated { decay: Some(&decay), beta: Some(&beta), ..inputs };
 
         // out = rms_norm(out) · sigmoid(g), head by head
-        self.norm.apply_gated(exec, &mut out, Pointwise::SIGMOID, &self.g_proj.apply(exec, x));
-        self.o_proj.write(exec, &out, y);
+        let gate = self.g_proj.up.apply(exec, &narrow_g);
+        let finish = gated_norm(exec, &self.norm, Pointwise::SIGMOID, &gate);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 4] {
-        [&self.q_proj, &self.k_proj, &self.v_proj, &self.b_proj].map(Some)
+    fn decay(&self, exec: Exec, narrow: &[f32]) -> Scratch {
+        let (linear, factors) = (&self.f_proj.up, &self.decay_rates);
+        let Some(lowest) = self.lowest_decay else {
+            // decay = −exp(A_log) · softplus(f)
+            let decay = Projection::LogDecay { linear, curve: Curve::Softplus, factors, floor: f32::MIN };
+            let [decay] = project_each(exec, narrow.into(), [Some(decay)]);
+            return decay;
+        };
+        // decay = lowest · sigmoid(exp(A_log) · f)
+        let mut decay = linear.apply(exec, narrow);
+        exec.map_rows(&mut decay, factors.len(), |_, rows| {
+            for row in rows.chunks_mut(factors.len()) {
+                row.iter_mut().zip(factors).for_each(|(f, rate)| *f *= -rate);
+            }
+            Pointwise::Curve(Curve::Sigmoid, lowest).apply_to(exec, MatMut::new(rows, factors.len()));
+        });
+        decay
+    }
+
+    fn inputs(&self) -> [Option<Projection<'_>>; 6] {
+        let beta = Projection::Through(&self.b_proj, Pointwise::Curve(Curve::Sigmoid, self.largest_beta));
+        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(plain);
+        [q, k, v, Some(beta), Some(self.f_proj.narrow()), Some(self.g_proj.narrow())]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {
-        let gates = self.f_proj.flops_per_row() + self.g_proj.flops_per_row();
-        let products = flops_of(self.inputs()) + gates + self.o_proj.flops_per_row();
+        let products = flops_of(self.inputs()) + flops_of([&self.f_proj.up, &self.g_proj.up, &self.o_proj].map(plain));
         products + self.conv.flops_per_token() + self.layout.flops(1, 2)
     }
 }

@@ -6,7 +6,10 @@ use super::flops_of;
 use crate::{
     Linear, LinearAttention, Norm,
     exec::{Exec, Scratch},
-    nn::{Pointwise, Role, Rope, Sequences, Target, project::project_each},
+    nn::{
+        Input, Pointwise, Residual, Role, Rope, Sequences,
+        project::{plain, project_each},
+    },
     ops::HeadLayout,
 };
 
@@ -43,10 +46,11 @@ pub(crate) struct FeatureLayer {
 }
 
 impl LinearMixer {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
         let (has_queries, has_keys) = (sequences.role != Role::Keys, sequences.role != Role::Queries);
         let inputs = [(&self.q_proj, has_queries), (&self.k_proj, has_keys), (&self.v_proj, has_keys)];
-        let [mut q, mut k, v] = project_each(exec, x, inputs.map(|(linear, needed)| needed.then_some(linear)));
+        let [mut q, mut k, v] =
+            project_each(exec, residual.input(), inputs.map(|(linear, needed)| plain(needed.then_some(linear))));
         if let Some(rope) = &self.rope {
             rope.apply(exec, sequences, self.layout.shape.key_dim, [&mut q, &mut k]);
         }
@@ -56,11 +60,10 @@ impl LinearMixer {
         }
 
         // S ← S + φ(k) ⊗ v;  z ← z + φ(k);  out = φ(q)·S / (φ(q)·z + eps)
-        let mut out = sequences.linear_attention(exec, (self.operator, self.layout), [&q, &k, &v]);
+        let out = sequences.linear_attention(exec, self.operator, self.layout, [&q, &k, &v]);
 
         if has_queries {
-            self.norm.iter().for_each(|norm| norm.apply_in_place(exec, &mut out));
-            self.o_proj.write(exec, &out, y);
+            self.o_proj.write(exec, Input::normed(&out, self.norm.as_ref()), residual.output());
         }
     }
 
@@ -71,7 +74,7 @@ impl LinearMixer {
             .features
             .as_ref()
             .map_or(0, |QkFeatures { q, k }| products(q, self.layout.query_heads) + products(k, self.layout.key_heads));
-        flops_of([&self.q_proj, &self.k_proj, &self.v_proj, &self.o_proj].map(Some))
+        flops_of([&self.q_proj, &self.k_proj, &self.v_proj, &self.o_proj].map(plain))
             + features
             + self.layout.flops(1, 1)
     }
@@ -81,8 +84,8 @@ impl FeatureLayer {
     fn forward(&self, exec: Exec, mut x: Scratch, head_dim: usize) -> Scratch {
         if let Some([a, b]) = &self.product {
             let factors;
-            [x, factors] = project_each(exec, &x, [Some(a), Some(b)]);
-            Pointwise::IDENTITY.gate(exec, &mut x, &factors);
+            [x, factors] = project_each(exec, (&x).into(), [plain(a), plain(b)]);
+            exec.map_rows(&mut x, 1, |at, x| x.iter_mut().zip(&factors[at]).for_each(|(x, factor)| *x *= factor));
         }
         self.activation.apply(exec, &mut x);
         if let Some(divisor) = self.divisor {

@@ -7,7 +7,12 @@ use super::flops_of;
 use crate::{
     GatedAttention, Linear, Norm,
     exec::{Exec, Scratch},
-    nn::{Pointwise, QkvConvolution, Sequences, Target, elementwise::add_scaled, project::project_each},
+    nn::{
+        Input, Pointwise, QkvConvolution, Residual, Sequences,
+        elementwise::add_scaled,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -38,16 +43,14 @@ impl Mamba2 {
         GatedAttention::new().with_scale(1.0)
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let (heads, head_dim, width) =
-            (self.layout.value_heads, self.layout.shape.value_dim, self.layout.value_width());
-        let [q, k, v, z, mut dt] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let (heads, head_dim) = (self.layout.value_heads, self.layout.shape.value_dim);
+        let [q, k, v, z, mut dt] = project_each(exec, residual.input(), self.inputs());
 
         // q, k, v = silu(conv1d(q, k, v))
         let [q, k, v] = self.conv.forward(exec, [q, k, v], sequences);
 
         // dt = clamp(softplus(dt + dt_bias));  decay = −exp(A_log) · dt
-        Pointwise::Curve(Curve::Softplus, 1.0).apply(exec, &mut dt);
         let mut decay = Scratch::new(dt.len());
         for (dt, decay) in dt.chunks_mut(heads).zip(decay.chunks_mut(heads)) {
             for ((dt, decay), rate) in dt.iter_mut().zip(decay).zip(&self.decay_rates) {
@@ -64,23 +67,23 @@ impl Mamba2 {
                 written.iter_mut().zip(v).for_each(|(written, v)| *written = dt * v);
             }
         });
-        let operator = (Self::operator(), self.layout);
-        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &written], Some(&decay), None);
+        let inputs = Gated { decay: Some(&decay), ..Gated::new(Self::operator(), self.layout, [&q, &k, &written]) };
 
         // out = rms_norm((out + D·v) · silu(z))
-        exec.map_rows(&mut out, width, |rows, out| {
-            for (row, out) in rows.zip(out.chunks_mut(width)) {
-                let heads = v[row * width..].chunks(head_dim).zip(&self.skip);
-                out.chunks_mut(head_dim).zip(heads).for_each(|(out, (v, &skip))| add_scaled(out, skip, v));
-                Pointwise::SILU.gate_here(exec, out, &z[row * width..][..width]);
-                self.norm.write(exec, None, out);
+        let out = sequences.gated_attention(exec, inputs, None, &|out| {
+            let (v, z, skip) = (out.of(&v), out.of(&z), &self.skip[out.cols().start / head_dim..]);
+            for row in 0..v.rows() {
+                let heads = out.values.row(row).chunks_mut(head_dim).zip(v.row(row).chunks(head_dim));
+                heads.zip(skip).for_each(|((out, v), &skip)| add_scaled(out, skip, v));
             }
+            Pointwise::SILU.gate(exec, out.values.reborrow(), z);
         });
-        self.o_proj.write(exec, &out, y);
+        self.o_proj.write(exec, Input::normed(&out, Some(&self.norm)), residual.output());
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 5] {
-        [&self.q_proj, &self.k_proj, &self.v_proj, &self.z_proj, &self.dt_proj].map(Some)
+    fn inputs(&self) -> [Option<Projection<'_>>; 5] {
+        let [q, k, v, z] = [&self.q_proj, &self.k_proj, &self.v_proj, &self.z_proj].map(plain);
+        [q, k, v, z, Some(Projection::Through(&self.dt_proj, Pointwise::Curve(Curve::Softplus, 1.0)))]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

@@ -1,6 +1,6 @@
 //! The layers that mix tokens. Each kind has a file, whose `forward` is its whole computation.
 //!
-//! `x` is a block of tokens, `[rows, d_model]`. Queries, keys and values are `[rows, heads × head width]`.
+//! The input is a block of tokens, `[rows, d_model]`. Queries, keys and values are `[rows, heads × head width]`.
 
 mod attention;
 mod delta_net;
@@ -23,8 +23,12 @@ pub(crate) use mamba2::Mamba2;
 pub(crate) use retention::Retention;
 pub(crate) use rwkv7::Rwkv7;
 
-use super::{Convolution, Linear, Sequences, Target};
-use crate::{Mode, exec::Exec, ops::HeadLayout};
+use super::{Convolution, Norm, Pointwise, Residual, Sequences, project::Projection};
+use crate::{
+    Mode,
+    exec::Exec,
+    ops::{HeadLayout, Patch},
+};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Mixer {
@@ -57,8 +61,8 @@ macro_rules! each_kind {
 }
 
 impl Mixer {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        each_kind!(self, |mixer| mixer.forward(exec, x, sequences, y));
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        each_kind!(self, |mixer| mixer.forward(exec, residual, sequences));
     }
 
     /// Those of its matrix products, convolutions and recurrence. Softmax attention adds more for each cached key.
@@ -127,8 +131,8 @@ impl Mixer {
     }
 
     /// A sequence that is cut at multiples of this gives the same bits as a whole one.
-    pub fn chunk(&self, exec: Exec) -> usize {
-        if let Self::Linear(mixer) = self { mixer.operator.chunk(exec) } else { exec.chunk_size }
+    pub fn chunk(&self, chunk_size: usize) -> usize {
+        if let Self::Linear(mixer) = self { mixer.operator.chunk(chunk_size) } else { chunk_size }
     }
 }
 
@@ -138,6 +142,17 @@ impl From<Attention> for Mixer {
     }
 }
 
-fn flops_of<const N: usize>(linears: [Option<&Linear>; N]) -> usize {
-    linears.into_iter().flatten().map(Linear::flops_per_row).sum()
+fn flops_of<const N: usize>(projections: [Option<Projection<'_>>; N]) -> usize {
+    projections.into_iter().flatten().map(Projection::flops_per_row).sum()
+}
+
+/// What most mixers do with each head of their output: `norm(out) · activation(gate)`. An empty `gate` is none.
+fn gated_norm(exec: Exec, norm: &Norm, activation: Pointwise, gate: &[f32]) -> impl Fn(&mut Patch<'_>) + Sync {
+    move |out| {
+        norm.write_from(exec, out.cols().start, None, out.values.reborrow());
+        if !gate.is_empty() {
+            let gate = out.of(gate);
+            activation.gate(exec, out.values.reborrow(), gate);
+        }
+    }
 }

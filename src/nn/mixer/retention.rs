@@ -1,10 +1,14 @@
 //! RetNet's retention (Sun and others, 2023): additive writes, with rotary positions and a fixed decay for each head.
 
-use super::flops_of;
+use super::{flops_of, gated_norm};
 use crate::{
     GatedAttention, Linear, Norm,
     exec::{Exec, Scratch},
-    nn::{Pointwise, QkvConvolution, Rope, Sequences, Target, project::project_each},
+    nn::{
+        Pointwise, QkvConvolution, Residual, Rope, Sequences,
+        project::{Projection, plain, project_each},
+        sequences::Gated,
+    },
     ops::HeadLayout,
 };
 
@@ -30,8 +34,8 @@ pub(crate) struct Retention {
 }
 
 impl Retention {
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
-        let [q, k, v, gate] = project_each(exec, x, self.inputs());
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
+        let [q, k, v, gate] = project_each(exec, residual.input(), self.inputs());
         let [mut q, mut k, v] = self.conv.forward(exec, [q, k, v], sequences);
         self.feature_map.apply(exec, &mut q);
         self.feature_map.apply(exec, &mut k);
@@ -41,22 +45,18 @@ impl Retention {
         let (k, v) =
             (self.for_each_head(k, self.layout.shape.key_dim), self.for_each_head(v, self.layout.shape.value_dim));
         let decay = repeat_runs(&self.decays, self.decays.len(), sequences.rows());
-        let operator = (GatedAttention::new(), self.layout);
-        let mut out = sequences.gated_attention(exec, operator, [&q, &k, &v], Some(&decay), None);
-
-        match self.g_proj {
-            Some(_) => self.norm.apply_gated(exec, &mut out, Pointwise::SILU, &gate),
-            None => self.norm.apply_in_place(exec, &mut out),
-        }
-        self.o_proj.write(exec, &out, y);
+        let inputs = Gated { decay: Some(&decay), ..Gated::new(GatedAttention::new(), self.layout, [&q, &k, &v]) };
+        let finish = gated_norm(exec, &self.norm, Pointwise::SILU, &gate);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
     fn for_each_head(&self, shared: Scratch, head_dim: usize) -> Scratch {
         if self.group == 1 { shared } else { repeat_runs(&shared, head_dim, self.group) }
     }
 
-    fn inputs(&self) -> [Option<&Linear>; 4] {
-        [Some(&self.q_proj), Some(&self.k_proj), Some(&self.v_proj), self.g_proj.as_ref()]
+    fn inputs(&self) -> [Option<Projection<'_>>; 4] {
+        [plain(&self.q_proj), plain(&self.k_proj), plain(&self.v_proj), plain(&self.g_proj)]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

@@ -5,7 +5,7 @@ use linattn_kernels::{Curve, Divisor, MatMut};
 use crate::{
     GatedAttention, Linear, Norm,
     exec::{Exec, Scratch},
-    nn::{LowRank, Pointwise, Sequences, Target, TokenShift, elementwise::add_scaled},
+    nn::{LowRank, Pointwise, Residual, Sequences, TokenShift, elementwise::add_scaled, sequences::Gated},
     ops::HeadLayout,
 };
 
@@ -44,21 +44,19 @@ impl Rwkv7 {
         GatedAttention::new().with_scale(1.0)
     }
 
-    pub(super) fn forward(&self, exec: Exec, x: &[f32], sequences: &mut Sequences, y: Target<'_>) {
+    pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
         let (key_dim, value_dim) = (self.layout.shape.key_dim, self.layout.shape.value_dim);
-        let [x_r, x_w, x_k, x_v, x_a, x_g] = self.shift.forward(exec, x, sequences);
+        let [x_r, x_w, x_k, x_v, x_a, x_g] = self.shift.forward(exec, residual.input(), sequences);
         let (r, k, mut v) =
             (self.r_proj.apply(exec, &x_r), self.k_proj.apply(exec, &x_k), self.v_proj.apply(exec, &x_v));
-        let (mut decay, mut a) = (self.w_lora.apply(exec, &x_w), self.a_lora.apply(exec, &x_a));
-        Self::DECAY.apply(exec, &mut decay);
-        Pointwise::SIGMOID.apply(exec, &mut a);
+        let (decay, a) =
+            (self.w_lora.apply(exec, &x_w, Self::DECAY), self.a_lora.apply(exec, &x_a, Pointwise::SIGMOID));
 
         // v += (first layer's v − v) · sigmoid(v_lora(x))
         match self.v_lora.as_ref().zip(sequences.first_values.as_deref()) {
             None => sequences.first_values = Some(Scratch::copy_of(&v)),
             Some((v_lora, first)) => {
-                let mut share = v_lora.apply(exec, &x_v);
-                Pointwise::SIGMOID.apply(exec, &mut share);
+                let share = v_lora.apply(exec, &x_v, Pointwise::SIGMOID);
                 v = combine(exec, v.len() / sequences.rows(), [&v, first, &share], |[v, first, share]| {
                     v + (first - v) * share
                 });
@@ -75,19 +73,23 @@ impl Rwkv7 {
 
         // S ← exp(decay)·S − (removal · a) ⊗ Sᵀremoval + k ⊗ v;  out = Sᵀr
         let erased = combine(exec, width, [&removal, &a], |[removal, a]| -removal * a);
-        let operator = (Self::operator(), self.layout);
-        let mut out = sequences.dplr_attention(exec, operator, [&r, &k, &v], &decay, [&removal, &erased]);
+        let inputs = Gated::new(Self::operator(), self.layout, [&r, &k, &v]);
+        let inputs = Gated { decay: Some(&decay), rank_one: Some([&removal, &erased]), ..inputs };
 
         // out = (group_norm(out) + Σ(r · k · r_k) · v) · g_lora(x), with a sum for each head
-        self.norm.apply_in_place(exec, &mut out);
         let bonus = combine(exec, width, [&r, &k, &self.r_k], |[r, k, r_k]| r * k * r_k);
-        exec.map_rows(&mut out, value_dim, |heads, out| {
-            for (head, out) in heads.zip(out.chunks_mut(value_dim)) {
-                add_scaled(out, bonus[head * key_dim..][..key_dim].iter().sum(), &v[head * value_dim..]);
+        let gate = self.g_lora.apply(exec, &x_g, Pointwise::IDENTITY);
+        let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &|out| {
+            let (rows, columns, v, gate) = (out.rows(), out.cols(), out.of(&v), out.of(&gate));
+            self.norm.write_from(exec, columns.start, None, out.values.reborrow());
+            for (own, row) in rows.enumerate() {
+                let bonus = bonus[row * width + columns.start / value_dim * key_dim..].chunks(key_dim);
+                let heads = out.values.row(own).chunks_mut(value_dim).zip(v.row(own).chunks(value_dim));
+                heads.zip(bonus).for_each(|((out, v), bonus)| add_scaled(out, bonus.iter().sum(), v));
             }
+            exec.kernels.multiply(out.values.reborrow(), gate);
         });
-        Pointwise::IDENTITY.gate(exec, &mut out, &self.g_lora.apply(exec, &x_g));
-        self.o_proj.write(exec, &out, y);
+        self.o_proj.write(exec, &out, residual.output());
     }
 
     pub(super) fn flops_per_token(&self) -> usize {

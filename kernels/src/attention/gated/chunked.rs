@@ -43,7 +43,7 @@ pub(super) fn scan<S: Simd>(
             let q = inputs.q.slice_cols(head * key_dim..(head + 1) * key_dim);
             let upcoming = [after(Some(q)), Upcoming::output(out.head(head), tokens, tokens)];
             stage.scores[tokens * padded(tokens)..].fill(1.0);
-            answer(s, stage, (false, S::FLOOR), before, out.head(head), upcoming);
+            answer(s, stage, false, S::FLOOR, before, out.head(head), upcoming);
         } else if let Some(beta) = inputs.beta {
             let mut job = Solve {
                 scores: MatRef::strided(stage.scores, tokens, tokens, padded(tokens)),
@@ -86,8 +86,8 @@ impl TileJob for Solve<'_> {
         let stride = self.scores.rows() * PANEL;
         let mut held = [[s.floor(); N]; R];
         let right = Panels { data: self.values, stride };
-        Product::<true> { left: self.scores.slice_rows(0..row), right }.add_to(s, &mut held, (row, col), || {});
-        self.from_state.add_to(s, &mut held, (row, col), || {});
+        Product::<true> { left: self.scores.slice_rows(0..row), right }.add_to(s, &mut held, row, col, || {});
+        self.from_state.add_to(s, &mut held, row, col, || {});
         unrolled!(key < R => {
             let (beta, scores) = (s.splat(self.beta.row(row + key)[0]), &self.scores.row(row + key)[row..row + R]);
             for n in 0..N {
@@ -116,7 +116,7 @@ impl TileJob for Carry<'_> {
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         self.lookahead.advance(s);
         let mut terms = [[s.floor(); N]; R];
-        self.product.add_to(s, &mut terms, (row, col), || {});
+        self.product.add_to(s, &mut terms, row, col, || {});
         let (decay, stride) = (&self.decay[row..row + R], self.product.left.cols() * PANEL);
         unrolled!(n < N => {
             let column = &mut self.state[panel_offset::<S>(stride, col, n) + row * PANEL..][..(R - 1) * PANEL + S::LANES];

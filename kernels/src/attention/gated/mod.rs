@@ -59,6 +59,15 @@ pub struct GatedInputs<'a> {
     pub beta: Option<MatRef<'a>>,
 }
 
+/// Where a state is read from, and where it is left.
+#[derive(Debug)]
+pub struct GatedState<'a> {
+    /// What it starts from, if that is not `state`.
+    pub initial: Option<MatRef<'a>>,
+    /// `[K, V]` for each head.
+    pub state: MatMut<'a>,
+}
+
 impl GatedInputs<'_> {
     #[inline(always)]
     fn slice(self, tokens: Range<usize>) -> Self {
@@ -194,7 +203,7 @@ impl Kernels {
         self,
         rule: GatedRule,
         inputs: GatedInputs<'_>,
-        (initial, state): (Option<MatRef<'_>>, MatMut<'_>),
+        GatedState { initial, state }: GatedState<'_>,
         out: HeadsMut<'_>,
         scratch: &mut [f32],
     ) {
@@ -202,16 +211,24 @@ impl Kernels {
         inputs.assert_fit(&out);
         let fits = |x: MatRef<'_>| x.rows() == heads * inputs.k.cols() && x.cols() == inputs.v.cols();
         assert!(initial.is_none_or(fits) && fits(state.as_ref()));
-        dispatch!(self, |s| recurrent::scan(s, (rule, &inputs, 0..heads), (initial, state), &mut out, scratch));
+        dispatch!(self, |s| recurrent::scan(
+            s,
+            rule,
+            &inputs,
+            0..heads,
+            GatedState { initial, state },
+            &mut out,
+            scratch
+        ));
     }
 
-    /// Runs `inputs` from the state `initial`, or else from `state`, and leaves the last state in
-    /// `state`. Both are `[K, V]`, and `out` is `[tokens, heads, V]`.
+    /// Runs `inputs` on the state of one head. `out` is `[tokens, heads, V]`.
     pub fn gated_scan(
         self,
         rule: GatedRule,
-        (inputs, mut shared): (GatedInputs<'_>, Option<&mut SharedScores<'_>>),
-        (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+        inputs: GatedInputs<'_>,
+        mut shared: Option<&mut SharedScores<'_>>,
+        GatedState { initial, mut state }: GatedState<'_>,
         mut out: HeadsMut<'_>,
         scratch: &mut [f32],
     ) {
@@ -233,8 +250,8 @@ impl Kernels {
                     }
                 }
                 state.move_from_panels();
-                let current = (state.initial.take(), state.plain.reborrow());
-                recurrent::scan(s, (rule, &inputs, tokens), current, &mut out, scratch);
+                let current = GatedState { initial: state.initial.take(), state: state.plain.reborrow() };
+                recurrent::scan(s, rule, &inputs, tokens, current, &mut out, scratch);
             }
             state.move_from_panels();
         });

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{GatedInputs, GatedRule, decay::gates_of_row, row_factor};
+use super::{GatedInputs, GatedRule, GatedState, decay::gates_of_row, row_factor};
 use crate::{
     HeadsMut, MatMut, MatRef, PANEL,
     activation::exp_nonpositive,
@@ -33,8 +33,10 @@ pub(super) struct Recurrence<'a> {
 #[inline(never)]
 pub(super) fn scan<S: Simd>(
     s: S,
-    (rule, inputs, tokens): (GatedRule, &GatedInputs<'_>, Range<usize>),
-    (mut initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+    rule: GatedRule,
+    inputs: &GatedInputs<'_>,
+    tokens: Range<usize>,
+    GatedState { mut initial, mut state }: GatedState<'_>,
     out: &mut HeadsMut<'_>,
     scratch: &mut [f32],
 ) {
@@ -46,8 +48,9 @@ pub(super) fn scan<S: Simd>(
                 let distance = if state.rows() > height { height } else { 0 };
                 for at in tokens {
                     let rows = at * distance..at * distance + height;
-                    let own = state.reborrow().split_rows(rows.end).0.split_rows(rows.start).1;
-                    recurrence.step(s, (rule, inputs, at), (initial.map(|all| all.slice_rows(rows)), own), out);
+                    let own = state.reborrow().slice_rows(rows.clone());
+                    let own = GatedState { initial: initial.map(|all| all.slice_rows(rows)), state: own };
+                    recurrence.step(s, rule, inputs, at, own, out);
                     initial = initial.filter(|_| distance > 0);
                 }
             })
@@ -73,13 +76,15 @@ impl<'a> Recurrence<'a> {
         Self { gates, keys, weights, values, sums: &mut rest[..value_width] }
     }
 
-    /// Runs the token `at` of `inputs` and `out`. `state` is as in `gated_scan`.
+    /// Runs the token `at` of `inputs` and `out`.
     #[inline(always)]
     fn step<S: Simd>(
         &mut self,
         s: S,
-        (rule, inputs, at): (GatedRule, &GatedInputs<'_>, usize),
-        (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+        rule: GatedRule,
+        inputs: &GatedInputs<'_>,
+        at: usize,
+        GatedState { initial, mut state }: GatedState<'_>,
         out: &mut HeadsMut<'_>,
     ) {
         let (key, key_dim) = (inputs.k.row(at), inputs.k.cols());
@@ -168,10 +173,10 @@ fn write<S: Simd>(s: S, token: &mut Recurrence<'_>, initial: Option<MatRef<'_>>,
     fill(s, token.sums, s.floor());
     let whole = state.rows() / ROWS * ROWS;
     for first in (0..whole).step_by(ROWS) {
-        write_rows::<S, ROWS>(s, token, first, (initial, state.reborrow()));
+        write_rows::<S, ROWS>(s, token, first, initial, state.reborrow());
     }
     for row in whole..state.rows() {
-        write_rows::<S, 1>(s, token, row, (initial, state.reborrow()));
+        write_rows::<S, 1>(s, token, row, initial, state.reborrow());
     }
 }
 
@@ -180,7 +185,8 @@ fn write_rows<S: Simd, const R: usize>(
     s: S,
     token: &mut Recurrence<'_>,
     first: usize,
-    (initial, state): (Option<MatRef<'_>>, MatMut<'_>),
+    initial: Option<MatRef<'_>>,
+    state: MatMut<'_>,
 ) {
     let cols = state.cols();
     let gates = splat_each::<S, R>(s, &token.gates[first..]);

@@ -93,7 +93,7 @@ pub(super) fn accumulate<D: Dot, L: Layout, const R: usize, const N: usize>(
             sums[r][n] = s.mul_add(terms[r][n], s.splat(x[r].scale), sums[r][n]);
             for (half, &minimum) in weights[n][L::MINIMUM..L::LEN].iter().enumerate() {
                 let sum = if const { L::HALVED } {
-                    s.mul(d.to_float(d.widen(s.splat(x[r].starts[half]))), s.splat(x[r].scale / -CENTER as f32))
+                    s.mul(d.to_float(d.widen(d.splat(x[r].starts[half]))), s.splat(x[r].scale / -CENTER as f32))
                 } else {
                     s.splat(x[r].sum)
                 };
@@ -115,9 +115,9 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
     let mut dots = [[s.zero(); N]; R];
     for (dots, x) in dots.iter_mut().zip(x) {
         if const { L::HALVED } {
-            *dots = [s.splat(x.starts[part]); N];
+            *dots = [d.splat(x.starts[part]); N];
         } else if const { L::BITS == 8 && D::BIASED } {
-            let start = d.add(s.splat(x.starts[0]), s.splat(x.starts[1]));
+            let start = d.add(d.splat(x.starts[0]), d.splat(x.starts[1]));
             *dots = [d.shift_left(start, (128 / CENTER).ilog2() as usize); N];
         }
     }
@@ -125,7 +125,7 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
         let step = part * COUNT + step;
         if const { has_magnitudes::<D, L>() } {
             set_each!(d, dots[r][n] = {
-                d.dot_magnitudes(dots[r][n], weights[n][step], weights[n][L::LEN + step], s.splat(x[r].quants[step]))
+                d.dot_magnitudes(dots[r][n], weights[n][step], weights[n][L::LEN + step], d.splat(x[r].quants[step]))
             });
         } else if const { L::BITS == 8 } {
             set_each!(d, dots[r][n] = d.dot_word::<true>(dots[r][n], weights[n][step], &x[r].quants, step));

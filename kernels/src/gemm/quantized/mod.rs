@@ -44,7 +44,7 @@ type Source<'a> = [(&'a [u8], usize); WIDTH];
 
 type Decode<D> = for<'a> fn(D, Source<'_>, &mut Ahead, &'a mut Piece<D>) -> &'a [Vector<D>];
 type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
-type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_>, Totals<'_>);
+type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_, u32>, Totals<'_>);
 
 /// The code for one type of weights. The loops around it are the same for all.
 struct Routines<D: Dot> {
@@ -75,7 +75,7 @@ impl<D: Dot> Routines<D> {
 /// Projects rows that are rounded to [`Rounding::Int8`], all but for the activation.
 pub(super) fn project<D: Dot>(
     d: D,
-    x: MatRef<'_>,
+    x: MatRef<'_, u32>,
     weights: &Packed,
     first_output: usize,
     epilogue: Epilogue<'_>,
@@ -163,7 +163,7 @@ fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) 
     let [start, end] = [depth.start, depth.end].map(|input| weights.shape.panel_len(input));
     std::array::from_fn(|n| {
         let output = output + n * D::S::LANES;
-        let panel = weights.panels(output.min(weights.outputs() - 1), &(0..weights.inputs()));
+        let panel = weights.panels::<u32>(output.min(weights.outputs() - 1), &(0..weights.inputs()));
         (bytemuck::cast_slice(&panel.data[start..end]), output / D::S::LANES)
     })
 }

@@ -20,7 +20,7 @@ const fn distance<F: Format>() -> usize {
 
 /// Divides the panels into a run for each of the [`Streams`], and works along all of them together.
 #[inline(never)]
-pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_>, mut totals: Totals<'_>) {
+pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_, u32>, mut totals: Totals<'_>) {
     with_dot!(d, {
         let (s, vectors, cols) = (d.simd(), PANEL / D::S::LANES, totals.out.cols());
         let (count, panel_bytes) = (cols.div_ceil(PANEL), x.len() / F::GROUPS * F::BYTES);

@@ -38,9 +38,8 @@ pub(super) struct Totals<'a> {
 impl Totals<'_> {
     /// The totals of one piece, which carry on from the piece above unless it is the `first`.
     pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>, first: bool) -> Totals<'_> {
-        let out = self.out.reborrow().split_rows(rows.end).0.split_rows(rows.start).1;
         Totals {
-            out: out.split_cols(columns.end).0.split_cols(columns.start).1,
+            out: self.out.reborrow().slice_rows(rows).slice_cols(columns.clone()),
             bias: self.bias.filter(|_| first).map(|bias| &bias[columns]),
             accumulate: self.accumulate || !first,
         }
@@ -121,7 +120,7 @@ impl Ahead {
 
 /// A piece, and the part of the product that it is for.
 pub(super) struct Tiles<'a, D: Dot> {
-    pub x: MatRef<'a>,
+    pub x: MatRef<'a, u32>,
     pub piece: &'a [Vector<D>],
     pub totals: Totals<'a>,
     pub ahead: Ahead,
@@ -163,7 +162,7 @@ fn tiles<D: Dot, L: Layout, const R: usize>(d: D, job: &mut Tiles<'_, D>, mut ro
             }
             for groups in job.piece.chunks_exact(WIDTH * len) {
                 // SAFETY: the tile's rows are in `job.x`, and each has as many groups as the piece.
-                let inputs = std::array::from_fn(|r| unsafe { &*x.byte_add(r * stride * size_of::<f32>()) });
+                let inputs = std::array::from_fn(|r| unsafe { &*x.byte_add(r * stride * size_of::<u32>()) });
                 ahead.fetch(d);
                 accumulate::<D, L, R, WIDTH>(d, &mut sums, inputs, [groups, &groups[len..]]);
                 x = x.wrapping_add(1);

@@ -3,7 +3,7 @@ use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 use bytemuck::{cast, pod_read_unaligned};
 use pulp::aarch64::Neon;
 
-use super::{Dot, Simd, Vector, intrinsic_ops};
+use super::{Dot, Vector, intrinsic_ops};
 
 /// NEON and, if `SDOT`, its dot product extension.
 #[derive(Clone, Copy, Debug)]
@@ -39,13 +39,13 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
         self,
         sums: Vector<Self>,
         weights: Vector<Self>,
-        inputs: &[f32],
+        inputs: &[u32],
         i: usize,
     ) -> Vector<Self> {
         if !SDOT {
-            return self.dot_signed(sums, weights, self.0.splat(inputs[i]));
+            return self.dot_signed(sums, weights, self.splat(inputs[i]));
         }
-        let (sums, weights, words) = (cast(sums), cast(weights), cast(self.0.load(&inputs[i / 4 * 4..])));
+        let (sums, weights, words) = (cast(sums), cast(weights), cast(self.load_words(&inputs[i / 4 * 4..])));
         // SAFETY: `self` proves that the CPU has the instruction.
         cast(unsafe {
             match i % 4 {

@@ -99,10 +99,10 @@ pub(crate) trait Dot: Copy {
         self,
         sums: Vector<Self>,
         weights: Vector<Self>,
-        inputs: &[f32],
+        inputs: &[u32],
         i: usize,
     ) -> Vector<Self> {
-        let inputs = self.simd().splat(inputs[i]);
+        let inputs = self.splat(inputs[i]);
         if SIGNED { self.dot_signed(sums, weights, inputs) } else { self.dot(sums, weights, inputs) }
     }
 
@@ -159,6 +159,12 @@ pub(crate) trait Dot: Copy {
     #[inline(always)]
     fn look_up(self, a: Vector<Self>, table: [i8; 16]) -> Vector<Self> {
         each_lane(a, a, |a, _| u32::from_le_bytes(a.to_le_bytes().map(|i| table[usize::from(i & 15)].cast_unsigned())))
+    }
+
+    /// The first `LANES` of `words`.
+    #[inline(always)]
+    fn load_words(self, words: &[u32]) -> Vector<Self> {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[..Self::S::LANES]))
     }
 
     /// The first `LANES` 16-bit values of `bytes`, one in each lane.

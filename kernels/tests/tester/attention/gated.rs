@@ -1,6 +1,6 @@
 use linattn_kernels::{
-    GatedInputs, GatedRule, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape, dplr_scratch_len,
-    gated_scratch_len, reference,
+    GatedInputs, GatedRule, GatedState, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape,
+    dplr_scratch_len, gated_scratch_len, reference,
 };
 
 use crate::{Matrix, assert_close, largest, on_every_backend, size};
@@ -105,10 +105,17 @@ impl Case {
             let initial = (!self.in_place).then(|| self.initial.view().slice_cols(columns));
             if let Some([a, b]) = &self.rank_one {
                 let (rank_one, len) = (RankOne { a: a.view(), b: b.view() }, dplr_scratch_len(shape, chunk));
-                kernels.dplr_scan(self.rule, (inputs, rank_one), (initial, state), out, &mut vec![f32::NAN; len]);
+                kernels.dplr_scan(
+                    self.rule,
+                    inputs,
+                    rank_one,
+                    GatedState { initial, state },
+                    out,
+                    &mut vec![f32::NAN; len],
+                );
             } else {
                 let scratch = &mut vec![f32::NAN; gated_scratch_len(shape, chunk)];
-                kernels.gated_scan(self.rule, (inputs, shared.as_mut()), (initial, state), out, scratch);
+                kernels.gated_scan(self.rule, inputs, shared.as_mut(), GatedState { initial, state }, out, scratch);
             }
         }
         out.assert_surroundings_intact();

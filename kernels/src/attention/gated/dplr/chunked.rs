@@ -57,7 +57,8 @@ pub(super) fn stage<S: Simd>(s: S, chunk: &Chunk<'_>, stage: &mut Stage<'_>, tot
 pub(super) fn scan<S: Simd>(
     s: S,
     chunk: &Chunk<'_>,
-    (stage, total): (&mut Stage<'_>, &[f32]),
+    stage: &mut Stage<'_>,
+    total: &[f32],
     state: &mut [f32],
     out: MatMut<'_>,
 ) {
@@ -110,8 +111,8 @@ impl TileJob for Solve<'_> {
         let stride = self.scores.rows() * PANEL;
         let mut held = [[s.floor(); N]; R];
         let right = Panels { data: self.values, stride };
-        Product::<true> { left: self.scores.slice_rows(0..row), right }.add_to(s, &mut held, (row, col), || {});
-        self.from_state.add_to(s, &mut held, (row, col), || {});
+        Product::<true> { left: self.scores.slice_rows(0..row), right }.add_to(s, &mut held, row, col, || {});
+        self.from_state.add_to(s, &mut held, row, col, || {});
         unrolled!(key < R => {
             // Only tiles of one row can start at an odd one.
             let is_output = if R == 1 { row % 2 == 1 } else { key % 2 == 1 };

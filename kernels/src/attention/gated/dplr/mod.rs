@@ -11,9 +11,9 @@ mod recurrent;
 
 use std::ops::Range;
 
-use super::{GatedInputs, GatedRule, State, decay::gates_of_row};
+use super::{GatedInputs, GatedRule, GatedState, State, decay::gates_of_row};
 use crate::{
-    HeadsMut, Kernels, MatMut, MatRef,
+    HeadsMut, Kernels, MatRef,
     attention::{Stage, StateShape, chunks, scratch_len},
     backend::dispatch,
     padded,
@@ -48,7 +48,9 @@ impl<'a> Chunk<'a> {
     #[inline(always)]
     fn new<S: Simd>(
         s: S,
-        (inputs, RankOne { a, b }, scale): (GatedInputs<'a>, RankOne<'a>, f32),
+        inputs: GatedInputs<'a>,
+        RankOne { a, b }: RankOne<'a>,
+        scale: f32,
         tokens: Range<usize>,
         gates: &'a mut [f32],
     ) -> Self {
@@ -76,8 +78,9 @@ impl Kernels {
     pub fn dplr_scan(
         self,
         rule: GatedRule,
-        (inputs, rank_one): (GatedInputs<'_>, RankOne<'_>),
-        (initial, mut state): (Option<MatRef<'_>>, MatMut<'_>),
+        inputs: GatedInputs<'_>,
+        rank_one: RankOne<'_>,
+        GatedState { initial, mut state }: GatedState<'_>,
         mut out: HeadsMut<'_>,
         scratch: &mut [f32],
     ) {
@@ -96,13 +99,13 @@ impl Kernels {
         dispatch!(self, |s| {
             for tokens in chunks(count, rule.chunk) {
                 let (gates, scratch) = scratch.split_at_mut(tokens.len() * padded(key_dim));
-                let chunk = Chunk::new(s, (inputs, rank_one, rule.scale), tokens.clone(), gates);
+                let chunk = Chunk::new(s, inputs, rank_one, rule.scale, tokens.clone(), gates);
                 let mut out = out.slice_tokens(tokens.clone());
                 if tokens.len() >= rule.crossover.max(2) {
                     let mut stage = Stage::new(scratch, shape, 2 * tokens.len());
                     if chunked::stage(s, &chunk, &mut stage, total) {
                         state.move_to_panels(s);
-                        chunked::scan(s, &chunk, (&mut stage, total), state.panels, out.head(0));
+                        chunked::scan(s, &chunk, &mut stage, total, state.panels, out.head(0));
                         continue;
                     }
                 }

@@ -49,9 +49,9 @@ fn strip<S: Simd, const N: usize>(
             }
         }
         for token in 0..tokens - 1 {
-            read = step::<S, N, false>(s, (chunk, v), token, read, &mut state, &mut out);
+            read = step::<S, N, false>(s, chunk, v, token, read, &mut state, &mut out);
         }
-        step::<S, N, true>(s, (chunk, v), tokens - 1, read, &mut state, &mut out);
+        step::<S, N, true>(s, chunk, v, tokens - 1, read, &mut state, &mut out);
     });
     N * S::LANES
 }
@@ -61,7 +61,8 @@ fn strip<S: Simd, const N: usize>(
 #[inline(always)]
 fn step<S: Simd, const N: usize, const LAST: bool>(
     s: S,
-    (chunk, v): (&Chunk<'_>, MatRef<'_>),
+    chunk: &Chunk<'_>,
+    v: MatRef<'_>,
     token: usize,
     mut read: [S::V; N],
     state: &mut MatMut<'_>,

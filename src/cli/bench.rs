@@ -1,21 +1,23 @@
 //! `linattn bench`: places workloads against what the cores can compute and read.
 
 use clap::Args;
-use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{progress, scaling::scaling, search::Size, shape::Shape, sweep::sweep, timing::Times, workload::Workload};
+use super::{
+    args::{EngineArgs, LoadedModel, up_to},
+    model_args::ModelArgs,
+    progress_bar, table,
+};
 use crate::{
-    Engine, Precision, Result,
-    cli::{
-        any_model::AnyModel,
-        args::{EngineArgs, up_to},
-        model_args::ModelArgs,
-        table,
-    },
+    Precision, Result,
+    cli::speed::{self, Measurement, Scaling, Shape, Size, Sweep, Workload},
     exec::cpu_name,
     limits,
+    model::Network,
 };
+
+/// What an estimate takes a loop to cost if there is no second thread to measure that with.
+const ASSUMED_BARRIER_SECONDS: f64 = 1e-6;
 
 const USUAL_SHAPES: [&str; 11] = [
     "projection:8192x512x1536",
@@ -31,11 +33,8 @@ const USUAL_SHAPES: [&str; 11] = [
     "gated_delta:8x1x16x128",
 ];
 
-/// More than any cache holds.
-const MEMORY_BYTES: usize = 1 << 29;
-
 #[derive(Args)]
-pub(in crate::cli) struct BenchArgs {
+pub(super) struct BenchArgs {
     #[command(flatten)]
     model: ModelArgs,
     /// KIND:BATCHxTOKENSxHEADSxHEAD_SIZE, for layer, causal, bidirectional, gated or gated_delta; or
@@ -65,67 +64,67 @@ pub(in crate::cli) struct BenchArgs {
     engine: EngineArgs,
 }
 
-/// Rates and shares are those of the best turns.
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    best_seconds: f64,
-    median_seconds: f64,
-    gflops: f64,
-    fma_peak_gflops: f64,
-    share_of_peak: f64,
-    gb_per_second: f64,
-    /// For as many bytes as the workload touches.
-    read_gb_per_second: f64,
-    share_of_read_rate: f64,
+/// One workload's part of a report, in both forms.
+struct Section {
+    text: String,
+    json: Value,
 }
 
-fn measure(engine: &Engine, workload: Workload<'_>, rounds: u16) -> Result<Row> {
-    let reading = Workload::reading(workload.bytes.min(MEMORY_BYTES))?;
-    let mut contenders = [workload, Workload::fma_peak(engine), reading].map(|workload| (workload, Times::default()));
-    for _ in 0..rounds {
-        contenders.iter_mut().try_for_each(|(workload, times)| times.take_turn(engine, workload))?;
+fn sweep_section(workload: &Workload<'_>, size: Size, Sweep { curve, advice, gain }: Sweep) -> Section {
+    let (flag, gflops) = (size.flag(), |seconds: f64| workload.flops as f64 / seconds / 1e9);
+    let mut lines = vec![workload.name.clone(), format!("{flag:>12} median ms GFLOP/s")];
+    lines.extend(curve.0.iter().map(|&(value, took)| format!("{value:12}{:10.3}{:8.1}", took * 1e3, gflops(took))));
+    lines.push(match gain {
+        Some(gain) => format!("use {flag} {advice}: it gains {gain}"),
+        None => format!("keep {flag} {advice}: no gain from another was confirmed"),
+    });
+    let points =
+        curve.0.iter().map(|&(value, took)| json!({"value": value, "median_seconds": took, "gflops": gflops(took)}));
+    let json = json!({"name": workload.name, "curve": points.collect::<Vec<_>>(), "use": advice, "gain": gain});
+    Section { text: lines.join("\n"), json }
+}
+
+fn scaling_section(name: &str, barrier_seconds: f64, rows: &[Scaling]) -> Section {
+    let title = format!("{name}: an estimate, with {:.2} µs for two threads to meet", barrier_seconds * 1e6);
+    let mut lines = vec![title, "threads   tasks barriers  serial extra work speed-up of linear".into()];
+    for &Scaling { threads, tasks, barriers, serial_share, extra_work, speed_up } in rows {
+        let [serial, extra, share] = [serial_share, extra_work, speed_up / threads as f64].map(|share| share * 100.0);
+        lines.push(format!("{threads:7}{tasks:8}{barriers:9}{serial:7.2}%{extra:10.0}%{speed_up:9.1}{share:9.0}%"));
     }
-    let [gflops, fma_peak_gflops, _] =
-        contenders.each_ref().map(|(work, times)| work.flops as f64 / times.best() / 1e9);
-    let [gb_per_second, _, read_gb_per_second] =
-        contenders.each_ref().map(|(work, times)| work.bytes as f64 / times.best() / 1e9);
-    let [(Workload { name, .. }, times), ..] = contenders;
-    Ok(Row {
-        name,
-        best_seconds: times.best(),
-        median_seconds: times.median(),
-        gflops,
-        fma_peak_gflops,
-        share_of_peak: gflops / fma_peak_gflops,
-        gb_per_second,
-        read_gb_per_second,
-        share_of_read_rate: gb_per_second / read_gb_per_second,
-    })
+    Section {
+        text: lines.join("\n"),
+        json: json!({"name": name, "barrier_seconds": barrier_seconds, "estimates": rows}),
+    }
 }
 
-pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
-    let (engine, model) = (args.engine.build()?, AnyModel::from_args(&args.model)?);
+pub(super) fn bench(args: &BenchArgs) -> Result<String> {
+    let (engine, model) = (args.engine.build()?, LoadedModel::load(&args.model)?.map(|model| model.network));
     let usual = if args.sweep.is_some() { &USUAL_SHAPES[2..3] } else { &USUAL_SHAPES };
     let usual: Vec<_> = usual.iter().map(|shape| shape.parse().expect("a valid shape")).collect();
     let shapes = if args.shape.is_empty() && model.is_none() { &usual } else { &args.shape };
-    let tokens = |model: &AnyModel| {
-        args.tokens.map_or(model.stack().context_length.unwrap_or(1024).min(1024) as usize, usize::from)
-    };
-    let mut batches: Vec<_> = model.iter().map(|model| (model, args.batch.into(), tokens(model))).collect();
-    if let Some(model) = model.as_ref().filter(|model| !model.stack().is_bidirectional() && args.sweep.is_none()) {
+    let tokens =
+        |model: &Network| args.tokens.map_or(model.context_length.unwrap_or(1024).min(1024) as usize, usize::from);
+    let mut batches: Vec<_> = model.iter().map(|model| (&**model, args.batch.into(), tokens(model))).collect();
+    if let Some(model) = model.as_deref().filter(|model| !model.is_bidirectional() && args.sweep.is_none()) {
         batches.extend([(model, 1, 1), (model, 64, 1)]);
     }
 
-    let (progress, mut rows, mut sections) = (progress(batches.len() + shapes.len() + 1), Vec::new(), Vec::new());
+    let barrier =
+        (!args.estimate.is_empty()).then(|| speed::barrier_seconds(&engine).unwrap_or(ASSUMED_BARRIER_SECONDS));
+    let progress = progress_bar("{wide_bar} {pos}/{len} {msg}", (batches.len() + shapes.len() + 1) as u64);
+    let (mut rows, mut sections) = (Vec::new(), Vec::new());
     let of_model = batches.into_iter().map(|(model, sequences, tokens)| Workload::of_model(model, sequences, tokens));
     for workload in of_model.chain(shapes.iter().map(Workload::of_shape)) {
         let mut workload = workload?;
         progress.set_message(workload.name.clone());
-        match args.sweep {
-            Some(size) => sections.push(sweep(&engine, &mut workload, size, args.rounds)?),
-            None if args.estimate.is_empty() => rows.push(measure(&engine, workload, args.rounds)?),
-            None => sections.push(scaling(&engine, &mut workload, &args.estimate, args.rounds)?),
+        if let Some(size) = args.sweep {
+            let sweep = size.sweep(&engine, &mut workload, args.rounds)?;
+            sections.push(sweep_section(&workload, size, sweep));
+        } else if let Some(barrier) = barrier {
+            let estimates = speed::scaling(&engine, &mut workload, &args.estimate, barrier, args.rounds)?;
+            sections.push(scaling_section(&workload.name, barrier, &estimates));
+        } else {
+            rows.push(speed::measure(&engine, workload, args.rounds)?);
         }
         progress.inc(1);
     }
@@ -134,9 +133,7 @@ pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
         return Ok(if args.json { format!("{:#}", json!({"workloads": workloads})) } else { texts.join("\n\n") });
     }
     progress.set_message("memory");
-    let (mut reading, mut times) = (Workload::reading(MEMORY_BYTES)?, Times::default());
-    (0..args.rounds).try_for_each(|_| times.take_turn(&engine, &mut reading))?;
-    let memory = MEMORY_BYTES as f64 / times.best() / 1e9;
+    let memory = speed::memory_read_rate(&engine, args.rounds)?;
     // The hardware's limit is the best that it did at any time, not what it did in a slow spell.
     let peak = rows.iter().map(|row| row.fma_peak_gflops).fold(0.0, f64::max);
     rows.iter_mut().for_each(|row| (row.fma_peak_gflops, row.share_of_peak) = (peak, row.gflops / peak));
@@ -163,10 +160,10 @@ pub(in crate::cli) fn bench(args: &BenchArgs) -> Result<String> {
     let lines = rows.iter().map(|row| {
         let [best, median] = [row.best_seconds, row.median_seconds].map(|seconds| seconds * 1e3);
         let [of_peak, of_reads] = [row.share_of_peak, row.share_of_read_rate].map(|share| share * 100.0);
-        let Row { name, gflops, gb_per_second, .. } = row;
+        let Measurement { name, gflops, gb_per_second, .. } = row;
         format!("{name:<28}{best:10.3}{median:10.3}{gflops:8.1}{of_peak:7.0}%{gb_per_second:8.1}{of_reads:12.0}%")
     });
-    let is_fast = model.is_some_and(|model| model.stack().weights.precision == Precision::Fast);
+    let is_fast = model.is_some_and(|model| model.weights.precision == Precision::Fast);
     let note = is_fast.then(|| "\nThe peak is that of f32, which this model's rounded products can pass.".into());
     Ok([machine, String::new(), header].into_iter().chain(lines).chain(note).collect::<Vec<_>>().join("\n"))
 }

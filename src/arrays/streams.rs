@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use super::{args::RunArgs, npy::Npy};
+use super::{Settings, npy::Npy};
 use crate::{
     Error, Result, State,
     error::in_file,
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub(super) struct Streams<'a> {
-    stack: &'a Network,
+    network: &'a Network,
     file: Option<StateReader<'a>>,
     watch: Option<Watch>,
     /// Of each sequence.
@@ -28,13 +28,13 @@ pub(super) struct Streams<'a> {
 }
 
 impl<'a> Streams<'a> {
-    pub fn open(args: &RunArgs, stack: &'a Network, sequences: usize) -> Result<Self> {
-        let ids = args.stream_ids.as_ref().map(|path| read_ids(path, sequences)).transpose()?;
-        let drop_absent = args.drop_absent;
-        let mut streams = Self { stack, file: None, watch: None, ids, places: None, absent: Vec::new(), drop_absent };
-        let Some(path) = &args.state_in else { return Ok(streams) };
+    pub fn open(settings: &Settings, network: &'a Network, sequences: usize) -> Result<Self> {
+        let ids = settings.stream_ids.as_ref().map(|path| read_ids(path, sequences)).transpose()?;
+        let drop_absent = settings.drop_absent;
+        let mut streams = Self { network, file: None, watch: None, ids, places: None, absent: Vec::new(), drop_absent };
+        let Some(path) = &settings.state_in else { return Ok(streams) };
         streams.watch = Some(Watch::start(path)?);
-        let mut file = StateReader::open(stack, path)?;
+        let mut file = StateReader::open(network, path)?;
         match &streams.ids {
             Some(ids) if file.ids.len() == file.tokens.len() => {
                 let mut unclaimed = index_ids(&file.ids)?;
@@ -82,7 +82,7 @@ impl<'a> Streams<'a> {
     pub fn start_file(&self, tokens: impl Iterator<Item = u64>, writer: &mut impl Write) -> Result<StateWriter> {
         let tokens = tokens.chain(self.kept().map(|(file, place)| file.tokens[place])).collect();
         let ids = self.ids.iter().flatten().chain(self.kept().map(|(file, place)| &file.ids[place]));
-        StateWriter::new(self.stack, tokens, &ids.cloned().collect::<Vec<_>>(), writer)
+        StateWriter::new(self.network, tokens, &ids.cloned().collect::<Vec<_>>(), writer)
     }
 
     /// Adds the streams that are kept, and ends the file.

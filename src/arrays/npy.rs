@@ -8,10 +8,11 @@ use std::{
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr, WriteOptions, WriterBuilder};
 
+use super::encoding::Encoding;
 use crate::{
     Error, Result,
     error::{in_file, volume},
-    files::{self, encoding::Encoding, looks_like_pickle, watch::Watch},
+    files::{self, looks_like_pickle, watch::Watch},
     limits,
 };
 

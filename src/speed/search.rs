@@ -4,14 +4,17 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 
-use super::{timing::Times, workload::Workload};
+use super::{
+    timing::{Gain, Times},
+    workload::Workload,
+};
 use crate::{Engine, Result, exec::Sizes};
 
 /// A sweep takes no new round after this long.
 const SWEEP_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Size {
+pub(crate) enum Size {
     ChunkSize,
     BlockSize,
 }
@@ -32,8 +35,18 @@ impl Size {
         }
     }
 
+    /// Times each usual value, and then the fastest against the engine's own.
+    pub fn sweep(self, engine: &Engine, workload: &mut Workload<'_>, rounds: u16) -> Result<Sweep> {
+        let engine = engine.with_sizes(engine.tuned_for(workload.key).sizes());
+        let (own, curve) = (self.of(engine.sizes()), self.curve(&engine, workload, rounds)?);
+        let rival = engine.with_sizes(self.set(engine.sizes(), curve.fastest()));
+        let gain = (curve.fastest() != own).then(|| Gain::measure(workload, [&engine, &rival])).transpose()?;
+        let gain = gain.filter(|gain| gain.is_real());
+        Ok(Sweep { advice: if gain.is_some() { curve.fastest() } else { own }, curve, gain })
+    }
+
     /// The median seconds of `workload` with the engine's value and with each usual one, by value.
-    pub fn sweep(self, engine: &Engine, workload: &mut Workload<'_>, rounds: u16) -> Result<Curve> {
+    pub(super) fn curve(self, engine: &Engine, workload: &mut Workload<'_>, rounds: u16) -> Result<Curve> {
         let usual = if self == Self::ChunkSize { [8, 16, 24, 32, 48, 64] } else { [48, 96, 144, 192, 288, 384] };
         let mut values = [&usual[..], &[self.of(engine.sizes())]].concat();
         values.sort_unstable();
@@ -48,8 +61,16 @@ impl Size {
     }
 }
 
+pub(crate) struct Sweep {
+    pub curve: Curve,
+    /// The value to use.
+    pub advice: usize,
+    /// What that gains, unless it is the engine's own.
+    pub gain: Option<Gain>,
+}
+
 /// Values of a size, with their seconds.
-pub(super) struct Curve(pub Vec<(usize, f64)>);
+pub(crate) struct Curve(pub Vec<(usize, f64)>);
 
 impl Curve {
     /// Noise favours whichever value it picks, so its gain must be measured again.

@@ -1,20 +1,21 @@
 //! What `bench` and `tune` time. Each workload reuses its buffers from run to run.
 
-use std::hint::black_box;
+use std::{hint::black_box, ops::Deref};
 
-use linattn_kernels::{Buffer, Random, StateShape};
+use linattn_kernels::{Buffer, Random, StateShape, even_runs};
 
 use super::shape::{Kind, Shape};
 use crate::{
     Config, Engine, GatedAttention, Gates, Heads, Linear, LinearAttention, Mode, Model, Qkv, Result, State,
-    cli::any_model::AnyModel,
     error::try_zeros,
-    exec::{Exec, TuningKey, memory},
+    exec::{TuningKey, memory},
+    model::{AnyBatch, Network, Spans},
+    nn::ends::Tokens,
 };
 
 type Run<'a> = Box<dyn FnMut(&Engine) -> Result<()> + Send + 'a>;
 
-pub(super) struct Workload<'a> {
+pub(crate) struct Workload<'a> {
     pub name: String,
     /// The fewest that a run needs: chunking earns no credit for its extra work.
     pub flops: usize,
@@ -48,10 +49,9 @@ impl<'a> Workload<'a> {
         const ROUNDS: usize = 10_000;
         const TASKS_PER_THREAD: usize = 64;
         let tasks = TASKS_PER_THREAD * engine.threads();
-        let flops = engine.here().kernels.saturate_fma(1) * ROUNDS * tasks;
+        let flops = engine.kernels.saturate_fma(1) * ROUNDS * tasks;
         Self::new(flops, 0, move |engine| {
-            let saturate = |exec: Exec, _| _ = exec.kernels.saturate_fma(ROUNDS);
-            engine.run_here(usize::MAX, |exec| exec.share(exec.threads, 0..tasks, saturate));
+            engine.run(usize::MAX, |exec| exec.for_each(0..tasks, |exec, _| _ = exec.kernels.saturate_fma(ROUNDS)));
             Ok(())
         })
     }
@@ -61,8 +61,8 @@ impl<'a> Workload<'a> {
         let mut data = memory::buffer("measuring the read rate", bytes.div_ceil(size_of::<f32>()))?;
         data.fill(1.0);
         Ok(Self::new(0, data.len(), move |engine| {
-            engine.run_here(usize::MAX, |exec| {
-                exec.split((0..data.len(), 1024), exec.threads, (), &|(), _| ((), ()), &|exec, part, ()| {
+            engine.run(usize::MAX, |exec| {
+                exec.for_each(even_runs(data.len(), exec.threads, 1024), |exec, part| {
                     black_box(exec.kernels.saturate_reads(&data[part]));
                 });
             });
@@ -73,8 +73,7 @@ impl<'a> Workload<'a> {
     pub fn of_shape(shape: &Shape) -> Result<Self> {
         let workload = match (shape.kind, &shape.sizes[..]) {
             (Kind::Layer, &[batch, tokens, heads, size]) => {
-                let model = AnyModel::Plain(Model::seeded(&Config::new(heads * size, heads), 0)?.into());
-                Self::of_model(model, batch, tokens)?
+                Self::of_model(Model::seeded(&Config::new(heads * size, heads), 0)?.stack, batch, tokens)?
             }
             (kind, &[batch, tokens, heads, size]) => Self::operator(kind, [batch, tokens, heads, size]),
             (_, sizes) => Self::projection(sizes[0], [sizes[2], sizes[1]])?,
@@ -118,29 +117,31 @@ impl<'a> Workload<'a> {
 
     /// Whole sequences or, with one token each, a decoding step. A language model gives all its logits.
     pub fn of_model(
-        model: impl std::borrow::Borrow<AnyModel> + Send + 'a,
+        network: impl Deref<Target = Network> + Send + 'a,
         sequences: usize,
         tokens: usize,
     ) -> Result<Self> {
-        let (any, rows, decodes) = (model.borrow(), sequences * tokens, tokens == 1);
-        let [inputs, outputs] = any.widths();
-        let mut x = values(rows * inputs, any.vocab_size().map_or(SIGNED, |ids| [0.0, ids as f32 - 1.0]));
-        x.iter_mut().filter(|_| any.vocab_size().is_some()).for_each(|id| *id = id.floor());
-        let (mut y, offsets) = (try_zeros(rows * outputs)?, (0..=sequences).map(|i| i * tokens).collect::<Vec<_>>());
-        any.stack().check_room_for_states(if decodes { sequences } else { 0 })?;
+        let (rows, decodes, vocab_size) = (sequences * tokens, tokens == 1, network.input.vocab_size());
+        let (vectors, ids) = match (vocab_size, &mut Random::new(0)) {
+            (Some(ids), random) => (Buffer::default(), (0..rows).map(|_| random.between(0, ids - 1) as u32).collect()),
+            (None, _) => (values(rows * network.input.width(), SIGNED), Vec::new()),
+        };
+        let mut y = try_zeros(if network.output.is_pooled { sequences } else { rows } * network.output_width())?;
+        let offsets: Vec<_> = (0..=sequences).map(|sequence| sequence * tokens).collect();
+        network.check_room_for_states(if decodes { sequences } else { 0 })?;
         let mut states =
-            decodes.then(|| (0..sequences).map(|_| any.stack().new_state()).collect::<Result<Vec<_>>>()).transpose()?;
+            decodes.then(|| (0..sequences).map(|_| network.new_state()).collect::<Result<Vec<_>>>()).transpose()?;
 
         let name = if decodes { format!("decode {sequences}") } else { format!("prefill {sequences}x{tokens}") };
         let floats =
-            any.stack().weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { x.len() + y.len() };
-        let (flops, key) = (rows * any.flops_per_token(), any.stack().tuning_key);
+            network.weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { vectors.len() + y.len() };
+        let (flops, key) = (rows * network.flops_per_token, network.tuning_key);
         // A stream with softmax layers slows as it grows, so it is kept short.
-        let most = any.stack().has_caches.then_some(256);
-        let longest = any.stack().context_length.into_iter().chain(most).min();
+        let longest = network.context_length.into_iter().chain(network.has_caches.then_some(256)).min();
         let run = move |engine: &Engine| {
             states.iter_mut().flatten().filter(|state| Some(state.tokens()) == longest).for_each(State::reset);
-            model.borrow().run(engine, (&x, &offsets), states.as_deref_mut(), &mut y)
+            let x = if vocab_size.is_some() { Tokens::Ids(&ids) } else { Tokens::Vectors(&vectors) };
+            network.advance(engine, AnyBatch { x, spans: Spans::packed(&offsets) }, states.as_deref_mut(), &mut y)
         };
         Ok(Self { name, key, ..Self::new(flops, floats, run) })
     }

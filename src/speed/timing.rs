@@ -27,7 +27,7 @@ fn turn(engine: &Engine, workload: &mut Workload<'_>) -> Result<f64> {
 
 /// The fastest run of each of a contender's turns, in seconds, sorted.
 #[derive(Default)]
-pub(super) struct Times(Vec<f64>);
+pub(crate) struct Times(Vec<f64>);
 
 impl Times {
     pub fn take_turn(&mut self, engine: &Engine, workload: &mut Workload<'_>) -> Result<()> {
@@ -49,7 +49,7 @@ impl Times {
 
 /// How many times as fast one engine is as another, with a 95% confidence interval.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
-pub(super) struct Gain {
+pub(crate) struct Gain {
     median: f64,
     low: f64,
     high: f64,

@@ -6,7 +6,7 @@ use std::{fmt, str::FromStr};
 const MAX_FLOATS: u128 = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Projection,
     Layer,
     Causal,
@@ -25,7 +25,7 @@ const KINDS: [(&str, Kind); 6] = [
 ];
 
 #[derive(Clone, Debug)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub kind: Kind,
     /// `[rows, inputs, outputs]` of a projection, and otherwise `[batch, tokens, heads, head size]`.
     pub sizes: Vec<usize>,

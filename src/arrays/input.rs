@@ -10,15 +10,14 @@ use std::{
 use linattn_kernels::Random;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{any_model::AnyModel, npy::Npy};
+use super::{encoding::Encoding, npy::Npy};
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
-    files::{
-        encoding::Encoding,
-        watch::{self, Watch},
-    },
+    files::watch::{self, Watch},
     limits,
+    model::Network,
+    nn::ends::TokenBuffer,
 };
 
 /// The most values that are held in memory whole, for want of an order to stream them in.
@@ -75,25 +74,26 @@ impl Source {
 }
 
 impl Input {
-    pub fn generated(model: &AnyModel) -> Self {
-        let ([width, _], vocab_size, name) = (model.widths(), model.vocab_size(), "the generated batch".into());
+    pub fn generated(network: &Network) -> Self {
+        let (width, vocab_size, name) =
+            (network.input.width(), network.input.vocab_size(), "the generated batch".into());
         // The first sequence is verified, which takes long for a language model.
         let most = if vocab_size.is_some() { 64 } else { 1024 };
-        let tokens = model.stack().context_length.unwrap_or(most).min(most) as usize;
+        let tokens = network.context_length.unwrap_or(most).min(most) as usize;
         let shape = if vocab_size.is_some() { vec![8, tokens] } else { vec![8, tokens, width] };
         let (source, digest) = (Source::Generated, Xxh3Default::new());
         Self { sequences: shape[0], tokens: shape[1], shape, name, width, vocab_size, source, watch: None, digest }
     }
 
-    pub fn open(path: &Path, model: &AnyModel) -> Result<Self> {
+    pub fn open(path: &Path, network: &Network) -> Result<Self> {
         let watch = Watch::start(path)?;
-        let input = Self::open_unwatched(path, model);
+        let input = Self::open_unwatched(path, network);
         let input = watch.check().and(input)?;
         Ok(Self { watch: Some(watch), ..input })
     }
 
-    fn open_unwatched(path: &Path, model: &AnyModel) -> Result<Self> {
-        let ([width, _], vocab_size) = (model.widths(), model.vocab_size());
+    fn open_unwatched(path: &Path, network: &Network) -> Result<Self> {
+        let (width, vocab_size) = (network.input.width(), network.input.vocab_size());
         in_file(path, || {
             let npy = Npy::open(path)?;
             let shape = npy.shape.clone();
@@ -116,10 +116,10 @@ impl Input {
         })
     }
 
-    /// The shape of what `model` makes of it.
-    pub fn output_shape(&self, model: &AnyModel) -> Vec<usize> {
-        let leading = self.shape.len() - usize::from(self.vocab_size.is_none()) - usize::from(model.is_pooled());
-        self.shape[..leading].iter().copied().chain([model.widths()[1]]).collect()
+    /// The shape of what `network` makes of it.
+    pub fn output_shape(&self, network: &Network) -> Vec<usize> {
+        let leading = self.shape.len() - usize::from(self.vocab_size.is_none()) - usize::from(network.output.is_pooled);
+        self.shape[..leading].iter().copied().chain([network.output_width()]).collect()
     }
 
     /// How many rows precede a token in C order.
@@ -127,10 +127,20 @@ impl Input {
         sequence * self.tokens + token
     }
 
-    /// Fills `x` with some tokens of a sequence, which must be finite or in the vocabulary. Calls go in C order.
-    pub fn read(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
-        let read = self.fill(sequence, tokens, x);
-        self.digest.update(bytemuck::cast_slice(x));
+    /// Fills some `rows` of `x` with tokens of a sequence, which must be finite or in the vocabulary. Calls go in C order.
+    pub fn read(
+        &mut self,
+        sequence: usize,
+        tokens: Range<usize>,
+        x: &mut TokenBuffer,
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let read = match x {
+            TokenBuffer::Vectors(x) => {
+                self.read_vectors(sequence, tokens, &mut x[rows.start * self.width..rows.end * self.width])
+            }
+            TokenBuffer::Ids(ids) => self.read_ids(sequence, tokens, &mut ids[rows]),
+        };
         read.or_else(|error| self.check_unchanged().and(Err(error)))
     }
 
@@ -148,46 +158,51 @@ impl Input {
         in_file(&self.name, || Ok(npy.reader.seek(SeekFrom::Current(0))?))?;
         let first_digest = mem::take(&mut self.digest).digest();
         let step = REREAD_VALUES.div_ceil(self.width);
-        let mut x = try_zeros(step * self.width)?;
+        let mut x = match self.vocab_size {
+            Some(_) => TokenBuffer::Ids(try_zeros(step)?),
+            None => TokenBuffer::Vectors(try_zeros(step * self.width)?),
+        };
         for sequence in 0..self.sequences {
             for start in (0..length(sequence)).step_by(step) {
                 let tokens = start..length(sequence).min(start + step);
-                let values = tokens.len() * self.width;
-                self.read(sequence, tokens, &mut x[..values])?;
+                self.read(sequence, tokens.clone(), &mut x, 0..tokens.len())?;
             }
         }
         in_file(&self.name, || if self.digest.digest() == first_digest { Ok(()) } else { Err(watch::changed()) })
     }
 
-    fn fill(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
+    fn read_ids(&mut self, sequence: usize, tokens: Range<usize>, ids: &mut [u32]) -> Result<()> {
+        let vocab_size = self.vocab_size.unwrap_or_default();
+        in_file(&self.name, || {
+            for (slot, token) in ids.iter_mut().zip(tokens) {
+                let row = sequence * self.tokens + token;
+                let Source::Ids { npy, position } = &mut self.source else {
+                    *slot = Random::new(row as u64).between(0, vocab_size - 1) as u32;
+                    continue;
+                };
+                let at = if npy.fortran_order { token * self.sequences + sequence } else { row };
+                npy.reader.seek_relative((at as i64 - *position as i64) * npy.integer_size()? as i64)?;
+                let id = npy.read_integer()?;
+                if !(0..vocab_size as i128).contains(&id) {
+                    let position = [sequence, token][2 - self.shape.len()..].to_vec();
+                    return Err(Error::TokenId { id, position, vocab_size });
+                }
+                (*slot, *position) = (id as u32, at + 1);
+            }
+            self.digest.update(bytemuck::cast_slice(ids));
+            Ok(())
+        })
+    }
+
+    fn read_vectors(&mut self, sequence: usize, tokens: Range<usize>, x: &mut [f32]) -> Result<()> {
         let first = self.row(sequence, tokens.start) * self.width;
         in_file(&self.name, || {
             let rows = x.chunks_mut(self.width).zip(tokens);
             match &mut self.source {
                 Source::Generated => rows.for_each(|(row, token)| {
-                    let mut random = Random::new((sequence * self.tokens + token) as u64);
-                    match self.vocab_size {
-                        Some(vocab_size) => row[0] = random.between(0, vocab_size - 1) as f32,
-                        None => row.copy_from_slice(&random.uniform(self.width, 1.0)),
-                    }
+                    row.copy_from_slice(&Random::new((sequence * self.tokens + token) as u64).uniform(self.width, 1.0));
                 }),
-                Source::Ids { npy, position } => {
-                    let (size, vocab_size) = (npy.integer_size()?, self.vocab_size.unwrap_or_default());
-                    for (row, token) in rows {
-                        let at = if npy.fortran_order {
-                            token * self.sequences + sequence
-                        } else {
-                            sequence * self.tokens + token
-                        };
-                        npy.reader.seek_relative((at as i64 - *position as i64) * size as i64)?;
-                        let id = npy.read_integer()?;
-                        if !(0..vocab_size as i128).contains(&id) {
-                            let position = [sequence, token][2 - self.shape.len()..].to_vec();
-                            return Err(Error::TokenId { id, position, vocab_size });
-                        }
-                        (row[0], *position) = (id as f32, at + 1);
-                    }
-                }
+                Source::Ids { .. } => unreachable!("a model with a vocabulary reads ids"),
                 Source::Fortran(values) => rows.for_each(|(row, token)| {
                     let column =
                         values[token * self.sequences + sequence..].iter().step_by(self.sequences * self.tokens);
@@ -199,6 +214,7 @@ impl Input {
                     *position = first + x.len();
                 }
             }
+            self.digest.update(bytemuck::cast_slice(x));
             check_finite("the input", x, first, &self.shape)
         })
     }
