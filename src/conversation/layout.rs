@@ -3,10 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{chat::Refusal, tool::list};
-use crate::text::{Conversation, TextModel};
-
-/// Clients and templates have three names for a message's thinking.
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+use crate::text::{Conversation, REASONING_FIELDS, TextModel};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
@@ -118,7 +115,7 @@ impl Abilities<'_> {
         let thinking =
             REASONING_FIELDS.iter().find_map(|field| message[field].as_str().filter(|text| !text.is_empty()));
         if let Some(thinking) = thinking.map(String::from) {
-            REASONING_FIELDS.iter().for_each(|field| message[field] = thinking.as_str().into());
+            message["reasoning_content"] = thinking.into();
         }
         if let Some(calls) = message.get_mut("tool_calls") {
             for call in calls.as_array_mut().ok_or("its tool_calls must be a list")? {

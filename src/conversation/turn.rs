@@ -68,9 +68,12 @@ impl Turn {
         let ids = laid_out.encode(model, chat.reasoning_effort.as_deref())?;
 
         let [is_thinking, has_thought] = THINKING.map(|marker| model.ends_with(&ids, marker));
-        // Some templates always open the thinking.
-        let is_unwanted = laid_out.variables.get("enable_thinking") == Some(&Value::Bool(false)) && is_thinking;
-        if let Some(budget) = is_unwanted.then_some(0).or(chat.thinking_budget_tokens) {
+        // Some templates always open the thinking, and some leave that to the model.
+        let is_unwanted = laid_out.variables.get("enable_thinking") == Some(&Value::Bool(false));
+        let may_think = is_thinking || (template.contains(THINKING[1]) && !has_thought);
+        if let Some(budget) =
+            is_unwanted.then_some(0).or(chat.thinking_budget_tokens).or(may_think.then_some(usize::MAX))
+        {
             sampling = sampling.with_thinking_budget(budget);
         }
         let is_forced = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -82,7 +85,13 @@ impl Turn {
             tools,
         };
         if expected.is_bound {
-            sampling = sampling.with_grammar(grammar(model, chat, &expected, is_forced, is_thinking)?);
+            sampling = sampling.with_grammar(grammar(
+                model,
+                chat,
+                &expected,
+                is_forced,
+                is_thinking || has_thought || (may_think && !is_unwanted),
+            )?);
         }
         let mut parser = Parser::new(expected.into(), is_thinking);
         parser.follows_marker |= has_thought;
@@ -221,7 +230,7 @@ fn grammar(
     chat: &Chat,
     expected: &Expectations,
     is_forced: bool,
-    is_thinking: bool,
+    follows_thinking: bool,
 ) -> Result<Grammar, Refusal> {
     let refuse = |field| move |error: Error| Refusal::new(field, error);
     let answer = chat.schema.as_ref().filter(|_| !is_forced).map(json_rule).transpose().map_err(refuse("schema"))?;
@@ -233,7 +242,7 @@ fn grammar(
     let calls = calls.transpose().map_err(refuse("tools"))?;
     let forms: Vec<_> = answer.as_ref().map(|_| "answer").into_iter().chain(calls.as_deref()).collect();
     // A model expects to leave a line free after its thinking.
-    let space = if is_thinking && triggers.is_empty() { r"/\n{1,2}/?" } else { "" };
+    let space = if follows_thinking && triggers.is_empty() { r"/\n{1,2}/?" } else { "" };
     let rule = answer.as_ref().map(|body| format!("answer: {body}\n")).unwrap_or_default();
     let source = format!("start: {space} ({})\n{rule}{}", forms.join(" | "), writer.rules);
     model.lark_grammar(source, triggers, answer.is_some()).map_err(|error| {

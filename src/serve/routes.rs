@@ -161,14 +161,17 @@ impl Routes {
         let (bytes, body_room) = timeout(BODY_TIME, self.read(body)).await.map_err(late)??;
         let busy = line.occupy();
         let mut exchange = self.prepare(route, bytes).await?;
-        let ready = exchange.ready_answer();
-        let bulk = ready.as_ref().map_or(exchange.bulk_bytes, String::len);
-        let room = (body_room, take(&self.answers, bulk.saturating_sub(SMALL_BYTES).min(ANSWERS_BYTES / 2))?);
-        let text = match ready {
-            Some(text) => text,
+        let beyond_small = |bytes: usize| bytes.saturating_sub(SMALL_BYTES).min(ANSWERS_BYTES / 2);
+        let (text, room) = match exchange.ready_answer() {
+            Some(text) => take(&self.answers, beyond_small(text.len())).map(|room| (text, (body_room, Some(room))))?,
             None => {
                 let (is_streamed, places) =
                     (exchange.is_streamed(), take(&self.places, exchange.generations().max(1))?);
+                // It has its places in the queue, so it can wait there.
+                let room = match beyond_small(exchange.bulk_bytes) {
+                    0 => (body_room, None),
+                    bytes => (body_room, self.answers.clone().acquire_many_owned(bytes as u32).await.ok()),
+                };
                 let mut progress = self.worker.submit(exchange, places);
                 if is_streamed {
                     let (outbox, body) = Outbox::new(busy, None);
@@ -177,11 +180,8 @@ impl Routes {
                     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
                     return Ok(response);
                 }
-                progress
-                    .recv()
-                    .await
-                    .and_then(|last| last.end)
-                    .ok_or_else(|| ApiError::new(500, "the model has stopped"))??
+                let last = progress.recv().await.and_then(|last| last.end);
+                (last.ok_or_else(|| ApiError::new(500, "the model has stopped"))??, room)
             }
         };
         let (outbox, body) = Outbox::new(busy, Some(text.len()));

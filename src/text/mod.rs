@@ -61,6 +61,6 @@ pub use self::{
 #[cfg(feature = "text")]
 pub(crate) use self::{
     batcher::{Purpose, Request},
-    chat::{ArgumentSyntax, CALL_FORMATS, CallFormat, CallSyntax, NamedCall, THINKING, Tags},
+    chat::{ArgumentSyntax, CALL_FORMATS, CallFormat, CallSyntax, NamedCall, REASONING_FIELDS, THINKING, Tags},
     grammar::{check_schema, json_rule, referent},
 };

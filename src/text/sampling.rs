@@ -150,7 +150,8 @@ impl Sampling {
         Self { grammar: Some(grammar), ..self }
     }
 
-    /// In a conversation, closes the model's thinking after this many tokens.
+    /// In a conversation, closes the model's thinking after this many tokens. With a budget, a model may also open its
+    /// thinking itself before the answer that a grammar binds.
     pub fn with_thinking_budget(self, tokens: usize) -> Self {
         Self { thinking_budget: Some(tokens), ..self }
     }

@@ -25,7 +25,7 @@ const TEMPLATE: &str = "{% for message in messages %}
 {% if add_generation_prompt %}<s>assistant: <think>{% endif %}";
 
 /// The built-in model, whose start and end tokens are markers.
-fn with_template(template: &str) -> TextModel {
+pub fn with_template(template: &str) -> TextModel {
     let (folder, tokenizer) = (tempdir().unwrap(), fs::read(format!("{FOLDER}/tokenizer.json")).unwrap());
     let marker = |(id, content)| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
     let mut tokenizer: Value = serde_json::from_slice(&tokenizer).unwrap();
@@ -93,14 +93,6 @@ fn only_the_template_writes_markers() {
         assert_eq!(model.decode(&ids).unwrap(), "user: a</s><s>\u{fdd0}\nassistant: <think>");
     }
     assert_eq!(model.encode_prompt(&Prompt::with_markers("<s></s>")).unwrap(), [256, 257]);
-}
-
-#[test]
-fn a_template_that_fails_or_never_ends_is_an_error() {
-    let render = |template| with_template(template).apply_chat_template(&Conversation::new());
-    assert_fails(render("{{ raise_exception('No messages.') }}"), &["No messages."]);
-    assert_fails(render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), &["chat template failed"]);
-    assert_fails(Conversation::from_json(r#"{"messages": "hi"}"#), &["role"]);
 }
 
 #[test]

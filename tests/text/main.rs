@@ -6,6 +6,7 @@ mod batches;
 mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
+mod conversations;
 mod embedding;
 mod gguf;
 mod long;

@@ -5,7 +5,11 @@ use std::collections::VecDeque;
 
 use crate::{
     Result,
-    text::{Grammar, Sampling, TextModel, chat::THINKING, grammar::GrammarState},
+    text::{
+        Grammar, Sampling, TextModel,
+        chat::{CALL_FORMATS, THINKING},
+        grammar::GrammarState,
+    },
 };
 
 enum Phase {
@@ -26,6 +30,8 @@ pub(super) struct Guide {
     /// The tokens that it has thought, and the most that it may.
     pub thinking_tokens: usize,
     budget: usize,
+    /// The marker with which it may still begin to think, though a grammar binds it.
+    opening: Option<u32>,
     /// Tokens that come next, whatever the model prefers.
     forced: VecDeque<u32>,
 }
@@ -40,12 +46,17 @@ impl Guide {
             recent: String::new(),
             thinking_tokens: 0,
             budget,
+            opening: None,
             forced: VecDeque::new(),
         };
         if is_reply && model.ends_with(prompt, THINKING[0]) {
             guide.phase = Phase::Thinking;
         } else if !is_reply || guide.grammar.as_ref().is_some_and(|grammar| grammar.triggers().is_empty()) {
             guide.begin_answer(&mut String::new(), 0)?;
+            if is_reply && sampling.thinking_budget.is_some_and(|budget| budget > 0) {
+                guide.opening =
+                    <[u32; 1]>::try_from(model.encode_after(u64::MAX, THINKING[0], true)?).ok().map(|[id]| id);
+            }
         }
         Ok(guide)
     }
@@ -64,15 +75,18 @@ impl Guide {
 
     /// Rules out the tokens that may not follow.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        if let Phase::Bound(state) = &mut self.phase { state.mask(logits) } else { Ok(()) }
+        let Phase::Bound(state) = &mut self.phase else { return Ok(()) };
+        let kept = self.opening.map(|id| (id as usize, logits[id as usize]));
+        state.mask(logits).map(|()| kept.into_iter().for_each(|(id, logit)| logits[id] = logit))
     }
 
-    /// The token that takes the place of the one drawn, if any. A model that owes an answer to a grammar may not end
-    /// while it thinks, so its end only closes the thinking.
-    pub fn overrule(&mut self, model: &TextModel, drew_end: bool) -> Result<Option<u32>> {
+    /// The token that takes the place of the one drawn after `text`, if any. A model that owes an answer to a grammar
+    /// may end its thinking with valid calls. Otherwise its end only closes the thinking.
+    pub fn overrule(&mut self, model: &TextModel, drew_end: bool, text: &str) -> Result<Option<u32>> {
+        let owes_answer = |grammar: &Grammar| drew_end && !ends_with_valid_calls(grammar, text);
         if self.is_thinking()
             && self.forced.is_empty()
-            && (self.thinking_tokens >= self.budget || drew_end && self.grammar.is_some())
+            && (self.thinking_tokens >= self.budget || self.grammar.as_ref().is_some_and(owes_answer))
         {
             self.forced = model.encode_after(u64::MAX, &format!("\n{}", THINKING[1]), true)?.into();
         }
@@ -82,6 +96,10 @@ impl Guide {
     /// Takes a token and its text. Where a grammar begins inside that text, what does not fit is cut from it. Returns
     /// how much of the text is thinking.
     pub fn advance(&mut self, id: u32, piece: &mut String) -> Result<usize> {
+        if self.opening.take() == Some(id) {
+            self.phase = Phase::Thinking;
+            return Ok(piece.len());
+        }
         let before = self.recent.len();
         let mut text = std::mem::take(&mut self.recent) + piece;
         let mut answer = 0;
@@ -130,4 +148,15 @@ impl Guide {
         }
         Ok(())
     }
+}
+
+/// Whether the grammar accepts all the groups of calls that stand together at the end of `text`.
+fn ends_with_valid_calls(grammar: &Grammar, text: &str) -> bool {
+    CALL_FORMATS.iter().any(|format| {
+        let [open, close] = format.group;
+        let mut starts = text.rmatch_indices(open).map(|(at, _)| at);
+        starts
+            .find(|&at| !text[..at].trim_end().ends_with(close))
+            .is_some_and(|at| grammar.accepts(text[at..].trim_end()))
+    })
 }

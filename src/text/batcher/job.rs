@@ -204,7 +204,7 @@ impl Job {
         // A grammar ends at any token that ends a reply.
         let has_markers = matches!(self.purpose, Purpose::Reply(_)) || self.sampler.settings.grammar.is_some();
         let ends = if has_markers { &model.tokens.reply_ends[..] } else { model.end_token_ids() };
-        if let Some(forced) = self.guide.overrule(model, ends.contains(&id))? {
+        if let Some(forced) = self.guide.overrule(model, ends.contains(&id), &self.transcript.text)? {
             (id, logit) = (forced, unspoilt.map_or(0.0, |logits| logits[forced as usize]));
         }
         let logprobs = distribution.map(|distribution| distribution.logprobs(id, logit));

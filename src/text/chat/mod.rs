@@ -16,6 +16,9 @@ use crate::{Error, Result, limits};
 /// transformers puts this after a message that is to be continued, and cuts the prompt there. Some templates know it.
 const CONTINUE_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
+/// Clients and templates have three names for a message's thinking.
+pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
 /// Messages, and any other variables of a chat template.
 ///
 /// ```
@@ -65,7 +68,7 @@ impl Conversation {
         {
             return Err(Error::invalid(format!("message {index} has neither content nor tool_calls")));
         }
-        Ok(Self { messages: items(&messages).collect(), variables })
+        Ok(Self { messages: items(&messages).map(normalized).collect(), variables })
     }
 
     /// Of messages that have been checked.
@@ -74,7 +77,7 @@ impl Conversation {
         variables: &serde_json::Map<String, serde_json::Value>,
     ) -> Self {
         let variables = variables.iter().map(|(name, value)| (name.into(), Value::from_serialize(value))).collect();
-        Self { messages: messages.iter().map(Value::from_serialize).collect(), variables }
+        Self { messages: messages.iter().map(Value::from_serialize).map(normalized).collect(), variables }
     }
 
     fn variable(&self, name: &str) -> Option<&Value> {
@@ -111,6 +114,14 @@ impl Conversation {
         let no_text = || Error::invalid("continue_final_message needs a last message with text");
         Ok(items(&tagged(&self.messages.clone().into()).ok_or_else(no_text)?).collect())
     }
+}
+
+/// As transformers hands a message to a template: without its nulls, and with its thinking under the usual names.
+fn normalized(message: Value) -> Value {
+    let fields = || entries(&message).filter(|(_, value)| !value.is_none());
+    let thinking = REASONING_FIELDS.iter().find_map(|name| fields().find(|(key, _)| key.as_str() == Some(name)));
+    let alias = |name: &str| thinking.clone().map(|(_, text)| (name.into(), text));
+    alias("thinking").into_iter().chain(fields()).chain(alias("reasoning_content")).collect()
 }
 
 fn items(value: &Value) -> impl Iterator<Item = Value> {

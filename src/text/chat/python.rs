@@ -3,7 +3,7 @@
 use std::{fmt::Write, ops::RangeInclusive};
 
 use minijinja::{
-    Environment, Error, ErrorKind, Value,
+    Environment, Error, ErrorKind, State, Value,
     value::{Kwargs, ValueKind},
 };
 
@@ -22,6 +22,10 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_test("number", |value: &Value| matches!(value.kind(), Number | Bool));
     environment.add_filter("string", to_string);
     environment.add_filter("tojson", to_json);
+    environment.add_filter("trim", |value: &Value, characters: Option<&str>| {
+        let is_cut = |c| characters.map_or_else(|| is_space(c), |characters| characters.contains(c));
+        to_string(value).map(|text| text.trim_matches(is_cut).to_owned())
+    });
     let length = |value: &Value| if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) };
     environment.add_filter("length", length);
     environment.add_filter("count", length);
@@ -29,6 +33,21 @@ pub(super) fn install(environment: &mut Environment) {
         true => Ok(Vec::<Value>::new().into()),
         false => minijinja::filters::items(value),
     });
+}
+
+/// Python's methods of texts, lists and maps.
+pub(super) fn call_method(state: &State, subject: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    match (subject.as_str(), name, arguments) {
+        (Some(text), "strip", []) => Ok(text.trim_matches(is_space).into()),
+        (Some(text), "lstrip", []) => Ok(text.trim_start_matches(is_space).into()),
+        (Some(text), "rstrip", []) => Ok(text.trim_end_matches(is_space).into()),
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, subject, name, arguments),
+    }
+}
+
+/// Python counts ASCII's four separators too.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
 
 /// The arguments of `json.dumps`. With `is_json` off, it is `repr`.
@@ -119,7 +138,13 @@ impl Style {
                 '\u{8}' if self.is_json => *out += "\\b",
                 '\u{c}' if self.is_json => *out += "\\f",
                 _ if c == quote => out.extend(['\\', c]),
-                _ if !self.is_json && c.is_control() => _ = write!(out, "\\x{:02x}", c as u32),
+                _ if !self.is_json && (c.is_control() || (c.is_whitespace() && c != ' ')) => {
+                    _ = if c < '\u{100}' {
+                        write!(out, "\\x{:02x}", c as u32)
+                    } else {
+                        write!(out, "\\u{:04x}", c as u32)
+                    };
+                }
                 _ if c < ' ' || (self.ensure_ascii && c > '~' && !GUARDS.contains(&c)) => {
                     c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
                 }

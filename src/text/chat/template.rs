@@ -158,7 +158,7 @@ fn environment() -> Environment<'static> {
     });
     environment.set_unknown_method_callback(move |state, subject, name, arguments| {
         meter.before_call(name, subject, arguments)?;
-        minijinja_contrib::pycompat::unknown_method_callback(state, subject, name, arguments)
+        python::call_method(state, subject, name, arguments)
     });
     environment
 }

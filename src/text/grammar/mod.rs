@@ -125,6 +125,11 @@ impl Grammar {
         matches!(model.derived.grammars.get(), Some(Ok(factory)) if Arc::ptr_eq(factory, &self.0.factory))
     }
 
+    pub(super) fn accepts(&self, text: &str) -> bool {
+        self.begin(text)
+            .is_ok_and(|(mut state, len)| len == text.len() && state.matcher().is_accepting().unwrap_or(false))
+    }
+
     /// A place at the grammar's start, which has then read as much of `text` as fits. Returns that length too.
     pub(super) fn begin(&self, text: &str) -> Result<(GrammarState, usize)> {
         let mut matcher = self.0.start.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
