@@ -49,9 +49,48 @@ use_pinned_rust() {
     mkdir -p "$CARGO_TARGET_DIR"
 }
 
+# emulate TARGET BACKEND RUNNER OPTIONS...: runs tests, which fail unless BACKEND is the best that they detect.
+emulate() {
+    step "tests under $3"
+    need_packages qemu-user
+    mkdir -p target
+    local variable=${1//-/_}
+    env -u LINATTN_BACKEND "CARGO_TARGET_${variable^^}_RUNNER=$3" LINATTN_TEST_RUNNER="$3" LINATTN_EXPECT_BACKEND="$2" \
+        cargo test --locked "${@:4}" 2>&1 | tee target/emulated.log
+    grep -q "back end $2: tested" target/emulated.log
+}
+
+# emulate_arm CPU OPTIONS...
+emulate_arm() {
+    need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+        emulate "$ARM_TARGET" neon "qemu-aarch64 -cpu $1 -L /usr/aarch64-linux-gnu" --target "$ARM_TARGET" "${@:2}"
+}
+
 use_python_tools() {
     [[ -x $TOOLS/python/bin/pip ]] || python3 -m venv --clear "$TOOLS/python" ||
         { need_packages python3-venv && python3 -m venv --clear "$TOOLS/python"; }
     "$TOOLS/python/bin/pip" install -q -r .ci/requirements.txt
     export PATH=$TOOLS/python/bin:$PATH
+}
+
+# Builds target/release/linattn, and makes `python` one of a fresh environment that has the wheel and the tests' libraries.
+use_wheel() {
+    step "the wheel and the program"
+    # PyTorch and the rest take long to install, so they have a lasting environment, which the fresh one borrows.
+    use_python_tools
+    local libraries=$TOOLS/python-tests packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    [[ -x $libraries/bin/pip ]] || python -m venv --clear "$libraries"
+    "$libraries/bin/pip" install -q -r python/requirements.txt
+
+    SCRATCH=$(mktemp -d)
+    trap 'rm -rf "$SCRATCH"' EXIT
+    python -m venv "$SCRATCH/venv"
+    export PATH=$SCRATCH/venv/bin:$PATH
+    # With the same features, the two share one build of the library and all that it needs.
+    "$libraries/bin/maturin" build --locked --release --features linattn/default --out "$SCRATCH"
+    cargo build --locked --release --workspace --bin linattn
+    pip install -q --constraint python/requirements.txt "$SCRATCH"/linattn-*-abi3-*.whl
+    python -c 'import linattn, numpy; print("with NumPy alone:", linattn.rms_norm(numpy.ones(2), numpy.ones(2)))'
+    "$libraries/bin/python" -c "$packages" >"$(python -c "$packages")/libraries.pth"
 }
