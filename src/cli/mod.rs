@@ -6,6 +6,7 @@ pub(crate) mod arrays;
 mod bench;
 mod info;
 mod model_args;
+mod process;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
@@ -63,6 +64,7 @@ type BuiltIn = (&'static str, &'static [u8], &'static str);
 /// Exits with 0 on success, 1 on an error, 2 on bad usage and 130 when interrupted.
 pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_in: BuiltIn) -> ExitCode {
     outputs::survive_file_size_limit();
+    process::fit_address_space();
     let print = |report: String| Ok(writeln!(outputs::report_writer(), "{report}")?);
     let result = match Command::parse() {
         Command::Run(args) => run::run(&args).and_then(print),

@@ -1,4 +1,4 @@
-//! Files that are within the limits, and would take more memory to parse than the process may have.
+//! A process that may have little memory, and files that are within the limits but would take more than that to parse.
 
 use std::{fs, process::Output};
 
@@ -72,4 +72,19 @@ fn a_large_header_that_fits_is_read() {
     fs::write(folder.path("model.safetensors"), [&safetensors(&header.to_string()), data].concat()).unwrap();
     let output = capped(&folder, 300, "score .");
     assert_eq!(output.stdout, folder.succeeds("score a.txt").as_bytes(), "{output:?}");
+}
+
+#[test]
+fn many_threads_run_in_a_small_address_space_or_say_why_not() {
+    if is_emulated() {
+        return;
+    }
+    let folder = Folder::new();
+    fs::write(folder.path("a.txt"), "And the rain fell upon the earth. ".repeat(30)).unwrap();
+    for megabytes in (100..500).step_by(19) {
+        let script = format!("ulimit -v {}; exec \"$@\"", megabytes << 10);
+        let output = folder.command(&["sh", "-c", &script, "sh"], "score a.txt --threads 16").output().unwrap();
+        let says_why = output.status.code() == Some(1) && !output.stderr.is_empty();
+        assert!(output.status.success() || says_why && megabytes < 300, "{megabytes} MB: {output:?}");
+    }
 }
