@@ -169,7 +169,7 @@ impl Responder for TextResponder {
             model.advance(engine, Batch::new(piece, 1, piece.len()), Output::Logits, slice::from_mut(&mut state))?;
         check_finite("the model overflowed: its logits", &logits, 0, &[logits.len()])?;
         let rows = logits.chunks(model.vocab_size()).zip(&ids[read + 1..]);
-        scores.extend(rows.map(|(row, &id)| Logprobs::new(engine.here().kernels, row, id, alternatives)));
+        scores.extend(rows.map(|(row, &id)| Logprobs::new(engine.kernels, row, id, alternatives)));
         self.scoring = (scores.len() + 1 < ids.len()).then_some(state);
         Ok(true)
     }

@@ -206,11 +206,6 @@ impl Engine {
         self.sizes.crossover
     }
 
-    #[cfg(feature = "serve")]
-    pub(crate) fn here(&self) -> &Self {
-        self
-    }
-
     /// The same back end and threads, with these sizes for all work.
     pub(crate) fn with_sizes(&self, sizes: Sizes) -> Self {
         Self { sizes, tuned: Arc::default(), ..self.clone() }

@@ -102,11 +102,6 @@ impl<'a> Exec<'a> {
         }
     }
 
-    #[cfg(feature = "text")]
-    pub fn share<T: Send>(self, _: usize, tasks: impl IntoIterator<Item = T>, run: impl Fn(Self, T) + Sync) {
-        self.for_each(tasks, run);
-    }
-
     /// Apart from its caller, which so has no list on its stack when it works alone.
     #[inline(never)]
     fn offer<T: Send>(self, tasks: &mut dyn Iterator<Item = T>, run: &(dyn Fn(Self, T) + Sync)) {

@@ -277,7 +277,7 @@ impl Batcher {
         let rows = self.running.iter_mut().zip(self.logits.chunks_mut(vocab_size));
         let ready: Vec<_> = rows.filter(|((job, _), _)| job.unread() == 0 && !job.is_background).collect();
         self.engine.run(ready.len() * vocab_size * FLOPS_PER_VALUE, |exec| {
-            exec.share(exec.threads.min(ready.len()), ready.into_iter(), |exec, ((job, state), logits)| {
+            exec.for_each(ready, |exec, ((job, state), logits)| {
                 let update = job.advance(model, exec.kernels, state, logits);
                 updates.lock().expect("pushing never panics").push(update);
             });
