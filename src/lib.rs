@@ -78,6 +78,6 @@ struct OwnModelPageExamples;
 #[doc = include_str!("../docs/language-models.md")]
 struct LanguageModelsPageExamples;
 
-#[cfg(all(doctest, feature = "text"))]
+#[cfg(all(doctest, feature = "jobs"))]
 #[doc = include_str!("../docs/rust.md")]
 struct RustPageExamples;

@@ -5,6 +5,8 @@ without the GIL, and return the kind and type that they were given.
 
 `linattn.fla` has flash-linear-attention's operators, and `linattn.torch` speeds up existing PyTorch models.
 Both need PyTorch, and are imported when first used.
+
+`linattn.jobs` has the batch jobs, for lists, tables and files, and `linattn.dask` runs them over a Dask DataFrame.
 """
 
 import importlib as _importlib
@@ -47,11 +49,13 @@ for _class in (Completion, LanguageModel, LinearState, Model, Score, State, Toke
     _class.__module__ = __name__
 
 if _TYPE_CHECKING:
+    from . import dask as dask
     from . import fla as fla
+    from . import jobs as jobs
     from . import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("fla", "torch"):
+        if name in ("dask", "fla", "jobs", "torch"):
             return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

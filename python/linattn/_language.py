@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
+import numpy as np
+
+from . import _jobs
 from ._arrays import Integers, integers, same_kind
 from ._engine import count
 from ._generation import Completion, Messages, Options, Prompt, is_one_prompt, native_options, native_prompt
@@ -43,7 +46,7 @@ class TokenScores(Score):
 def _strings(name: str, texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str):
         raise TypeError(f"{name} must be a list of strings, not one string")
-    return list(texts)
+    return list(texts.to_pylist() if hasattr(texts, "to_pylist") else texts)
 
 
 class LanguageModel(BaseModel):
@@ -163,9 +166,36 @@ class LanguageModel(BaseModel):
         scores = text.score_continuations(list(zip(contexts, documents, strict=True)))
         return [TokenScores(*fields, ids, each) if per_token else Score(*fields) for fields, ids, each in scores]
 
-    def embed(self, texts: Iterable[str], pooling: Literal["mean", "last", "max"] = "mean") -> Any:
-        """Each text's hidden states, pooled over its tokens: [texts, d_model]."""
+    def embed(self, texts: Iterable[str], pooling: Literal["auto", "mean", "last", "max", "first"] = "auto") -> Any:
+        """Each text's hidden states, pooled over its tokens: [texts, d_model].
+
+        "auto" is the pooling that an embedding model declares, or else the mean.
+        """
         return self._weights.text().embed(_strings("texts", texts), pooling).reshape(-1, self.d_model)
+
+    def classify(
+        self,
+        records: Any,
+        labels: Sequence[str],
+        *,
+        system: str | None = None,
+        user: str | None = None,
+        truncate: int | None = None,
+    ) -> Any:
+        """How likely each label is as the start of the reply to each record, among the labels: [records, labels].
+
+        Args:
+            records: Texts, dicts of fields or conversations; an Arrow table; or a pandas DataFrame.
+            labels: Spelled as the model would write them. If it has no chat template, they go on from the text.
+            system: A system message for every record.
+            user: The question, as a Jinja template over a record's fields. A text is the field `text`.
+            truncate: Keeps only this many tokens of each text.
+        """
+        settings = _jobs.classifying(labels, {"system": system, "user": user, "truncate": truncate})
+        results = _jobs.run_in_memory(self, settings, records)
+        rows = [row["probabilities"] for row in results] if isinstance(results, list) else results["probabilities"]
+        rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
+        return np.array([list(row.values()) for row in rows], np.float32).reshape(-1, len(labels))
 
     def apply_chat_template(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> str:
         """The prompt for a conversation, as transformers renders it. It ends where the assistant begins.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from . import _linattn
 from ._arrays import Array, Integers, counts, float32, integers, same_kind, same_type
 from ._pickles import PICKLE_VERSION, check_pickle_version
-from ._source import Source, Weights, recall, remember
+from ._source import Fingerprints, Source, Weights, recall, remember
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Ragged: TypeAlias = tuple[NDArray[np.int64] | None, NDArray[np.int64] | None]
@@ -107,13 +107,13 @@ class BaseModel:
 
     def __init__(self, weights: Weights) -> None:
         self._source = weights.source
-        # An unpickled model has only a fingerprint until it is used, so a scheduler that passes it on loads nothing.
-        self._loaded: Weights | str = weights
+        # An unpickled model has only fingerprints until it is used, so a scheduler that passes it on loads nothing.
+        self._loaded: Weights | Fingerprints = weights
 
     @property
     def _weights(self) -> Weights:
         loaded = self._loaded
-        if isinstance(loaded, str):
+        if isinstance(loaded, Fingerprints):
             self._loaded = loaded = recall(self._source, loaded)
         return loaded
 
@@ -156,11 +156,11 @@ class BaseModel:
 
     def __getstate__(self) -> tuple[Any, ...]:
         loaded = self._loaded
-        return PICKLE_VERSION, tuple(self._source), loaded if isinstance(loaded, str) else remember(loaded)
+        return PICKLE_VERSION, tuple(self._source), *(loaded if isinstance(loaded, Fingerprints) else remember(loaded))
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:
         check_pickle_version(pickled[0])
-        self._source, self._loaded = Source(*pickled[1]), pickled[2]
+        self._source, self._loaded = Source(*pickled[1]), Fingerprints(*pickled[2:])
 
     def __deepcopy__(self, memo: object) -> BaseModel:
         return self

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
 from collections import deque
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -22,12 +25,19 @@ class Source(NamedTuple):
     quantize: str | None = None
 
 
+class Fingerprints(NamedTuple):
+    weights: str
+    #: None if the model has none that loads, and in a pickle of version 1.
+    tokenizer: str | None = None
+
+
 class Weights:
     """A loaded model, which every `Model` of this process from the same source shares."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
-        path = _linattn.locate(source.model, False)
+        # A name may move on to another commit, which the tokenizer and other processes must not follow.
+        self.source = source._replace(model=_linattn.pin(source.model))
+        path = _linattn.locate(self.source.model, False)
         self.native = _linattn.Model(path, source.config, source.prefix, source.precision, source.quantize)
         self._text: _linattn.TextModel | None = None
 
@@ -38,8 +48,21 @@ class Weights:
             self._text = _linattn.TextModel(self.native, path, self.source.tokenizer)
         return self._text
 
+    @functools.cached_property
+    def fingerprints(self) -> Fingerprints:
+        """It loads the tokenizer, so that this process too keeps to the one that it names."""
+        with contextlib.suppress(OSError, ValueError):
+            return Fingerprints(self.native.fingerprint(), self.text().fingerprint())
+        return Fingerprints(self.native.fingerprint())
 
-_known: WeakValueDictionary[tuple[Source, str], Weights] = WeakValueDictionary()
+    def files(self) -> list[str]:
+        """Those that it was read from, or that lie beside them and are of their kinds."""
+        named = [Path(path) for path in (self.source.model, self.source.config, self.source.tokenizer) if path]
+        beside = [file for path in named for end in ("json", "safetensors") for file in path.glob(f"*.{end}")]
+        return [str(path) for path in named + beside]
+
+
+_known: WeakValueDictionary[tuple[Source, Fingerprints], Weights] = WeakValueDictionary()
 # A worker drops its `Model` after each task, so something else must keep the weights for the next.
 _kept: deque[Weights] = deque(maxlen=8)
 _loading = threading.Lock()
@@ -54,20 +77,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock)
 
 
-def remember(weights: Weights) -> str:
-    """Lets `recall` find `weights` for as long as they are in use, and gives their fingerprint."""
-    fingerprint = weights.native.fingerprint()
-    _known.setdefault((weights.source, fingerprint), weights)
-    return fingerprint
+def remember(weights: Weights) -> Fingerprints:
+    """Lets `recall` find `weights` for as long as they are in use."""
+    _known.setdefault((weights.source, weights.fingerprints), weights)
+    return weights.fingerprints
 
 
-def recall(source: Source, fingerprint: str) -> Weights:
+def recall(source: Source, expected: Fingerprints) -> Weights:
     """The weights that a pickle stands for."""
     with _loading:
-        weights = _known.get((source, fingerprint))
+        weights = _known.get((source, expected))
         if weights is None:
             weights = Weights(source)
-            if remember(weights) != fingerprint:
+            if weights.native.fingerprint() != expected.weights:
                 raise ValueError(f"{source.model} is not the model that was pickled: its weights or config differ")
+            if expected.tokenizer is not None and weights.text().fingerprint() != expected.tokenizer:
+                why = "its tokenizer, chat template or generation config differs"
+                raise ValueError(f"{source.model} is not the model that was pickled: {why}")
+            _known[source, expected] = weights
             _kept.append(weights)
         return weights

@@ -1,9 +1,11 @@
 //! The native module of the Python package. It sees only NumPy arrays: `python/linattn` has the
 //! public interface, and `_linattn.pyi` there describes this module.
 
+mod abandon;
 mod arrays;
 mod engine;
 mod error;
+mod jobs;
 mod model;
 mod operators;
 mod outputs;
@@ -17,9 +19,10 @@ mod _linattn {
     #[pymodule_export]
     use crate::{
         engine::{backend, backends, get_num_threads, set_backend, set_num_threads, set_tuning},
+        jobs::Job,
         model::{Model, State},
         operators::{LinearStates, gated_attention, linear_attention, norm},
-        text::{Generation, TextModel, locate},
+        text::{Generation, TextModel, locate, pin},
     };
 
     #[pymodule_export]

@@ -7,6 +7,7 @@ use numpy::prelude::*;
 use pyo3::prelude::*;
 
 use crate::{
+    abandon::abandonable,
     arrays::{Array, counts, dense},
     engine::{compute, detached},
     error::{check_shape, invalid, raise, state_in_use},
@@ -157,7 +158,7 @@ impl Model {
         precision: Option<String>,
         quantize: Option<String>,
     ) -> PyResult<Self> {
-        detached(py, || {
+        abandonable(py, move || {
             let loader = config.into_iter().fold(Loader::new().prefix(prefix), Loader::config_file);
             let loader = precision.map(|name| name.parse()).transpose()?.into_iter().fold(loader, Loader::precision);
             let loader = quantize.map(|name| name.parse()).transpose()?.into_iter().fold(loader, Loader::quantize);

@@ -1,12 +1,16 @@
 //! Tokenising, scoring, generating, and models on the Hugging Face hub.
 
-use std::{path::PathBuf, process};
+use std::{ffi::OsString, path::PathBuf, process};
 
-use linattn::text::{self, Batcher, Conversation, EncodeOptions, Prompt, Sampling, Score, TextLoader};
+use linattn::{
+    jobs::SamplingOptions,
+    text::{self, Batcher, Conversation, EncodeOptions, Prompt, Sampling, Score, TextLoader},
+};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::{
+    abandon::abandonable,
     engine::{compute, detached},
     error::{invalid, raise, state_in_use},
     model::{Model, State},
@@ -14,13 +18,21 @@ use crate::{
 
 #[pyfunction]
 pub fn locate(py: Python<'_>, model: PathBuf, with_tokenizer: bool) -> PyResult<PathBuf> {
-    detached(py, || if with_tokenizer { text::locate_with_tokenizer(model) } else { text::locate(model) })
+    abandonable(py, move || if with_tokenizer { text::locate_with_tokenizer(model) } else { text::locate(model) })
 }
+
+#[pyfunction]
+pub fn pin(py: Python<'_>, model: PathBuf) -> PyResult<OsString> {
+    abandonable(py, || text::pin(model)).map(PathBuf::into_os_string)
+}
+
+/// Tokenising a shorter text is over before anyone would stop it.
+const LONG_TEXT_BYTES: usize = 1 << 16;
 
 /// A setting that is absent is the model's own for a conversation, and neutral otherwise.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Options {
+pub struct Options {
     max_tokens: usize,
     temperature: Option<f32>,
     top_k: Option<usize>,
@@ -39,21 +51,36 @@ struct Options {
 type Given = (String, bool);
 
 impl Options {
-    fn apply(&self, model: &text::TextModel, (text, is_chat): Given) -> linattn::Result<(Prompt, Sampling)> {
+    pub fn apply(&self, model: &text::TextModel, (text, is_chat): Given) -> linattn::Result<(Prompt, Sampling)> {
         let (prompt, sampling) = match is_chat {
             true => (Conversation::from_json(&text)?.into(), model.chat_sampling()),
             false => (if self.special { Prompt::with_markers(text) } else { text.into() }, Sampling::new()),
         };
-        let sampling = self.temperature.into_iter().fold(sampling, Sampling::with_temperature);
-        let sampling = self.top_k.into_iter().fold(sampling, Sampling::with_top_k);
-        let sampling = self.top_p.into_iter().fold(sampling, Sampling::with_top_p);
-        let sampling = self.min_p.into_iter().fold(sampling, Sampling::with_min_p);
-        let sampling = self.presence_penalty.into_iter().fold(sampling, Sampling::with_presence_penalty);
-        let sampling = self.frequency_penalty.into_iter().fold(sampling, Sampling::with_frequency_penalty);
-        let sampling = self.repetition_penalty.into_iter().fold(sampling, Sampling::with_repetition_penalty);
-        let sampling = self.seed.into_iter().fold(sampling, Sampling::with_seed);
-        let sampling = self.logprobs.into_iter().fold(sampling, Sampling::with_logprobs);
-        Ok((prompt, self.stop.iter().fold(sampling, Sampling::with_stop).with_max_tokens(self.max_tokens)))
+        let Self {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            seed,
+            ..
+        } = *self;
+        let (max_tokens, stop) = (Some(self.max_tokens), self.stop.clone());
+        let given = SamplingOptions {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            stop,
+            seed,
+        };
+        Ok((prompt, self.logprobs.into_iter().fold(given.over(sampling), Sampling::with_logprobs)))
     }
 }
 
@@ -70,7 +97,7 @@ type ScoreFields = (f64, u64, u64, f64, f64);
 type TokenScoreFields = (ScoreFields, Vec<u32>, Vec<f32>);
 
 #[pyclass(frozen, module = "linattn._linattn")]
-pub struct TextModel(text::TextModel);
+pub struct TextModel(pub text::TextModel);
 
 #[pymethods]
 impl TextModel {
@@ -78,7 +105,11 @@ impl TextModel {
     fn new(py: Python<'_>, model: &Model, path: PathBuf, tokenizer: Option<PathBuf>) -> PyResult<Self> {
         let (model, loader) =
             (model.language()?.clone(), tokenizer.iter().fold(TextLoader::new(), TextLoader::tokenizer));
-        detached(py, || loader.load_for(model, path)).map(Self)
+        abandonable(py, move || loader.load_for(model, path)).map(Self)
+    }
+
+    fn fingerprint(&self) -> String {
+        format!("{:032x}", self.0.tokenizer_fingerprint())
     }
 
     fn start_token_ids(&self) -> &[u32] {
@@ -95,7 +126,12 @@ impl TextModel {
     }
 
     fn encode(&self, py: Python<'_>, text: &str, start: bool, special: bool) -> PyResult<Vec<u32>> {
-        detached(py, || self.0.encode_with(text, EncodeOptions::new().with_start(start).with_special(special)))
+        let options = EncodeOptions::new().with_start(start).with_special(special);
+        if text.len() < LONG_TEXT_BYTES {
+            return detached(py, || self.0.encode_with(text, options));
+        }
+        let (model, text) = (self.0.clone(), text.to_owned());
+        abandonable(py, move || model.encode_with(&text, options))
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
@@ -130,6 +166,7 @@ impl TextModel {
         let mut batcher = compute(py, |engine| Ok(Batcher::new(&self.0, engine).with_max_streams(streams)))?;
         let mut completions = vec![None; prompts.len()];
         for (index, given) in prompts.into_iter().enumerate() {
+            py.check_signals()?;
             let submit =
                 || options.apply(&self.0, given).and_then(|(prompt, sampling)| batcher.submit(&prompt, &sampling));
             detached(py, submit).map_err(|error| invalid(format!("prompt {index}: {}", error.value(py))))?;

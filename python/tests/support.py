@@ -88,7 +88,8 @@ def write_layer(folder, seed=0, **config):
 
 def run_python(code, *arguments, cwd=None, **environment):
     """What a fresh interpreter prints. It can import this module."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
     command = [sys.executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, cwd=cwd)
     assert done.returncode == 0, done.stderr

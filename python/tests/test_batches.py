@@ -31,7 +31,7 @@ def test_a_template_renders_as_in_transformers(tmp_path, template):
 
 def test_a_list_gives_what_each_prompt_does_alone(tmp_path):
     folder = talker(tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 3, "top_p": 7}')
+    (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 3}')
     lm, options = linattn.load(folder), {"max_tokens": 15, "seed": 2, "stop": "the", "min_p": 0.01}
     prompts = ["And", MESSAGES[:1], {"messages": MESSAGES[:1], "thinks": True}]
     assert lm.generate(prompts, **options) == [lm.generate(prompt, **options) for prompt in prompts]

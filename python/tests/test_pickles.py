@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 import runpy
 import shutil
@@ -44,11 +45,38 @@ def test_files_that_have_changed_are_refused_on_first_use(tmp_path):
         model.forward(X)
 
 
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("tokenizer.json", lambda old: json.dumps(json.loads(old) | {"normalizer": {"type": "Lowercase"}})),
+        ("chat_template.jinja", lambda _: "{{ messages }}"),
+        ("generation_config.json", lambda _: '{"eos_token_id": 10}'),
+        ("generation_config.json", lambda _: '{"temperature": 0.5}'),
+    ],
+)
+def test_a_tokenizer_that_has_changed_is_refused(language_folder, tmp_path, name, contents):
+    folder = shutil.copytree(language_folder, tmp_path / "model")
+    pickled = pickle.dumps(linattn.load(folder))
+    (folder / name).write_text(contents((folder / "tokenizer.json").read_text()))
+    with pytest.raises(ValueError, match="its tokenizer"):
+        pickle.loads(pickled).encode("Text")
+    assert pickle.loads(pickle.dumps(linattn.load(folder))).encode("Text")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pickle_of_each_version_opens(version, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    model, state, linear = pickle.loads((ROOT / f"tests/fixtures/pickle-v{version}.pickle").read_bytes())
+    greedy = {"temperature": 0, "max_tokens": 12}
+    assert model.generate(state=state, **greedy) == linattn.load("models/kjv-bytes").generate("And God", **greedy)
+    assert [each.ravel().tolist() for each in linear.sums()] == [[2.0], [3.0]]
+
+
 def test_a_later_format_is_refused(layer_folder):
     model = linattn.load(layer_folder)
     for thing in (model, model.new_state(), linattn.LinearState(normal(1, 1, 1, 1), normal(1, 1, 1))):
-        with pytest.raises(ValueError, match="format version 2"):
-            thing.__setstate__((2, *thing.__getstate__()[1:]))
+        with pytest.raises(ValueError, match="format version 3"):
+            thing.__setstate__((3, *thing.__getstate__()[1:]))
 
 
 def test_a_pickle_keeps_the_tokenizer_that_was_named(language_folder, tmp_path, monkeypatch):
@@ -61,9 +89,9 @@ def test_a_pickle_keeps_the_tokenizer_that_was_named(language_folder, tmp_path, 
 
 def test_a_source_of_three_fields_still_opens(language_folder):
     model = linattn.load(language_folder)
-    version, source, fingerprint = model.__getstate__()
+    _, source, fingerprint, _ = model.__getstate__()
     earlier = object.__new__(type(model))
-    earlier.__setstate__((version, source[:3], fingerprint))
+    earlier.__setstate__((1, source[:3], fingerprint))
     assert earlier.score(["text"]) == model.score(["text"])
 
 

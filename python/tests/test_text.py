@@ -93,9 +93,9 @@ def test_only_text_needs_a_tokenizer(language_folder, tmp_path):
 
 def test_a_hub_name_is_found_in_the_cache_and_pickled_as_a_name(model, language_folder, tmp_path):
     repository = tmp_path / "cache/models--owner--name"
-    shutil.copytree(language_folder, repository / "snapshots/0123")
+    shutil.copytree(language_folder, repository / "snapshots" / ("1" * 40))
     (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("0123")
+    (repository / "refs/main").write_text("1" * 40)
     code = "import linattn, pickle; print(pickle.dumps(linattn.load('owner/name')).hex())"
     pickled = run_python(code, cwd=tmp_path, HF_HUB_CACHE="cache")
 

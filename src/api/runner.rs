@@ -164,7 +164,7 @@ impl Runner {
         }
     }
 
-    #[cfg(feature = "serve")]
+    #[cfg(any(feature = "jobs", feature = "cli"))]
     pub(crate) fn load(&self) -> Load {
         let reading = self.readers.len().min(self.batcher.max_streams + 1);
         let unstarted: usize = self.open.values().map(|open| open.exchange.turns.len() - open.started).sum();

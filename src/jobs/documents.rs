@@ -1,6 +1,6 @@
 //! Makes of a record what the model is to read: a text, or a conversation.
 
-use serde_json::{json, value::RawValue};
+use serde_json::json;
 
 use super::{
     input::entry::Wanted,
@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    text::{Conversation, TextModel, check_no_nul},
+    conversation::Chat,
+    text::{TextModel, check_no_nul},
 };
 
 pub(super) enum Document {
@@ -20,21 +21,20 @@ pub(super) enum Document {
         context: String,
     },
     Chat {
-        conversation: Conversation,
-        /// The one that is scored.
-        reply: Option<String>,
+        chat: Chat,
+        /// The one that is scored, if any.
+        reply: String,
     },
 }
 
 /// What a record has in the field that a job reads.
 enum Content<'r> {
     Text(&'r str),
-    /// The JSON of each.
-    Messages(Vec<String>),
+    Messages(Vec<serde_json::Value>),
 }
 
-fn message(role: &str, content: &str) -> String {
-    format!(r#"{{"role":"{role}","content":{}}}"#, json!(content))
+fn list(json: &str) -> Result<Vec<serde_json::Value>> {
+    serde_json::from_str(json).map_err(|error| Error::format(format!("not a valid list: {error}")))
 }
 
 pub(super) struct Documents<'a> {
@@ -54,6 +54,7 @@ impl<'a> Documents<'a> {
         let template = job.user.as_deref().map(Template::new).transpose()?;
         let fields = match (&job.field, &job.task) {
             (Some(field), _) => vec![field.as_str()],
+            _ if job.is_batch() => vec!["custom_id", "method", "url", "body"],
             (None, Task::Score(_)) => vec!["text", "messages"],
             (None, _) if template.is_some() => Vec::new(),
             (None, Task::Generate(_)) => vec!["messages", "prompt", "text"],
@@ -81,7 +82,7 @@ impl<'a> Documents<'a> {
             names.chain(tools).chain(job.kept().map(|(_, field)| field)).map(String::from).collect();
         names.sort();
         names.dedup();
-        let refuses_text = job.field.is_some() || context_field.is_some() || !job.keep.is_empty();
+        let refuses_text = job.is_batch() || job.field.is_some() || context_field.is_some() || !job.keep.is_empty();
         Wanted { names, refuses_text, expects_json: refuses_text || template.is_some() }
     }
 
@@ -108,31 +109,30 @@ impl<'a> Documents<'a> {
                 Err(Error::invalid("messages must be a list, not a string that holds one"))
             }
             (Some((_, Value::Text(text))), _) | (None, Some(text)) => self.cut(model, text).map(Content::Text),
-            (Some((_, Value::Json(list))), _) if list.starts_with('[') && !matches!(self.job.task, Task::Embed(_)) => {
-                let messages: Vec<&RawValue> =
-                    serde_json::from_str(list).map_err(|error| Error::format(error.to_string()))?;
-                let cut = |own: &RawValue| self.cut_message(model, own.get());
-                messages.into_iter().map(cut).collect::<Result<_>>().map(Content::Messages)
+            (Some((_, Value::Json(json))), _) if json.starts_with('[') && !matches!(self.job.task, Task::Embed(_)) => {
+                let mut messages = list(json)?;
+                for content in messages.iter_mut().filter_map(|message| message.get_mut("content")) {
+                    if let serde_json::Value::String(text) = content {
+                        text.truncate(self.cut(model, text)?.len());
+                    }
+                }
+                Ok(Content::Messages(messages))
             }
             (Some((name, _)), _) => Err(record.lacks(&[name], "")),
             (None, None) => Err(record.lacks(&self.fields, " (--field names another)")),
         }
     }
 
-    fn cut_message(&self, model: &TextModel, json: &str) -> Result<String> {
-        let parsed = self.job.truncate.and_then(|_| serde_json::from_str::<serde_json::Value>(json).ok());
-        let Some(mut message) = parsed.filter(|message| message["content"].is_string()) else { return Ok(json.into()) };
-        message["content"] = self.cut(model, message["content"].as_str().unwrap_or_default())?.into();
-        Ok(message.to_string())
-    }
-
     pub fn document(&self, model: &TextModel, record: &Record<'_>) -> Result<Document> {
         let Job { task, system, thinking, .. } = self.job;
+        let message = |role: &str, content: &str| json!({"role": role, "content": content});
         let question = self.template.as_ref().map(|template| template.render(record, |text| self.cut(model, text)));
         let mut messages = Vec::from_iter(question.transpose()?.map(|question| message("user", &question)));
         let is_scored = matches!(task, Task::Score(_));
         let asks = matches!(task, Task::Classify(_)) && model.chat_template().is_some();
-        match (!self.fields.is_empty()).then(|| self.content(model, record)).transpose()? {
+        let content = (!self.fields.is_empty()).then(|| self.content(model, record)).transpose()?;
+        let has_messages = matches!(content, Some(Content::Messages(_)));
+        match content {
             Some(Content::Text(text)) if messages.is_empty() && system.is_none() && !asks => {
                 if thinking.is_some() {
                     return Err(Error::invalid("only a conversation has thinking; make one with --user '{{ text }}'"));
@@ -153,28 +153,24 @@ impl<'a> Documents<'a> {
             Some(Content::Messages(own)) => messages = own,
             None => {}
         }
-        let parsed = |json: &String| serde_json::from_str::<serde_json::Value>(json).unwrap_or_default();
         if let Some(system) = system {
-            if messages.first().is_some_and(|first| parsed(first)["role"] == "system") {
+            if messages.first().is_some_and(|first| first["role"] == "system") {
                 return Err(Error::invalid("it has a system message of its own, besides --system"));
             }
             messages.insert(0, message("system", system));
         }
-        let reply = match is_scored.then(|| messages.pop().as_ref().map(parsed).unwrap_or_default()) {
-            None => None,
-            Some(last)
-                if last["role"] == "assistant" && last["content"].is_string() && last["tool_calls"].is_null() =>
-            {
-                last["content"].as_str().map(String::from)
-            }
+        let is_reply = |last: &serde_json::Value| last["role"] == "assistant" && last["tool_calls"][0].is_null();
+        let reply = match is_scored.then(|| messages.pop().filter(is_reply).map(|mut last| last["content"].take())) {
+            None => String::new(),
+            Some(Some(serde_json::Value::String(reply))) => reply,
             Some(_) => return Err(Error::invalid("the last message is scored, so it must be a text of the assistant")),
         };
-        // Labels and a scored reply come straight after the prompt, so that must not end by opening a thought.
-        let thinking = thinking.or((!matches!(task, Task::Generate(_))).then_some(false));
-        let thinking = thinking.map(|thinks| format!(r#","enable_thinking":{thinks}"#)).unwrap_or_default();
-        let tools = record.filled("tools").filter(|_| self.template.is_none()).map_or("null".into(), Value::to_json);
-        let tools = if tools.starts_with('[') { &tools } else { "null" };
-        let whole = format!(r#"{{"messages":[{}],"tools":{tools}{thinking}}}"#, messages.join(","));
-        Ok(Document::Chat { conversation: Conversation::from_json(&whole)?, reply })
+        let mut chat = Chat::new(messages);
+        chat.enable_thinking = self.job.thinks();
+        chat.tools = match record.filled("tools").filter(|_| has_messages) {
+            Some(Value::Json(tools) | Value::Text(tools)) => list(tools)?,
+            _ => Vec::new(),
+        };
+        Ok(Document::Chat { chat, reply })
     }
 }

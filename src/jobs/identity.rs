@@ -52,9 +52,13 @@ impl Job {
         };
         let parts = [
             ("model", json!(format!("{} {}", model.model().fingerprint(), model.model().precision()))),
-            ("tokenizer or chat template", json!(model.tokenizer_fingerprint().to_string())),
+            ("tokenizer, chat template or generation config", json!(model.tokenizer_fingerprint().to_string())),
             ("task or its options", json!({"columns": self.columns_with(&[]).ok(), "options": self.task})),
             ("sampling", json!(recommended)),
+            (
+                "--record-settings",
+                json!(matches!(&self.task, Task::Generate(own) if own.record_settings == Some(false))),
+            ),
             ("--field", json!(self.field)),
             ("--system", json!(self.system)),
             ("--user", json!(self.user)),
@@ -91,6 +95,8 @@ impl Job {
                 &["text"],
                 format!("{json} {}", options.per_token),
             ),
+            // An embedding model's own recipe was not followed then.
+            Task::Embed(_) if model.has_embedding_recipe() => return None,
             Task::Embed(pooling) => (&[], &["text"], format!("{pooling:?}").replace("Auto", "Mean")),
             Task::Generate(options) if options.schema.is_none() && options.n.is_none() => {
                 let sampling = options.sampling.limited_over(Sampling::new());

@@ -24,6 +24,9 @@ pub enum Task {
     Classify(Vec<String>),
     /// A text that goes on from it, or answers it.
     Generate(Generating),
+    /// The server's answer to it, which is a request of OpenAI's Batch API.
+    #[cfg(feature = "api")]
+    Batch(Serving),
 }
 
 mod by_name {
@@ -67,6 +70,17 @@ pub struct Generating {
     pub logprobs: Option<usize>,
     /// Reads the spelling of a special token in a plain prompt as that token.
     pub special: bool,
+}
+
+/// The options of [`Task::Batch`].
+#[cfg(feature = "api")]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Serving {
+    /// What the answers call the model.
+    pub name: String,
+    /// The most tokens that a prompt and its reply may have, if the model allows as many.
+    pub context: usize,
 }
 
 /// One of `count` parts that together cover the input once: every `count`th record, from record `index` on.
@@ -116,7 +130,7 @@ pub struct Job {
     /// Makes each record a conversation whose question is this Jinja template over the record's fields.
     pub user: Option<String>,
     /// Whether a model that can think before it answers does so. By default it does not, except that in
-    /// [`Task::Generate`] the model's template decides.
+    /// [`Task::Generate`] without a schema the model's template decides.
     pub thinking: Option<bool>,
     /// Keeps only this many tokens of each text that is taken from a record.
     pub truncate: Option<usize>,
@@ -171,6 +185,12 @@ impl Job {
         }
     }
 
+    /// From an object with the names of the fields, in which a task is like `{"classify": ["yes", "no"]}`.
+    pub fn from_json(json: &str) -> Result<Self> {
+        let parsed = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json));
+        parsed.map_err(|error| Error::invalid(error.to_string().split(" at line ").next().unwrap_or_default()))
+    }
+
     /// The columns that the task gives, then those that say where the record was, and then the kept ones. `places`
     /// names the middle ones.
     pub(super) fn columns_with(&self, places: &[&str]) -> Result<Vec<Column>> {
@@ -192,9 +212,14 @@ impl Job {
                 ("finish_reason", Text, true),
                 ("prompt_tokens", Integer, true),
                 ("tokens", Integer, true),
+                ("thinking", Text, self.thinking == Some(true)),
                 ("logprobs", Json, logprobs.is_some()),
                 ("sample", Integer, n.is_some()),
             ],
+            #[cfg(feature = "api")]
+            Task::Batch(_) => {
+                vec![("id", Text, true), ("custom_id", Text, true), ("response", Json, true), ("error", Json, true)]
+            }
         };
         let places = places.iter().map(|&name| (name, if name == "file" { Text } else { Integer }, true));
         let given = own.into_iter().chain(places).filter(|(_, _, is_given)| *is_given);
@@ -220,6 +245,20 @@ impl Job {
         self.keep.iter().map(|name| name.split_once('=').unwrap_or((name, name)))
     }
 
+    /// Labels, a scored reply and a schema's answer come straight after the prompt, unless the user says otherwise.
+    pub(super) fn thinks(&self) -> Option<bool> {
+        let is_free = matches!(&self.task, Task::Generate(options) if options.schema.is_none());
+        self.thinking.or((!is_free).then_some(false))
+    }
+
+    /// Whether it answers requests, of which a bad one gets a result that says so.
+    pub(super) fn is_batch(&self) -> bool {
+        #[cfg(feature = "api")]
+        return matches!(self.task, Task::Batch(_));
+        #[cfg(not(feature = "api"))]
+        false
+    }
+
     /// Refuses what makes no sense, and options that would do nothing.
     pub(super) fn check(&self) -> Result<()> {
         self.shard.map(Shard::checked).transpose()?;
@@ -228,6 +267,11 @@ impl Job {
         let is_chat = self.system.is_some() || self.user.is_some();
         Err(Error::invalid(match &self.task {
             _ if self.resume && self.output.is_none() => "--resume needs --output",
+            _ if self.is_batch()
+                && (is_chat || self.field.is_some() || self.thinking.is_some() || self.truncate.is_some()) =>
+            {
+                "a batch's requests have their own prompts and settings"
+            }
             Task::Score(Scoring { context_field: Some(_), .. }) if is_chat => {
                 "--context-field does not go with --system or --user; put the context in the template"
             }

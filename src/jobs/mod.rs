@@ -31,6 +31,8 @@ mod tasks;
 mod template;
 mod work;
 
+#[cfg(feature = "api")]
+pub use self::job::Serving;
 pub use self::{
     format::Format,
     job::{Generating, HubModel, Job, Scoring, Shard, Task},

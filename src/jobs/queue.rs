@@ -44,6 +44,8 @@ pub(super) struct Queue<'a> {
     pub census: Census<'a>,
     pub total: Option<u64>,
     pub tokens: u64,
+    /// How many lines of a batch were no requests.
+    pub failed: u64,
     pub waiting: VecDeque<Waiting>,
     pub observe: Observe<'a>,
 }
@@ -61,7 +63,16 @@ impl Queue<'_> {
             && let Some(rows) = if next.kept.is_ok() { work.pop() } else { Some(Ok(Vec::new())) }
             && let Some(Waiting { place, mark, kept }) = self.waiting.pop_front()
         {
-            match kept.and_then(|kept| Ok((kept, rows?))) {
+            let outcome = kept.and_then(|kept| Ok((kept, rows?)));
+            #[cfg(feature = "api")]
+            let outcome = match outcome {
+                Err(error) if self.job.is_batch() && is_of_record(&error) => {
+                    self.failed += 1;
+                    Ok((vec![Value::Null; self.job.keep.len()], vec![super::tasks::batch::row_of_error(&error)]))
+                }
+                other => other,
+            };
+            match outcome {
                 Ok((kept, rows)) => {
                     let file = self.input.name(place.file).map(Value::Text);
                     let rest: Row = file.into_iter().chain([Value::Integer(place.number)]).chain(kept).collect();

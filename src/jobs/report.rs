@@ -34,6 +34,9 @@ pub struct Summary {
     pub skipped: u64,
     /// How many of `records` an earlier run had done.
     pub resumed: u64,
+    /// How many results of this run are of little use: requests that got an error, and replies that ran out of
+    /// tokens before they met their schema.
+    pub failed: u64,
     /// Of all that this run scored.
     pub score: Score,
 }

@@ -89,8 +89,8 @@ impl Job {
         let pass = Pass { input, wanted: &documents.wanted(), shard: self.shard, engine };
         let (summary, collected) = Default::default();
         let mut run = Run { job: self, model, documents: &documents, pass, plan, observe, summary, collected };
-        let score = tasks::run(self, model, engine, &documents, &mut run)?;
-        Ok((Summary { score, ..run.summary }, run.collected))
+        let Summary { score, failed, .. } = tasks::run(self, model, engine, &documents, &mut run)?;
+        Ok((Summary { score, failed: failed + run.summary.failed, ..run.summary }, run.collected))
     }
 }
 
@@ -123,7 +123,9 @@ impl Run<'_> {
             census.count(&record);
             match outcome.map_err(|error| (is_of_record(&error), bad_record(self.pass.input, place, error))) {
                 Ok(()) => census.good += 1,
-                Err((true, error)) if job.skip_bad => drop(census.first_error.get_or_insert_with(|| error.to_string())),
+                Err((true, error)) if job.skip_bad || job.is_batch() => {
+                    census.first_error.get_or_insert_with(|| error.to_string());
+                }
                 Err((_, error)) => return Err(error),
             }
             if census.records % 256 == 0 { (self.observe)(Event::Checked(census.records)) } else { Ok(()) }
@@ -169,15 +171,24 @@ impl Driver for Run<'_> {
         let Some(output) = self.open_output(checked_end)? else { return Ok(()) };
         let (start, resumed) = (output.progress.mark(), output.progress.rows);
         let census = Census::new(job, self.documents);
-        let mut queue =
-            Queue { job, input, output, census, total, tokens: 0, waiting: VecDeque::new(), observe: self.observe };
+        let mut queue = Queue {
+            job,
+            input,
+            output,
+            census,
+            total,
+            tokens: 0,
+            failed: 0,
+            waiting: VecDeque::new(),
+            observe: self.observe,
+        };
         queue.report()?;
 
         let prepare = |record: &Record<'_>| Ok((prepare(record)?, kept(job, record)?));
         let end = self.pass.run(start, &prepare, &mut |Prepared { place, mark, record, outcome }| {
             queue.census.count(&record);
             let kept = outcome.and_then(|(item, kept)| work.push(item).map(|()| kept));
-            let is_fatal = kept.is_err() && !job.skip_bad;
+            let is_fatal = kept.is_err() && !job.skip_bad && !job.is_batch();
             queue.waiting.push_back(Waiting { place, mark, kept });
             while work.is_full() || queue.waiting.len() >= MAX_WAITING || is_fatal {
                 queue.step(work)?;
@@ -192,7 +203,7 @@ impl Driver for Run<'_> {
         if checked_end.is_some_and(|checked| checked != end) {
             return in_any_file(input.folder.as_deref().or(input.paths().next()), || Err(changed()));
         }
-        let Queue { mut output, mut census, observe, .. } = queue;
+        let Queue { mut output, mut census, observe, failed, .. } = queue;
         if total.is_some() || resumed > 0 {
             (census.of_template, census.to_keep) = (Vec::new(), Vec::new());
         }
@@ -200,7 +211,7 @@ impl Driver for Run<'_> {
         census.judge(observe)?;
         output.progress.set_mark(end);
         let Progress { rows, skipped, .. } = output.progress;
-        self.summary = Summary { records: rows, skipped, resumed, ..Summary::default() };
+        self.summary = Summary { records: rows, skipped, resumed, failed, ..Summary::default() };
         output.finish(input).map(|collected| self.collected = collected)
     }
 }

@@ -42,7 +42,7 @@ pub use self::locate::{locate, locate_with_tokenizer, pin};
 
 #[cfg(feature = "api")]
 pub(crate) use self::embed::Embedder;
-#[cfg(all(feature = "text", feature = "cli"))]
+#[cfg(any(feature = "jobs", all(feature = "text", feature = "cli")))]
 pub(crate) use self::model::check_no_nul;
 #[cfg(feature = "text")]
 pub use self::{

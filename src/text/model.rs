@@ -112,10 +112,18 @@ impl TextModel {
     }
 
     /// A hash of all that lies between a text and its ids: the tokenizer, the start and end tokens, the chat
-    /// template and how to embed. The weights have [their own](LanguageModel::fingerprint).
+    /// template and how to embed; and of the recommended sampling. The weights have
+    /// [their own](LanguageModel::fingerprint).
     pub fn tokenizer_fingerprint(&self) -> u128 {
         self.tokenizer.fingerprint(self.start_token_ids(), self.end_token_ids())
             ^ self.embedding.fingerprint(&self.tokenizer.declared.appended)
+            ^ xxhash_rust::xxh3::xxh3_128(self.chat_sampling.settings().as_bytes())
+    }
+
+    /// Whether it says itself how its vectors are made.
+    #[cfg(any(feature = "jobs", feature = "cli"))]
+    pub(crate) fn has_embedding_recipe(&self) -> bool {
+        self.embedding.fingerprint(&self.tokenizer.declared.appended) != 0
     }
 
     /// The sampling that the model's makers recommend in `generation_config.json` or the GGUF file, with no limit on

@@ -47,6 +47,9 @@ pub(in crate::cli) struct GenerateArgs {
     /// Read the spelling of a special token in a prompt, such as <|im_end|>, as that token
     #[arg(long)]
     special: bool,
+    /// Make every text keep to the JSON schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -96,13 +99,15 @@ fn read_text<R: Read>(name: &Path, open: impl FnOnce() -> io::Result<R>) -> Resu
     })
 }
 
-fn generate_many(args: &GenerateArgs, input: &Path, built_in: BuiltIn) -> Result<()> {
+fn generate_many(args: &GenerateArgs, input: &Path, schema: Option<String>, built_in: BuiltIn) -> Result<()> {
     let ManyTextsArgs { streams, n, logprobs, record_settings } = args.many;
     let (sampling, special) = (args.sampling.options(), args.special);
-    let job =
-        args.records.job(Task::Generate(Generating { sampling, record_settings, schema: None, n, logprobs, special }));
-    let job = Job { streams: streams.unwrap_or(job.streams), ..job };
-    args.job.load(job, input, &args.model, built_in)?.run("prompts", |_| String::new())
+    let job = args.records.job(Task::Generate(Generating { sampling, record_settings, schema, n, logprobs, special }));
+    let job = Job { streams: streams.unwrap_or(job.streams), protected: Vec::from_iter(args.schema.clone()), ..job };
+    args.job.load(job, input, &args.model, built_in)?.run("prompts", |summary| match summary.failed {
+        0 => String::new(),
+        cut => format!("; {cut} texts ran out of tokens before they met the schema, so raise --max-tokens"),
+    })
 }
 
 /// Prints the results as they come.
@@ -111,8 +116,9 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
     if model_args.looks_like_text() {
         return Err(Error::invalid("there is no model of that name; a text to continue goes after --prompt"));
     }
+    let schema = args.schema.as_ref().map(|path| read_text(path, || File::open(path))).transpose()?;
     if let Some(input) = &args.input {
-        return generate_many(args, input, built_in);
+        return generate_many(args, input, schema, built_in);
     }
     let engine = engine_args.build()?;
     let prompt = match (&args.prompt, &args.prompt_file) {
@@ -128,12 +134,15 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
             "there is a prompt, and a text on standard input too; make them one, or add </dev/null to leave the text",
         ));
     }
+    let grammar = schema.map(|schema| text.json_grammar(&schema)).transpose()?;
+    let sampling =
+        grammar.into_iter().fold(args.sampling.options().limited_over(Sampling::new()), Sampling::with_grammar);
     let model = text.model();
     let mut state = args.state_in.as_ref().map_or_else(|| model.new_state(), |path| model.load_state(path))?;
 
     outputs::clean_up_on_interrupt();
     let mut read_only = tokenizer.inputs(model_args, engine_args)?;
-    read_only.extend(args.prompt_file.clone());
+    read_only.extend(args.prompt_file.iter().chain(&args.schema).cloned());
     let file = args.state_out.as_ref().map(|path| outputs::create(path, &read_only)).transpose()?;
     let ids = text.read_prompt(&engine, &prompt, &mut state)?;
     if let Some(mut file) = file {
@@ -144,7 +153,6 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
 
     let mut stdout = outputs::report_writer();
     let is_terminal = if outputs::stdout_is_taken() { io::stderr().is_terminal() } else { io::stdout().is_terminal() };
-    let sampling = args.sampling.options().limited_over(Sampling::new());
     for piece in text.generation(&engine, state, (&prompt, ids), &sampling)? {
         stdout.write_all(without_commands(&piece?, is_terminal).as_bytes())?;
         stdout.flush()?;

@@ -49,7 +49,7 @@ pub(super) struct RecordArgs {
     /// Ask the model to think before it answers
     #[arg(long)]
     thinking: bool,
-    /// Ask the model not to think before it answers [default, but for generate]
+    /// Ask the model not to think before it answers [default, but for generate without --schema]
     #[arg(long, conflicts_with = "thinking")]
     no_thinking: bool,
     /// Keep only the first N tokens of each text in a record
@@ -117,7 +117,7 @@ impl JobArgs {
         job.resumed_commit(&name).iter().for_each(|commit| args.model.pin(commit));
         let model = args.tokenizer.load(&args.model, built_in)?;
         job.hub_model = args.model.commit()?.map(|commit| HubModel { name, commit });
-        job.protected = args.tokenizer.inputs(&args.model, &args.engine)?;
+        job.protected.extend(args.tokenizer.inputs(&args.model, &args.engine)?);
         Ok(Loaded { job, model, engine, input })
     }
 }

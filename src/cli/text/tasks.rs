@@ -67,15 +67,15 @@ const EMBED_OUTPUT: &str = "Write the vectors to this .npy file, and their lines
 #[command(allow_missing_positional = true)]
 #[command(mut_arg("output", |arg| arg.required_unless_present("json").help(EMBED_OUTPUT)))]
 pub(in crate::cli) struct EmbedArgs {
-    /// How a document's hidden states become one vector
-    #[arg(long, value_name = "mean|last|max")]
-    pooling: Option<Pooling>,
+    /// How a document's hidden states become one vector; auto is what an embedding model declares, or else the mean
+    #[arg(long, value_name = "auto|mean|last|max|first", default_value = "auto")]
+    pooling: Pooling,
     #[command(flatten)]
     common: FileJobArgs,
 }
 
 pub(in crate::cli) fn embed(args: &EmbedArgs, built_in: BuiltIn) -> Result<()> {
-    let loaded = args.common.load("embed", Task::Embed(args.pooling.unwrap_or_default()), built_in)?;
+    let loaded = args.common.load("embed", Task::Embed(args.pooling), built_in)?;
     loaded.run("documents", |_| format!(", width {}", loaded.model.model().d_model()))
 }
 

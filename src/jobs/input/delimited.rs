@@ -40,6 +40,7 @@ pub(super) fn read<'w>(mut bytes: impl Read, format: Format, wanted: &'w Wanted,
         };
         let is_blank = written.iter().all(|&byte| byte == delimiter || byte.is_ascii_whitespace());
         match &header {
+            _ if written.trim_ascii().is_empty() && cells.len() == 1 => {}
             None if is_blank => {}
             None => {
                 check().map_err(|error| Error::format(format!("the header: {error}")))?;
@@ -68,9 +69,12 @@ fn dialect(start: &[u8], format: Format) -> (u8, &[u8]) {
     }
     let header = start.split(|byte| b"\r\n".contains(byte)).find(|line| !line.is_empty()).unwrap_or_default();
     let unquoted = header.split(|&byte| byte == b'"').step_by(2).collect::<Vec<_>>().concat();
-    let count = |delimiter: &u8| unquoted.iter().filter(|byte| *byte == delimiter).count();
+    let count = |&delimiter: &u8| match unquoted.iter().filter(|&&byte| byte == delimiter).count() {
+        1.. if delimiter == b'\t' && format != Format::Csv => usize::MAX,
+        count => count,
+    };
     // The last wins a tie.
-    let candidates = if format == Format::Csv { &b"|\t;,"[..] } else { b"\t" };
+    let candidates = if format == Format::Csv { &b"|\t;,"[..] } else { b"|;,\t" };
     (candidates.iter().copied().max_by_key(count).expect("there are candidates"), start)
 }
 

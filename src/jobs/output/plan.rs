@@ -60,7 +60,7 @@ pub(in crate::jobs) fn real_target(named: &Path) -> PathBuf {
 
 impl Plan {
     pub fn new(job: &Job, input: &Input<'_>) -> Result<Self> {
-        let plain = if job.json { Layout::Jsonl } else { Layout::Tsv };
+        let plain = if job.json || job.is_batch() { Layout::Jsonl } else { Layout::Tsv };
         let inputs = || input.paths().chain(job.protected.iter().map(PathBuf::as_path));
         let is_input =
             |id: Option<FileId>| id.is_some_and(|id| !id.is_device && inputs().any(|own| FileId::at(own) == Some(id)));

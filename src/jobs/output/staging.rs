@@ -91,8 +91,11 @@ impl Staging {
         };
         if !is_same || old.bytes.len() != left.len() {
             let what = old.job.difference(&progress.job);
+            let began =
+                old.hub_model.iter().map(|own| format!("; it began with {} at commit {}", own.name, own.commit));
+            let began: String = began.filter(|_| what == "model").collect();
             return refuse(&format!(
-                "this is not the progress of a job with the same model and options: the {what} differs"
+                "this is not the progress of a job with the same model and options: the {what} differs{began}"
             ));
         }
         for (index, (target, left)) in staging.targets.iter().zip(left).enumerate() {

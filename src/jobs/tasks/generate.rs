@@ -9,47 +9,50 @@ use crate::{
     Result,
     jobs::{
         documents::Document,
-        job::Generating,
+        job::{Generating, Job},
         record::{Record, Row, Value},
         work::Work,
     },
-    text::{Batcher, Completion, Prompt, Sampling},
+    text::{Batcher, Completion, FinishReason, Prompt, Request, Sampling, THINKING},
 };
 
-struct Request {
-    prompt: Prompt,
-    sampling: Sampling,
+struct Seeded {
+    request: Request,
     seed: Option<u64>,
 }
 
-pub(super) fn run(tools: Tools<'_>, options: &Generating, streams: usize, driver: &mut impl Driver) -> Result<()> {
+/// Returns how many replies were cut short before they met their schema.
+pub(super) fn run(tools: Tools<'_>, job: &Job, options: &Generating, driver: &mut impl Driver) -> Result<u64> {
     let Tools { model, engine, documents } = tools;
-    let common = |base| options.logprobs.into_iter().fold(options.sampling.limited_over(base), Sampling::with_logprobs);
-    let [for_text, for_chat] = [Sampling::new(), model.chat_sampling()].map(common);
+    let grammar = options.schema.as_ref().map(|schema| model.json_grammar(schema)).transpose()?;
+    let [for_text, for_chat] = [Sampling::new(), model.chat_sampling()].map(|base| {
+        let sampling = options.logprobs.into_iter().fold(options.sampling.limited_over(base), Sampling::with_logprobs);
+        grammar.iter().cloned().fold(sampling, Sampling::with_grammar)
+    });
     for_text.check()?;
     let prepare = |record: &Record<'_>| {
-        let (prompt, common) = match documents.document(model, record)? {
-            Document::Text { text, .. } if options.special => (Prompt::with_markers(text), &for_text),
-            Document::Text { text, .. } => (text.into(), &for_text),
-            Document::Chat { conversation, .. } => (conversation.into(), &for_chat),
-        };
         let own = documents.settings(record)?;
-        Ok(Request { prompt, sampling: own.over(common.clone()), seed: own.seed.or(options.sampling.seed) })
+        let request = match documents.document(model, record)? {
+            Document::Text { text, .. } => {
+                let prompt = if options.special { Prompt::with_markers(text) } else { text.into() };
+                Request::new(&prompt, model.encode_prompt(&prompt)?, &own.over(for_text.clone()))
+            }
+            Document::Chat { chat, .. } => tools.request(&chat, own.over(for_chat.clone()))?,
+        };
+        request.check(model).map(|()| Seeded { request, seed: own.seed.or(options.sampling.seed) })
     };
-    let check = |record: &Record<'_>| {
-        prepare(record).and_then(|own| own.sampling.check().and_then(|()| model.encode_prompt(&own.prompt))).map(drop)
-    };
-    let batcher = Batcher::new(model, engine).with_max_streams(streams);
-    let mut work =
-        Generations { options, batcher, streams, unfinished: 0, firsts: VecDeque::new(), ends: BTreeMap::new() };
-    driver.drive(&check, &prepare, &mut work)
+    let batcher = Batcher::new(model, engine).with_max_streams(job.streams);
+    let (firsts, ends) = Default::default();
+    let mut work = Generations { job, options, batcher, unfinished: 0, cut_short: 0, firsts, ends };
+    driver.drive(&|record| prepare(record).map(drop), &prepare, &mut work).map(|()| work.cut_short)
 }
 
 struct Generations<'a> {
+    job: &'a Job,
     options: &'a Generating,
     batcher: Batcher,
-    streams: usize,
     unfinished: usize,
+    cut_short: u64,
     /// The batcher's number for each record's first sample.
     firsts: VecDeque<u64>,
     ends: BTreeMap<u64, Result<Completion>>,
@@ -60,20 +63,31 @@ impl Generations<'_> {
         self.options.n.unwrap_or(1) as u64
     }
 
-    fn row(&self, sample: u64, done: Completion) -> Row {
+    fn row(&mut self, sample: u64, done: Completion) -> Row {
+        self.cut_short += u64::from(self.options.schema.is_some() && done.finish_reason == FinishReason::Length);
+        // If nobody has said whether to think, the text is all that the model wrote.
+        let (thinking, text) = match done.text.split_once(THINKING[1]) {
+            _ if done.thinking_tokens == 0 || self.job.thinks().is_none() => ("", &*done.text),
+            Some((thinking, text)) => (thinking, text.trim_start()),
+            None => (&*done.text, ""),
+        };
+        let thinking = thinking.trim_start().trim_start_matches(THINKING[0]).trim();
+        let thinking = (self.job.thinking == Some(true)).then(|| Value::Text(thinking.into()));
         let logprobs = done.logprobs.iter().map(|own| json!({"id": own.id, "logprob": own.logprob, "top": own.top}));
         let logprobs = self.options.logprobs.map(|_| Value::Json(logprobs.collect::<serde_json::Value>().to_string()));
         let counts = [done.prompt_tokens, done.ids.len()].map(|count| Value::Integer(count as u64));
-        let texts = [done.text, done.finish_reason.to_string()].map(Value::Text);
-        texts.into_iter().chain(counts).chain(logprobs).chain(self.options.n.map(|_| Value::Integer(sample))).collect()
+        let texts = [text.into(), done.finish_reason.to_string()].map(Value::Text);
+        let more = [thinking, logprobs, self.options.n.map(|_| Value::Integer(sample))];
+        texts.into_iter().chain(counts).chain(more.into_iter().flatten()).collect()
     }
 }
 
-impl Work<Request> for Generations<'_> {
-    fn push(&mut self, Request { prompt, sampling, seed }: Request) -> Result<()> {
+impl Work<Seeded> for Generations<'_> {
+    fn push(&mut self, Seeded { request, seed }: Seeded) -> Result<()> {
         for sample in 0..self.samples() {
             let seed = seed.map(|seed| seed.wrapping_add(sample));
-            let number = self.batcher.submit(&prompt, &seed.into_iter().fold(sampling.clone(), Sampling::with_seed))?;
+            let sampling = seed.into_iter().fold(request.sampling.clone(), Sampling::with_seed);
+            let number = self.batcher.submit_request(Request { sampling, ..request.clone() })?;
             self.firsts.extend(Some(number).filter(|_| sample == 0));
             self.unfinished += 1;
         }
@@ -82,19 +96,17 @@ impl Work<Request> for Generations<'_> {
 
     /// Some wait, to take the place of those that end.
     fn is_full(&self) -> bool {
-        self.unfinished >= 2 * self.streams
+        self.unfinished >= self.job.streams.saturating_mul(2)
     }
 
     fn step(&mut self) -> Result<u64> {
-        let mut tokens = 0;
-        for update in self.batcher.step() {
-            tokens += 1;
-            let Some(end) = update.end else { continue };
-            tokens += end.as_ref().map_or(0, |done| done.prompt_tokens as u64);
-            self.ends.insert(update.job, end);
+        let (read, updates) = (self.batcher.prompt_tokens_read, self.batcher.step());
+        let tokens = self.batcher.prompt_tokens_read - read + updates.len();
+        for (number, end) in updates.into_iter().filter_map(|update| Some((update.job, update.end?))) {
+            self.ends.insert(number, end);
             self.unfinished -= 1;
         }
-        Ok(tokens)
+        Ok(tokens as u64)
     }
 
     fn pop(&mut self) -> Option<Result<Vec<Row>>> {

@@ -1,5 +1,7 @@
 //! What each task makes of a record, and of a batch of them.
 
+#[cfg(feature = "api")]
+pub(super) mod batch;
 mod generate;
 
 use super::{
@@ -7,12 +9,14 @@ use super::{
     job::{Job, Scoring, Task},
     pass::Prepare,
     record::{Record, Row, Value},
+    report::Summary,
     work::{Batches, Work},
 };
 use crate::{
-    Engine, Result,
+    Engine, Error, Result,
+    conversation::{Chat, Turn},
     text::{
-        Pooling, Score, TextModel, TokenScores,
+        EncodeOptions, Pooling, Request, Sampling, Score, THINKING, TextModel, TokenScores,
         score::{
             LONG_DOCUMENT_BYTES,
             continuations::Continuation,
@@ -36,22 +40,24 @@ struct Tools<'a> {
     documents: &'a Documents<'a>,
 }
 
-/// Returns the sum of what it has scored.
+/// Returns the part of the summary that only the task knows.
 pub(super) fn run(
     job: &Job,
     model: &TextModel,
     engine: &Engine,
     documents: &Documents<'_>,
     driver: &mut impl Driver,
-) -> Result<Score> {
-    let tools = Tools { model, engine, documents };
+) -> Result<Summary> {
+    let (tools, mut summary) = (Tools { model, engine, documents }, Summary::default());
     match &job.task {
-        Task::Score(options) => return tools.score(options, driver),
-        Task::Embed(pooling) => tools.embed(*pooling, driver),
-        Task::Classify(labels) => tools.classify(labels, driver),
-        Task::Generate(options) => generate::run(tools, options, job.streams, driver),
-    }?;
-    Ok(Score::default())
+        Task::Score(options) => summary.score = tools.score(options, driver)?,
+        Task::Embed(pooling) => tools.embed(*pooling, driver)?,
+        Task::Classify(labels) => tools.classify(labels, driver)?,
+        Task::Generate(options) => summary.failed = generate::run(tools, job, options, driver)?,
+        #[cfg(feature = "api")]
+        Task::Batch(options) => summary.failed = batch::run(tools, options, job.streams, driver)?,
+    }
+    Ok(summary)
 }
 
 enum Scored {
@@ -78,11 +84,30 @@ impl Tools<'_> {
         driver.drive(&check, &|record| prepare(self.documents.document(self.model, record)?), work)
     }
 
+    fn request(self, chat: &Chat, sampling: Sampling) -> Result<Request> {
+        let request =
+            Turn::prepare(self.model, chat, sampling).map_err(|refusal| Error::invalid(refusal.reason))?.request;
+        self.fitting(&request.ids, 0).map(|()| request)
+    }
+
+    /// Fails unless the context has room for `ids` and `more`.
+    fn fitting(self, ids: &[u32], more: usize) -> Result<()> {
+        self.model.model().stack.check_context(0, (ids.len() + more) as u64)
+    }
+
     fn ids(self, document: Document) -> Result<Vec<u32>> {
-        self.model.encode_prompt(&match document {
-            Document::Text { text, .. } => text.into(),
-            Document::Chat { conversation, .. } => conversation.into(),
-        })
+        match document {
+            Document::Text { text, .. } => self.model.encode_prompt(&text.into()),
+            Document::Chat { chat, .. } => {
+                let mut ids = self.request(&chat, Sampling::new())?.ids;
+                // Some templates open a thought whatever they are told.
+                if chat.enable_thinking == Some(false) && self.model.ends_with(&ids, THINKING[0]) {
+                    let options = EncodeOptions::new().with_start(false).with_special(true);
+                    ids.extend(self.model.encode_with(&format!("\n{}\n\n", THINKING[1]), options)?);
+                }
+                Ok(ids)
+            }
+        }
     }
 
     fn score(self, options: &Scoring, driver: &mut impl Driver) -> Result<Score> {
@@ -93,9 +118,9 @@ impl Tools<'_> {
                 Ok(Scored::Long(text))
             }
             Document::Text { text, context } => model.encode_continuation(&context, &text).map(Scored::Whole),
-            Document::Chat { conversation, reply } => {
-                let prompt = model.encode_prompt(&conversation.into())?;
-                model.encode_reply(prompt, &reply.unwrap_or_default()).map(Scored::Whole)
+            Document::Chat { chat, reply } => {
+                let prompt = self.ids(Document::Chat { chat, reply: String::new() })?;
+                model.encode_reply(prompt, &reply).map(Scored::Whole)
             }
         };
         let count_tokens = |item: &Scored| match item {
@@ -133,6 +158,8 @@ impl Tools<'_> {
 
     fn embed(self, pooling: Pooling, driver: &mut impl Driver) -> Result<()> {
         let Self { model, engine, .. } = self;
+        // What the model cannot do is no fault of a record.
+        model.embed_ids(engine, Vec::new(), pooling)?;
         let prepare = |document| match document {
             Document::Text { text, .. } => model.encode_for_embedding(&text),
             chat => self.ids(chat),
@@ -150,7 +177,7 @@ impl Tools<'_> {
         let prepare = |document| {
             let mut ids = self.ids(document)?;
             ids.extend(&labels.common);
-            model.model().stack.check_context(0, (ids.len() + labels.depth) as u64).map(|()| ids)
+            self.fitting(&ids, labels.depth).map(|()| ids)
         };
 
         // What two unlike records' prompts have in common is the instruction.

@@ -49,7 +49,17 @@ fn a_name_follows_its_branch_and_a_commit_stays() {
         if is_new.load(Relaxed) && !request.path.contains(&old.id) { &new } else { &old }.answer(request)
     }));
     hub.assert_scores(hub.score("owner/name"));
+    // A pipe is not checked first, so the job stops at its bad line with one result.
+    let job = "score owner/name --format jsonl --output out --resume";
+    fs::write(hub.folder.path("a.jsonl"), "\"Amen.\"\n{broken").unwrap();
+    let mut stopped = hub.command(&job.replace(" --format", " - --format"));
+    stopped.stdin(fs::File::open(hub.folder.path("a.jsonl")).unwrap());
+    assert_exit(stopped, 1, &["line 2"]);
     has_moved.store(true, Relaxed);
+    fs::write(hub.folder.path("a.jsonl"), "\"Amen.\"\n\"Selah.\"").unwrap();
+    assert_exit(hub.command(&job.replace(" --format", " a.jsonl --format")), 0, &["documents 2"]);
+    assert_eq!(fs::read_to_string(hub.folder.path("out")).unwrap(), hub.folder.succeeds("score a.jsonl"));
+
     let updated = hub.score("owner/name").output().unwrap();
     assert!(updated.status.success(), "{updated:?}");
     assert_ne!(updated.stdout, hub.folder.succeeds("score a.txt").as_bytes());

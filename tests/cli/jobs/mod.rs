@@ -1,6 +1,8 @@
 //! `score`, `embed`, `classify` and `generate` over files.
 
+mod records;
 mod resuming;
+mod tasks;
 
 use std::{
     fs::{self, File},

@@ -6,8 +6,8 @@ use std::{
     process::Command,
 };
 
-use super::with_rows;
-use crate::{BUILT_IN, Folder, assert_exit};
+use super::{tasks::with_talker, with_rows};
+use crate::{Folder, assert_exit};
 
 const GENERATE: &str = "generate --greedy --max-tokens 2 --streams 1 --input";
 
@@ -71,11 +71,7 @@ fn every_format_goes_on_where_it_stopped_and_is_then_not_written_again() {
 
 #[test]
 fn a_job_is_resumed_only_as_it_began() {
-    let folder = Folder::new();
-    fs::create_dir(folder.path("m")).unwrap();
-    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
-        fs::copy(format!("{BUILT_IN}/{name}"), folder.path("m").join(name)).unwrap();
-    }
+    let folder = with_talker("");
     let command = GENERATE.replace("generate", "generate m");
     let folder = stopped(folder, &command, "out");
     let again = format!("{command} a.jsonl --format jsonl --output out");
@@ -112,7 +108,7 @@ fn a_job_is_resumed_only_as_it_began() {
 #[test]
 fn stored_progress_of_each_version_is_resumed() {
     let partial = include_bytes!("../../fixtures/progress-v1.partial");
-    for progress in [&include_bytes!("../../fixtures/progress-v1.json")[..]] {
+    for progress in [include_str!("../../fixtures/progress-v1.json"), include_str!("../../fixtures/progress-v2.json")] {
         let folder = with_rows(&rows(12));
         let resumed = format!("{GENERATE} a.jsonl --output out --resume");
         fs::write(folder.path("out.progress"), progress).unwrap();

@@ -1,0 +1,60 @@
+"""The functions of `linattn.jobs` over a Dask DataFrame.
+
+Each returns a DataFrame with the same index, which is computed a partition at a time. A worker loads the model for its
+first partition and keeps it, so it needs the model's files at the same path, or access to the hub.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _jobs
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from typing_extensions import Unpack
+
+    from ._language import LanguageModel
+
+__all__ = ["classify", "embed", "generate", "score"]
+
+
+def _run_partition(partition: pd.DataFrame, model: LanguageModel, settings: _jobs.Settings) -> pd.DataFrame:
+    try:
+        return _jobs.run_on_frame(model, settings, partition)
+    except ValueError as error:
+        # A record's place in its partition says nothing to the user.
+        if found := re.match(r"record (\d+)", str(error)):
+            index = partition.index[int(found[1]) - 1]
+            raise ValueError(f"the record with index {index}{str(error)[found.end() :]}") from None
+        raise
+
+
+def _map(model: LanguageModel, settings: _jobs.Settings, frame: Any) -> Any:
+    for name in ("output", "resume", "shard", "format"):
+        if settings.get(name):
+            raise TypeError(f"{name} is for jobs on files; Dask divides a DataFrame and writes it itself")
+    meta = _jobs.run_on_frame(None, settings, frame._meta)
+    return frame.map_partitions(_run_partition, model=model, settings=settings, meta=meta)
+
+
+def classify(model: LanguageModel, frame: Any, labels: Sequence[str], **options: Unpack[_jobs.JobOptions]) -> Any:
+    """See `linattn.jobs.classify`."""
+    return _map(model, _jobs.classifying(labels, options), frame)
+
+
+def score(model: LanguageModel, frame: Any, **options: Unpack[_jobs.ScoreOptions]) -> Any:
+    """See `linattn.jobs.score`."""
+    return _map(model, _jobs.scoring(options), frame)
+
+
+def embed(model: LanguageModel, frame: Any, pooling: str = "auto", **options: Unpack[_jobs.JobOptions]) -> Any:
+    """See `linattn.jobs.embed`."""
+    return _map(model, _jobs.embedding(pooling, options), frame)
+
+
+def generate(model: LanguageModel, frame: Any, **options: Unpack[_jobs.GenerateOptions]) -> Any:
+    """See `linattn.jobs.generate`."""
+    return _map(model, _jobs.generating(options), frame)

@@ -1,0 +1,169 @@
+//! Records as conversations, labels, and settings in records.
+
+use std::fs;
+
+use linattn::text::{Conversation, TextModel};
+use serde_json::{Value, json};
+
+use super::{objects, with_rows};
+use crate::{BUILT_IN, Folder, common::engine};
+
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:\
+                        {% if enable_thinking is not false %} <think>{% endif %}";
+
+/// With a model `m` that has a chat template.
+pub(super) fn with_talker(rows: &str) -> Folder {
+    let folder = with_rows(rows);
+    fs::create_dir(folder.path("m")).unwrap();
+    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+        fs::copy(format!("{BUILT_IN}/{name}"), folder.path("m").join(name)).unwrap();
+    }
+    fs::write(folder.path("m/chat_template.jinja"), TEMPLATE).unwrap();
+    folder
+}
+
+fn results(folder: &Folder, arguments: &str) -> Vec<Value> {
+    objects(&folder.succeeds(&format!("{arguments} --json")))
+}
+
+#[track_caller]
+fn assert_softmax(row: &Value, labels: &[&str], totals: &[f64]) {
+    let sum: f64 = totals.iter().map(|total| total.exp()).sum();
+    for (label, total) in labels.iter().zip(totals) {
+        assert!((row["probabilities"][label].as_f64().unwrap().ln() - total + sum.ln()).abs() < 1e-3, "{row}");
+    }
+    assert_eq!(row["label"], labels[(0..labels.len()).max_by(|&a, &b| totals[a].total_cmp(&totals[b])).unwrap()]);
+}
+
+#[test]
+fn labels_and_replies_are_scored_after_a_prompt_without_thinking() {
+    let turns = |reply| json!([{"role": "system", "content": "S"}, {"role": "user", "content": "Q:{{7}}"}, {"role": "assistant", "content": reply}]);
+    let labels = ["the", "then", "they", "And"];
+    let folder = with_talker(
+        &labels.map(|reply| json!({"messages": turns(reply), "q": "{{7}}", "a": reply}).to_string()).join("\n"),
+    );
+    let replies = results(&folder, "score m a.jsonl");
+    assert_eq!(replies, results(&folder, "score m a.jsonl --system S --user Q:{{q}} --field a"));
+    let totals: Vec<_> = replies.iter().map(|row| row["log_likelihood"].as_f64().unwrap()).collect();
+
+    let model = TextModel::load(folder.path("m")).unwrap();
+    let mut prompt = model
+        .encode_prompt(&Conversation::new().with_message("system", "S").with_message("user", "Q:{{7}}").into())
+        .unwrap();
+    prompt.truncate(prompt.len() - " <think>".len());
+    let ids = [&prompt[..], &b"then".map(u32::from)].concat();
+    let each =
+        model.model().forward(&engine(), linattn::Batch::new(&ids, 1, ids.len()), linattn::Output::LogLikelihoods);
+    assert!((f64::from(each.unwrap()[prompt.len()..].iter().sum::<f32>()) - totals[1]).abs() < 1e-4);
+
+    let rows = results(&folder, "classify m a.jsonl --system S --user Q:{{q}} --labels the,then,they,And");
+    assert_softmax(&rows[3], &labels, &totals);
+    let rows = results(&folder, "classify m a.jsonl --system S --user Q:{{q}} --labels the,then,they");
+    assert_softmax(&rows[0], &labels[..3], &totals[..3]);
+    for labels in ["a", "a,a", "a,"] {
+        folder.fails(&format!("classify m a.jsonl --user {{{{q}}}} --labels {labels}"), 1, &["labels"]);
+    }
+}
+
+#[test]
+fn without_a_chat_template_a_label_goes_on_from_the_text() {
+    let labels = ["d", "ne", "ld"];
+    let scores =
+        TextModel::load(BUILT_IN).unwrap().score_continuations(&engine(), &labels.map(|label| ("And Go", label)));
+    let totals: Vec<_> = scores.unwrap().iter().map(|own| own.score.log_likelihood()).collect();
+    assert_softmax(&results(&with_rows("\"And Go\""), "classify a.jsonl --labels d,ne,ld")[0], &labels, &totals);
+}
+
+#[test]
+fn a_template_s_field_that_is_missing_or_null_is_named() {
+    let folder = with_talker("{\"a\": \"x\", \"b\": {\"c\": 1}}\n{\"a\": null, \"b\": {\"c\": null}}");
+    for (template, words) in [
+        ("{{a}}", ["line 2", "\"a\" is null"]),
+        ("{{a|upper}}", ["line 2", "\"a\" is null"]),
+        ("{{b.c}}", ["line 2", "null"]),
+        ("{{txet}}", ["line 1", "\"txet\""]),
+        ("{{txet|default(1)}}", ["\"txet\"", "no record has"]),
+        ("{text}", ["no field", "{{ text }}"]),
+        ("{{a", ["template", "syntax"]),
+    ] {
+        folder.fails(&format!("generate m --input a.jsonl --user {template}"), 1, &words);
+    }
+    let prompt_tokens = |flags: &str| {
+        let rows = results(
+            &folder,
+            &format!("generate m --input a.jsonl --max-tokens 0 --user {{{{a|default('abcd')}}}} {flags}"),
+        );
+        rows.iter().map(|row| row["prompt_tokens"].as_u64().unwrap() as usize).collect::<Vec<_>>()
+    };
+    let short = "user: x\nassistant:".len();
+    assert_eq!(
+        [prompt_tokens("--no-thinking"), prompt_tokens("--thinking")],
+        [[short, short + 3], [short + 8, short + 11]]
+    );
+}
+
+#[test]
+fn truncating_cuts_the_record_s_text_and_not_the_end_of_the_prompt() {
+    let [long, short] = ["And the rain fell", "And the"].map(|text| with_talker(&json!({"text": text}).to_string()));
+    for task in [
+        "classify m a.jsonl --labels a,b --user {{text}}?",
+        "embed m a.jsonl",
+        "generate m --input a.jsonl --greedy --max-tokens 3",
+    ] {
+        assert_eq!(results(&long, &format!("{task} --truncate 7")), results(&short, task));
+    }
+}
+
+#[test]
+fn a_record_s_settings_are_applied_or_refused() {
+    let folder = with_talker("");
+    fs::write(folder.path("a.csv"), "prompt,max_tokens,temperature,stop\nAnd,3.0,0,\nAnd,,0, \nAnd,,,\n").unwrap();
+    let rows = results(&folder, "generate --input a.csv --max-tokens 20 --temperature 2 --seed 1");
+    let [greedy, hot] = ["--greedy", "--temperature 2 --seed 1"]
+        .map(|flags| folder.succeeds(&format!("generate --prompt And --max-tokens 20 {flags}")));
+    assert_eq!(
+        json!([rows[0]["text"], rows[1]["text"], rows[2]["text"]]),
+        json!([greedy[..3], "", hot[..hot.len() - 1]])
+    );
+
+    let templated = "generate m --input a.csv --user {{prompt}} --max-tokens 5 --greedy";
+    folder.fails(templated, 1, &["record 1", "\"max_tokens\"", "--record-settings"]);
+    for (applies, tokens) in [(true, 3), (false, 5)] {
+        assert_eq!(results(&folder, &format!("{templated} --record-settings {applies}"))[0]["tokens"], tokens);
+    }
+    for (field, named) in [("\"top_p\": 7", "top-p"), ("\"seed\": \"x\"", "seed"), ("\"logit_bias\": {}", "logit_bias")]
+    {
+        fs::write(folder.path("a.jsonl"), format!("{{\"prompt\": \"a\", {field}}}")).unwrap();
+        folder.fails("generate --input a.jsonl", 1, &["line 1", named]);
+    }
+}
+
+#[test]
+fn bits_per_byte_are_over_the_bytes_that_were_scored() {
+    let folder = with_talker("{\"text\": \"Amen\", \"before\": \"\"}\n{\"text\": \"Amen\", \"before\": \"So\"}");
+    // This takes the start token away.
+    fs::write(folder.path("m/tokenizer_config.json"), "{}").unwrap();
+    for (row, scored) in results(&folder, "score m a.jsonl --context-field before").iter().zip([3.0, 4.0]) {
+        let bits = -row["log_likelihood"].as_f64().unwrap() / std::f64::consts::LN_2;
+        assert!((bits / scored / row["bits_per_byte"].as_f64().unwrap() - 1.0).abs() < 1e-12 && row["bytes"] == 4);
+    }
+}
+
+#[test]
+fn every_reply_keeps_to_the_schema_and_its_thinking_stands_apart() {
+    let folder = with_talker("\"a\"\n\"b\"");
+    let schema = json!({"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": false});
+    fs::write(folder.path("s.json"), schema.to_string()).unwrap();
+    let command = "generate m --input a.jsonl --schema s.json --seed 1 --n 2";
+    for flags in ["", "--user {{text}}"] {
+        let rows = results(&folder, &format!("{command} {flags}"));
+        let answers = rows.iter().map(|row| serde_json::from_str::<Value>(row["text"].as_str().unwrap()).unwrap());
+        assert_eq!(answers.filter(|answer| answer["n"] == 1 || answer["n"] == 2).count(), 4);
+    }
+    let thinking = results(&folder, &format!("{command} --user {{{{text}}}} --thinking --max-tokens 9"));
+    assert_eq!(json!([thinking[0]["text"], thinking[0]["finish_reason"]]), json!(["", "length"]));
+    assert_ne!(thinking[0]["thinking"], "");
+    let cut = folder.command(&[], &format!("{command} --max-tokens 2 --output out"));
+    crate::assert_exit(cut, 0, &["4 texts ran out of tokens"]);
+    assert!(folder.succeeds("generate --prompt a --schema s.json").contains("\"n\""));
+}
