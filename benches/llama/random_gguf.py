@@ -6,6 +6,7 @@ drawn from a small pool that ggml's own quantiser made.
 
 import ctypes
 import functools
+import importlib.resources
 import itertools
 import os
 import string
@@ -13,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
@@ -75,7 +75,7 @@ def pool(kind: Type, fan_in: int) -> NDArray[np.uint8]:
     block, size = gguf.GGML_QUANT_SIZES[kind]
     x = np.random.default_rng(fan_in).standard_normal((1024, 256), np.float32) / np.float32(fan_in**0.5)
     packed = np.empty((x.size // block, size), np.uint8)
-    library = Path(os.environ.get("LLAMA_CPP_LIB_PATH", Path(llama_cpp.__file__).parent / "lib"))
+    library = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or str(importlib.resources.files("llama_cpp") / "lib"))
     quantise = ctypes.CDLL(str(library / "libggml-base.so")).ggml_quantize_chunk
     pointer, long = ctypes.c_void_p, ctypes.c_int64
     quantise(kind.value, pointer(x.ctypes.data), pointer(packed.ctypes.data), long(0), long(1024), long(256), None)
