@@ -156,10 +156,6 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T> {
     })
 }
 
-pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
 /// The schema of a format, which has it in `holder`. None for plain text.
 pub(super) fn schema_of(param: &str, format: &Value, holder: &Value) -> Result<Option<Value>> {
     match (format["type"].as_str(), &holder["schema"]) {

@@ -7,13 +7,13 @@ use super::{
     chat,
     error::{ApiError, Result},
     exchange::{Exchange, Responder, Usage, raw_list, with_raw, write_event},
-    fields::{list, parse, schema_of},
+    fields::{parse, schema_of},
     options::Options,
     route::Route,
     service::{Names, Service},
 };
 use crate::{
-    conversation::{Block, BlockKind, Chat, Cursor, Finish, Reply, ToolChoice, Turn, new_id},
+    conversation::{Block, BlockKind, Chat, Cursor, Finish, Reply, ToolChoice, Turn, list, new_id},
     text::{Logprobs, Sampling},
 };
 

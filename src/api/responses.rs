@@ -7,12 +7,12 @@ use super::{
     chat,
     error::{ApiError, Result},
     exchange::{Exchange, Responder, Usage, now, write_event},
-    fields::{list, parse, schema_of},
+    fields::{parse, schema_of},
     options::Options,
     service::{Names, Service},
 };
 use crate::{
-    conversation::{BlockKind, Chat, Cursor, Finish, Reply, ToolChoice, Turn, new_id},
+    conversation::{BlockKind, Chat, Cursor, Finish, Reply, ToolChoice, Turn, list, new_id},
     text::Logprobs,
 };
 

@@ -79,7 +79,7 @@ impl Abilities<'_> {
                 message["role"] = "user".into();
             }
             match laid_out.last_mut().filter(|last| (is_recast || follows_recast) && last["role"] == message["role"]) {
-                Some(last) => last["content"] = [text_of(last), text_of(&message)].join("\n\n").into(),
+                Some(last) => last["content"] = (take_text(last) + "\n\n" + &take_text(&mut message)).into(),
                 None => laid_out.push(message),
             }
             follows_recast = is_recast;
@@ -107,7 +107,7 @@ impl Abilities<'_> {
             Value::Null if role == "assistant" => message["content"] = message["refusal"].as_str().unwrap_or("").into(),
             Value::Array(parts) if parts.iter().all(|part| part["type"] == "text" && part["text"].is_string()) => {
                 if parts.len() < 2 || !self.lays_out_parts(role) {
-                    message["content"] = text_of(&message).into();
+                    message["content"] = take_text(&mut message).into();
                 }
             }
             _ => return Err("its content must be text, or parts of type text"),
@@ -133,9 +133,11 @@ pub(super) fn says(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-fn text_of(message: &Value) -> String {
-    let parts = || list(&message["content"]).filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n");
-    message["content"].as_str().map_or_else(parts, String::from)
+fn take_text(message: &mut Value) -> String {
+    match message["content"].take() {
+        Value::String(text) => text,
+        parts => list(&parts).filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n"),
+    }
 }
 
 /// The APIs have a call's arguments as a string of JSON. If the model broke them, the tool's result has told it so, and

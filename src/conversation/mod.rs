@@ -24,7 +24,7 @@ mod tool;
 mod turn;
 
 #[cfg(feature = "api")]
-pub(crate) use self::{chat::Refusal, reply::new_id};
+pub(crate) use self::{chat::Refusal, reply::new_id, tool::list};
 pub use self::{
     chat::{Chat, ToolChoice},
     reply::{Block, BlockKind, Call, Cursor, Finish, Piece, Reply},

@@ -7,7 +7,7 @@ use crate::{limits::MAX_TOOLS, text::referent};
 
 pub(super) const MAX_NAME_BYTES: usize = 128;
 
-/// How many schemas are looked at to find one argument's types. References may form a circle.
+/// How many schemas are looked at to find one argument's types.
 const MAX_VISITS: usize = 256;
 
 #[derive(Debug)]
@@ -75,16 +75,13 @@ impl Tool {
     }
 
     pub fn argument(&self, key: &str) -> Argument<'_> {
-        let (mut argument, mut schemas, mut objects) = (Argument::default(), Vec::new(), vec![&self.parameters]);
-        for _ in 0..MAX_VISITS {
-            let Some(object) = objects.pop() else { break };
-            schemas.extend(
-                object["properties"].get(key).or(object.get("additionalProperties").filter(|any| any.is_object())),
-            );
-            objects.extend(self.parts(object));
-        }
-        for _ in 0..MAX_VISITS {
-            let Some(schema) = schemas.pop() else { break };
+        let objects = self.with_parts(vec![&self.parameters]);
+        let own = objects.iter().filter_map(|object| {
+            object["properties"].get(key).or(object.get("additionalProperties").filter(|any| any.is_object()))
+        });
+        let schemas = self.with_parts(own.collect());
+        let mut argument = Argument { has_rules: schemas.len() >= MAX_VISITS, ..Argument::default() };
+        for schema in schemas {
             let listed: Vec<_> = list(&schema["enum"]).chain(schema.get("const")).collect();
             let named = list(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str);
             let named: Vec<_> = named.map(|name| if name == "integer" { "number" } else { name }).collect();
@@ -99,10 +96,21 @@ impl Tool {
             argument.types.extend(named.into_iter().filter(|_| listed.is_empty()));
             argument.types.extend(listed.iter().map(|value| type_of(&value.to_string())));
             argument.listed.extend(listed);
-            schemas.extend(self.parts(schema));
         }
-        argument.has_rules |= !schemas.is_empty();
         argument
+    }
+
+    /// The schemas, and all that they combine or refer to, each once.
+    fn with_parts<'a>(&'a self, mut schemas: Vec<&'a Value>) -> Vec<&'a Value> {
+        for at in 0..MAX_VISITS {
+            let Some(&schema) = schemas.get(at) else { break };
+            for part in self.parts(schema).take(MAX_VISITS) {
+                if schemas.len() < MAX_VISITS && !schemas.iter().any(|&known| std::ptr::eq(known, part)) {
+                    schemas.push(part);
+                }
+            }
+        }
+        schemas
     }
 
     fn parts<'a>(&'a self, schema: &'a Value) -> impl Iterator<Item = &'a Value> {
@@ -127,7 +135,8 @@ impl Argument<'_> {
     }
 }
 
-pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> + Clone {
+/// The items of a value, if it is a list.
+pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> + Clone {
     value.as_array().into_iter().flatten()
 }
 

@@ -20,6 +20,9 @@ use super::{
 };
 use crate::text::{ArgumentSyntax, CALL_FORMATS, CallFormat, THINKING};
 
+/// Of those in thinking that was never closed. Each means parsing the rest of the text.
+const MAX_OPENERS_TRIED: usize = 128;
+
 /// What a reply may have in it.
 pub(super) struct Expectations {
     pub format: &'static CallFormat,
@@ -123,7 +126,7 @@ impl Parser {
         let openers = self.expected.openers();
         let mut starts: Vec<_> = openers.iter().flat_map(|opener| self.held.match_indices(opener)).collect();
         starts.sort_unstable();
-        for (at, _) in starts {
+        for &(at, _) in &starts[starts.len().saturating_sub(MAX_OPENERS_TRIED)..] {
             let mut rest = Self { place: Place::Answer, ..Self::new(self.expected.clone(), false) };
             rest.held = self.held[at..].into();
             rest.finish(Finish::End);

@@ -221,6 +221,10 @@ impl Batcher {
     fn run(&mut self, mut job: Job, state: State) {
         if let Some(cache) = &mut self.cache {
             job.snapshots = cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id));
+            // The end is all that a foreseen prompt is read for, however near the last snapshot is.
+            if job.is_background && job.snapshots.first() != Some(&job.ids.len()) {
+                job.snapshots.insert(0, job.ids.len());
+            }
         }
         self.running.push((job, state));
     }

@@ -142,7 +142,7 @@ impl Grammar {
             matcher.consume_tokens(&ids).map_err(failed)?;
             len += character.len();
         }
-        Ok((GrammarState(matcher.into()), len))
+        Ok((GrammarState(Box::new(matcher.into())), len))
     }
 }
 
@@ -167,7 +167,7 @@ fn failed(error: impl ToString) -> Error {
 }
 
 /// One generation's place in a grammar. The lock is never taken: it keeps a batcher `Sync` and unwind-safe.
-pub(super) struct GrammarState(Mutex<Matcher>);
+pub(super) struct GrammarState(Box<Mutex<Matcher>>);
 
 impl GrammarState {
     fn matcher(&mut self) -> &mut Matcher {
