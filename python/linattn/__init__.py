@@ -13,6 +13,7 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _linattn
+from ._chat import Reply, ToolCall
 from ._engine import backend, backends, get_num_threads, set_backend, set_num_threads, set_tuning
 from ._generation import Completion
 from ._language import LanguageModel, Score, TokenScores
@@ -27,9 +28,11 @@ __all__ = [
     "LanguageModel",
     "LinearState",
     "Model",
+    "Reply",
     "Score",
     "State",
     "TokenScores",
+    "ToolCall",
     "backend",
     "backends",
     "dplr_attention",
@@ -45,7 +48,7 @@ __all__ = [
 ]
 
 # Pickles name classes by module, and private modules may move.
-for _class in (Completion, LanguageModel, LinearState, Model, Score, State, TokenScores):
+for _class in (Completion, LanguageModel, LinearState, Model, Reply, Score, State, TokenScores, ToolCall):
     _class.__module__ = __name__
 
 if _TYPE_CHECKING:

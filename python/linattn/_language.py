@@ -11,9 +11,10 @@ import numpy as np
 
 from . import _jobs
 from ._arrays import Integers, integers, same_kind
+from ._chat import ChatModel
 from ._engine import count
 from ._generation import Completion, Messages, Options, Prompt, is_one_prompt, native_options, native_prompt
-from ._model import BaseModel, State, States, natives, one_token_each, ragged, to_advance
+from ._model import State, States, natives, one_token_each, ragged, to_advance
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -49,7 +50,7 @@ def _strings(name: str, texts: Iterable[str]) -> list[str]:
     return list(texts.to_pylist() if hasattr(texts, "to_pylist") else texts)
 
 
-class LanguageModel(BaseModel):
+class LanguageModel(ChatModel):
     """A language model, from `load`.
 
     Results are float32: tensors if the ids are, and otherwise NumPy arrays. The methods that take or give text

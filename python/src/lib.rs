@@ -3,6 +3,7 @@
 
 mod abandon;
 mod arrays;
+mod chat;
 mod engine;
 mod error;
 mod jobs;
@@ -18,6 +19,7 @@ use pyo3::prelude::*;
 mod _linattn {
     #[pymodule_export]
     use crate::{
+        chat::chat,
         engine::{backend, backends, get_num_threads, set_backend, set_num_threads, set_tuning},
         jobs::Job,
         model::{Model, State},

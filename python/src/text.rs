@@ -51,11 +51,15 @@ pub struct Options {
 type Given = (String, bool);
 
 impl Options {
-    pub fn apply(&self, model: &text::TextModel, (text, is_chat): Given) -> linattn::Result<(Prompt, Sampling)> {
+    fn apply(&self, model: &text::TextModel, (text, is_chat): Given) -> linattn::Result<(Prompt, Sampling)> {
         let (prompt, sampling) = match is_chat {
             true => (Conversation::from_json(&text)?.into(), model.chat_sampling()),
             false => (if self.special { Prompt::with_markers(text) } else { text.into() }, Sampling::new()),
         };
+        Ok((prompt, self.over(sampling)))
+    }
+
+    pub fn over(&self, sampling: Sampling) -> Sampling {
         let Self {
             temperature,
             top_k,
@@ -80,7 +84,7 @@ impl Options {
             stop,
             seed,
         };
-        Ok((prompt, self.logprobs.into_iter().fold(given.over(sampling), Sampling::with_logprobs)))
+        self.logprobs.into_iter().fold(given.over(sampling), Sampling::with_logprobs)
     }
 }
 

@@ -8,7 +8,6 @@ pub(super) fn char_of(byte: u8) -> char {
     hidden().zip('\u{100}'..).find(|&(hidden, _)| hidden == byte).map_or(byte.into(), |(_, stand_in)| stand_in)
 }
 
-#[cfg(feature = "serve")]
 pub(super) fn byte_of(c: char) -> u8 {
     (c as usize).checked_sub(256).and_then(|index| hidden().nth(index)).unwrap_or(c as u8)
 }
