@@ -215,12 +215,27 @@ impl<'a> Weights<'a> {
 
     /// A module's weight, `[outputs, inputs]`, with its bias if it has one.
     pub fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Matrix> {
-        Ok(Matrix::new(self.take(&format!("{module}.weight"), &shape)?, self.read_bias(module, shape[0])?))
+        let matrix = Matrix::new(self.take(&format!("{module}.weight"), &shape)?, self.read_bias(module, shape[0])?);
+        self.with_factors(matrix, 1)
     }
 
     /// The rows of all the matrices in a tensor of shape `[matrices, outputs, inputs]`, by its whole name.
     pub fn stacked_matrices(&mut self, name: &str, shape: [usize; 3]) -> Result<Matrix> {
-        Ok(Matrix::new(self.take(name, &shape)?, None))
+        let matrix = Matrix::new(self.take(name, &shape)?, None);
+        self.with_factors(matrix, shape[0])
+    }
+
+    /// A GGUF file has `NAME.scale` for each of `count` NVFP4 matrices.
+    fn with_factors(&mut self, matrix: Matrix, count: usize) -> Result<Matrix> {
+        if !matches!(matrix.tensor.storage(), Ok(Storage::Nvfp4)) {
+            return Ok(matrix);
+        }
+        let module = matrix.tensor.name.trim_end_matches(".weight");
+        // It is for rounding the inputs to NVFP4 too.
+        self.unused.remove(&format!("{module}.input_scale"));
+        let scale = format!("{module}.scale");
+        let factors = self.shape(&scale).is_some().then(|| self.read(&scale, &[count])).transpose()?;
+        Ok(Matrix { factors: factors.unwrap_or_default(), ..matrix })
     }
 
     /// The matrix of a tensor that is stored as `[inputs, outputs]`, perhaps flattened, and the bias of `module`.

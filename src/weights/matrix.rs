@@ -14,16 +14,23 @@ pub(crate) struct Matrix {
     pub(super) rows: Vec<usize>,
     /// One value for each of `rows`.
     pub(super) bias: Option<Vec<f32>>,
+    /// What NVFP4 weights are multiplied by: one for the tensor, or one for each matrix of a stack.
+    pub(super) factors: Vec<f32>,
 }
 
 impl Matrix {
     pub(super) fn new(tensor: Tensor, bias: Option<Vec<f32>>) -> Self {
         let rows = (0..tensor.shape[..tensor.shape.len() - 1].iter().product()).collect();
-        Self { tensor, rows, bias }
+        Self { tensor, rows, bias, factors: Vec::new() }
     }
 
     pub(super) fn inputs(&self) -> usize {
         self.tensor.shape[self.tensor.shape.len() - 1]
+    }
+
+    /// The rows lie in one matrix of a stack.
+    pub(super) fn factor(&self) -> Option<f32> {
+        self.factors.get(self.rows[0] * self.factors.len() / (self.tensor.len() / self.inputs())).copied()
     }
 
     /// Adds one term to each output.
@@ -35,7 +42,12 @@ impl Matrix {
     /// The matrix of these rows.
     pub fn pick(&self, rows: impl Iterator<Item = usize> + Clone) -> Self {
         let bias = self.bias.as_ref().map(|bias| rows.clone().map(|row| bias[row]).collect());
-        Self { tensor: self.tensor.clone(), rows: rows.map(|row| self.rows[row]).collect(), bias }
+        Self {
+            tensor: self.tensor.clone(),
+            rows: rows.map(|row| self.rows[row]).collect(),
+            bias,
+            factors: self.factors.clone(),
+        }
     }
 
     /// One of `count` equal matrices that are stacked in this one.

@@ -19,6 +19,10 @@ pub(super) fn pack(
     let (outputs, inputs, stored) = (matrix.rows.len(), matrix.inputs(), matrix.tensor.storage()?);
     let no_room = || memory::exhausted("the weights", Packed::bytes_for(storage, outputs, inputs));
     let mut packed = Packed::zeros_in(arena, storage, outputs, inputs).ok_or_else(no_room)?;
+    if let Some(factor) = matrix.factor() {
+        packed.set_factor(factor);
+        fingerprint.words([factor.to_bits()]);
+    }
     if let Data::Absent(_) = matrix.tensor.data {
         return Ok(packed);
     }

@@ -170,7 +170,7 @@ impl GgufWriter {
 
 /// The place of the type's name in ggml's list of types.
 fn ggml_type(storage: Storage) -> u32 {
-    const TYPES: &str = "f32 f16 q4_0 q4_1 - - q5_0 q5_1 q8_0 - q2_k q3_k q4_k q5_k q6_k - - - - - iq4_nl - - iq4_xs \
-        - - - - - - bf16";
+    const TYPES: &str = "f32 f16 q4_0 q4_1 - - q5_0 q5_1 q8_0 - q2_k q3_k q4_k q5_k q6_k - iq2_xxs iq2_xs \
+        iq3_xxs iq1_s iq4_nl iq3_s iq2_s iq4_xs - - - - - iq1_m bf16 - - - tq1_0 tq2_0 - - - mxfp4 nvfp4 q1_0 q2_0";
     TYPES.split(' ').position(|name| name.eq_ignore_ascii_case(storage.name())).unwrap() as u32
 }

@@ -6,8 +6,8 @@ use serde_json::json;
 use tempfile::tempdir;
 
 use crate::{
-    checkpoint::{Checkpoint, MODEL_TYPES, WIDTH, ids},
-    common::{assert_close, assert_fails, assert_same_bits, gguf::GgufWriter},
+    checkpoint::{Checkpoint, EXPERTS, MODEL_TYPES, WIDTH, ids},
+    common::{Random, assert_close, assert_fails, assert_same_bits, files::named, gguf::GgufWriter},
     convert::{convert, merge},
     logits,
 };
@@ -82,6 +82,33 @@ fn a_quantised_file_is_its_folder_quantised() {
     assert_eq!(from_file.precision(), Precision::Fast);
     assert_same_bits(&logits(&from_file, &ids), &logits(&rounded, &ids));
     assert_fails(load_with(Loader::new().quantize(Quantization::Q8_0), &file), &["already q4_0"]);
+}
+
+#[test]
+fn nvfp4_matrices_have_a_scale_for_each_expert() {
+    let mut checkpoint = Checkpoint::new("qwen3_5_moe_text").with(json!({"moe_intermediate_size": 64}));
+    for tensor in checkpoint.tensors.iter_mut().filter(|tensor| tensor.name.contains(".experts.")) {
+        *tensor = named(&tensor.name, &if tensor.name.contains("down") { [WIDTH, 64] } else { [64, WIDTH] });
+    }
+    let (mut file, random) = (convert(&checkpoint), &mut Random::new(0));
+    file.set("qwen35moe.expert_feed_forward_length", 64u32);
+    file.tensors.retain(|tensor| tensor.name != "blk.1.ffn_down_exps.weight");
+    let (shape, scales) = ([EXPERTS, WIDTH, 64], [0.01, 0.003, 0.02, 0.007, 0.001]);
+    let bytes: Vec<_> =
+        (0..EXPERTS * WIDTH * 36).map(|at| random.between(0, if at % 36 < 4 { 0x40 } else { 255 }) as u8).collect();
+    let (mut plain, mut values) = (file.clone(), vec![0.0; EXPERTS * WIDTH * 64]);
+    Storage::Nvfp4.decode(&bytes, &mut values);
+    values.iter_mut().enumerate().for_each(|(at, value)| *value *= scales[at / (WIDTH * 64)]);
+    plain.floats("blk.1.ffn_down_exps.weight", &shape, &values);
+    file.tensor("blk.1.ffn_down_exps.weight", &shape, Storage::Nvfp4, bytes);
+    file.floats("blk.1.ffn_down_exps.scale", &[EXPERTS], &scales).floats(
+        "blk.1.ffn_down_exps.input_scale",
+        &[EXPERTS],
+        &scales,
+    );
+    let (ids, exact) = (ids(0, 30), load_with(Loader::new().precision(Precision::Exact), &file).unwrap());
+    assert_close(&logits(&exact, &ids), &logits(&load(&plain).unwrap(), &ids), 2e-5);
+    assert_close(&logits(&load(&file).unwrap(), &ids[..1]), &logits(&exact, &ids[..1]), 2e-2);
 }
 
 #[test]

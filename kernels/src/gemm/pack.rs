@@ -49,7 +49,7 @@ impl Packed {
             match storage {
                 Storage::F32 | Storage::Bf16 => gather::<4>(storage, panel, lane, &mut row[depth]),
                 Storage::F16 => gather::<2>(storage, panel, lane, &mut row[depth]),
-                _ => quantized::unpack_row(storage, panel, lane, row),
+                _ => quantized::unpack_row(self, panel, lane, row),
             }
         }
     }
@@ -94,13 +94,18 @@ fn fill_panel(storage: Storage, rows: &[u8], row_bytes: usize, bytes: Range<usiz
         // The run starts with this many bytes of 16-bit fields.
         let halves = match storage {
             Storage::F16 => len,
-            // The high bits of its scales follow its factor.
-            Storage::Iq4Xs => 4,
+            // The high bits of their scales follow their factors.
+            Storage::Iq4Xs | Storage::Iq1M => 4,
             _ => storage.factors().len(),
         };
         for lane in 0..PANEL {
             let Some(stored) = rows.get(lane * row_bytes + start..lane * row_bytes + start + len) else { break };
             let fields = recode(storage, stored, &mut room);
+            if storage == Storage::Mxfp4 {
+                run[lane] = fields[0];
+                scatter::<4>(&fields[1..], lane, &mut run[PANEL..]);
+                continue;
+            }
             scatter::<2>(&fields[..halves], lane, run);
             scatter::<4>(&fields[halves..], lane, &mut run[halves * PANEL..]);
         }
@@ -138,6 +143,11 @@ fn is_finite(storage: Storage, rows: &[u8]) -> bool {
         Storage::F32 => rows.as_chunks().0.iter().fold(true, |all, &value| all & f32::from_le_bytes(value).is_finite()),
         Storage::Bf16 => halves(rows, half::bf16::INFINITY.to_bits()),
         Storage::F16 => halves(rows, half::f16::INFINITY.to_bits()),
+        // Above this power of 2, the largest level overflows.
+        Storage::Mxfp4 => rows.iter().step_by(storage.block_bytes()).all(|&exponent| exponent <= 252),
+        Storage::Iq1M => rows
+            .chunks_exact(storage.block_bytes())
+            .all(|block| half::f16::from_bits(crate::storage::iq1_m_factor(block)).is_finite()),
         _ => rows
             .chunks_exact(storage.block_bytes())
             .all(|block| halves(&block[storage.factors()], half::f16::INFINITY.to_bits())),

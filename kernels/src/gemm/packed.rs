@@ -2,7 +2,7 @@
 //!
 //! A panel interleaves the stored rows of [`PANEL`] outputs: the field at byte `at` of a row moves to
 //! byte `at * PANEL`, where the same field of the other rows follows it. Fields are 32-bit words,
-//! except for f16 values and the like, which have 16 bits. So a vector holds the same few inputs of
+//! except for f16 values and the like, which have 16 bits, and one scale of 8. So a vector holds the same few inputs of
 //! neighbouring outputs, and packed weights are the size of stored ones. Some quantised blocks are
 //! recoded first.
 
@@ -27,6 +27,7 @@ pub(super) const WIDENED_DEPTH: usize = 256;
 pub struct Packed {
     pub(super) data: Buffer<u32>,
     pub(super) shape: Shape,
+    pub(super) factor: f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +70,7 @@ impl Packed {
     fn filled(rows: &[u8], shape: Shape) -> Self {
         assert!(shape.inputs > 0 && shape.depth_block > 0);
         let data = Buffer::zeros(shape.outputs.div_ceil(PANEL) * shape.panel_len(shape.inputs));
-        let mut packed = Self { data, shape };
+        let mut packed = Self { data, shape, factor: 1.0 };
         packed.strips_mut(crate::padded(shape.outputs.max(1))).for_each(|strip| strip.fill(rows));
         packed
     }
@@ -90,7 +91,13 @@ impl Packed {
         };
         let bytes = usize::try_from(Self::bytes_for(storage, outputs, inputs)).ok()?;
         let data = arena.zeros(bytes / size_of::<u32>())?;
-        Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block } })
+        Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block }, factor: 1.0 })
+    }
+
+    /// Multiplies all the weights, which are [`Storage::Nvfp4`], by `factor`. That type's own scales have too small a range.
+    pub fn set_factor(&mut self, factor: f32) {
+        assert_eq!(self.storage(), Storage::Nvfp4);
+        self.factor = factor;
     }
 
     /// What [`bytes`](Self::bytes) would be for such weights, or `u64::MAX` if it is more.

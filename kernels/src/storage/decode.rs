@@ -2,7 +2,10 @@
 
 use half::{bf16, f16};
 
-use super::{LEVELS, Storage};
+use super::{
+    LEVELS, Storage, decode_low_bit as low_bit,
+    fields::{factor, field, fill},
+};
 
 impl Storage {
     /// Fills `out` with the values of `bytes`, which are as many whole blocks.
@@ -24,6 +27,19 @@ impl Storage {
             Self::Q6K => q6_k,
             Self::Iq4Nl => iq4_nl,
             Self::Iq4Xs => iq4_xs,
+            Self::Iq1S => low_bit::iq1_s,
+            Self::Iq1M => low_bit::iq1_m,
+            Self::Iq2Xxs => low_bit::iq2_xxs,
+            Self::Iq2Xs => low_bit::iq2_xs,
+            Self::Iq2S => low_bit::iq2_s,
+            Self::Iq3Xxs => low_bit::iq3_xxs,
+            Self::Iq3S => low_bit::iq3_s,
+            Self::Mxfp4 => low_bit::mxfp4,
+            Self::Nvfp4 => low_bit::nvfp4,
+            Self::Tq1_0 => low_bit::tq1_0,
+            Self::Tq2_0 => low_bit::tq2_0,
+            Self::Q1_0 => low_bit::q1_0,
+            Self::Q2_0 => low_bit::q2_0,
         };
         for (block, out) in bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len())) {
             decode_block(block, out);
@@ -33,21 +49,6 @@ impl Storage {
 
 fn floats<const N: usize>(bytes: &[u8], out: &mut [f32], value: impl Fn([u8; N]) -> f32) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = value(bytes));
-}
-
-fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
-    out.iter_mut().enumerate().for_each(|(i, slot)| *slot = value(i));
-}
-
-fn factor(block: &[u8], at: usize) -> f32 {
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
-}
-
-/// The `i`th field of `BITS` bits. Fields fill the low bits of `RUN` bytes, then the next bits of the
-/// same bytes, and so on until those are full.
-fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], i: usize) -> u8 {
-    let (run, per_byte) = (i / RUN, 8 / BITS);
-    bytes[run / per_byte * RUN + i % RUN] >> (run % per_byte * BITS) & ((1 << BITS) - 1)
 }
 
 fn q8_0(block: &[u8], out: &mut [f32]) {

@@ -7,7 +7,8 @@ use super::Storage;
 type Block = [f32; 32];
 
 impl Storage {
-    /// Rounds `values`, which are whole blocks, into `bytes`. The K and IQ types cannot be written.
+    /// Rounds `values`, which are whole blocks, into `bytes`. Only floats, Q8_0, Q4_0, Q4_1, Q5_0 and Q5_1
+    /// can be written.
     ///
     /// A value that is not finite, or is too large for the type, makes its block's scale not finite.
     pub fn encode(self, values: &[f32], bytes: &mut [u8]) {

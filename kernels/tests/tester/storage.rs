@@ -34,6 +34,12 @@ impl Weights {
                 for &at in factors(storage) {
                     Storage::F16.encode(&random.uniform(1, 1.0), &mut block[at..at + 2]);
                 }
+                match storage {
+                    Storage::Mxfp4 => block[0] = random.pick(&[0, 1, 2, 118, 121, 124, 125, 125]),
+                    Storage::Nvfp4 => block[..4].fill_with(|| random.between(0, 0x27) as u8),
+                    Storage::Iq1M => set_iq1_m_factor(block, random.uniform(1, 0.1)[0]),
+                    _ => {}
+                }
                 storage.decode(block, values);
                 let excess = values.iter().fold(1.0, |largest, value| value.abs().max(largest)).log2().ceil() as u8;
                 for &at in factors(storage) {
@@ -66,8 +72,29 @@ pub fn factors(storage: Storage) -> &'static [usize] {
         Storage::Q2K => &[80, 82],
         Storage::Q3K => &[108],
         Storage::Q6K => &[208],
+        Storage::Tq1_0 => &[52],
+        Storage::Tq2_0 => &[64],
+        Storage::Iq1M | Storage::Mxfp4 | Storage::Nvfp4 => &[],
         _ => &[0],
     }
+}
+
+fn set_iq1_m_factor(block: &mut [u8], factor: f32) {
+    let mut bits = [0; 2];
+    Storage::F16.encode(&[factor], &mut bits);
+    for (i, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+        *byte = *byte & 15 | bits[i / 2] >> (i % 2 * 4) << 4;
+    }
+}
+
+#[test]
+fn nvfp4_has_every_scale_and_a_factor() {
+    let bytes: Vec<_> = (0..=255).flat_map(|scale| [[scale; 4].as_slice(), &[0xd3; 32]].concat()).collect();
+    let mut weights = Weights { storage: Storage::Nvfp4, outputs: 256, inputs: 64, bytes, values: vec![0.0; 256 * 64] };
+    weights.storage.decode(&weights.bytes, &mut weights.values);
+    let mut packed = weights.pack(Kernels::best(), PANEL).0;
+    packed.set_factor(0.25);
+    assert!(packed.unpack().iter().map(|value| value * 4.0).eq(weights.values));
 }
 
 #[test]
@@ -89,10 +116,15 @@ fn packing_loses_nothing_and_adds_only_padding() {
 #[test]
 fn packing_finds_what_is_not_finite() {
     let random = &mut Random::new(0);
-    for &storage in Storage::ALL {
+    // All bits are a finite NVFP4 block.
+    for &storage in Storage::ALL.iter().filter(|&&storage| storage != Storage::Nvfp4) {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].repeat(5) {
             let mut weights = Weights::random(random, storage, 19, 301);
-            if storage.block_len() <= 32 && storage != Storage::Iq4Nl {
+            if storage == Storage::Mxfp4 {
+                weights.bytes[storage.block_bytes()] = random.between(253, 255) as u8;
+            } else if storage == Storage::Iq1M {
+                set_iq1_m_factor(&mut weights.bytes[storage.block_bytes()..][..storage.block_bytes()], bad);
+            } else if storage.block_len() <= 32 && storage != Storage::Iq4Nl {
                 let at = random.between(0, weights.values.len() - 1);
                 weights.values[at] = bad;
                 storage.encode(&weights.values, &mut weights.bytes);
@@ -128,7 +160,7 @@ fn hash(bytes: &[u8]) -> u32 {
 /// The hashes are those of what ggml's `dequantize_row_*` and gguf-py give for the same bytes.
 #[test]
 fn decodes_as_ggml_does() {
-    let expected: [(Storage, u32); 12] = [
+    let expected: [(Storage, u32); 25] = [
         (Storage::Q8_0, 0xb48b_f8ec),
         (Storage::Q4_0, 0xe66d_4a6e),
         (Storage::Q4_1, 0x50f2_5a38),
@@ -141,12 +173,30 @@ fn decodes_as_ggml_does() {
         (Storage::Q6K, 0x5cc9_eebf),
         (Storage::Iq4Nl, 0xb9ba_db21),
         (Storage::Iq4Xs, 0x36c8_935b),
+        (Storage::Iq1S, 0x68a5_6e78),
+        (Storage::Iq1M, 0xfec2_e11a),
+        (Storage::Iq2Xxs, 0x9558_1d53),
+        (Storage::Iq2Xs, 0xf818_7e89),
+        (Storage::Iq2S, 0x3910_2c5c),
+        (Storage::Iq3Xxs, 0x9c46_4126),
+        (Storage::Iq3S, 0x49c5_b676),
+        (Storage::Mxfp4, 0x5471_67cc),
+        (Storage::Nvfp4, 0xf118_9963),
+        (Storage::Tq1_0, 0xc5b7_b181),
+        (Storage::Tq2_0, 0x7648_5d61),
+        (Storage::Q1_0, 0x40a7_0245),
+        (Storage::Q2_0, 0xc0f2_552a), // By the formula in ggml's source.
     ];
     for (storage, expected) in expected {
         let random = &mut Random::new(1);
         let mut bytes: Vec<_> = (0..storage.row_bytes(4096)).map(|_| random.between(0, 255) as u8).collect();
         for block in bytes.chunks_mut(storage.block_bytes()) {
             factors(storage).iter().for_each(|at| block[at + 1] &= 0xbf);
+            match storage {
+                Storage::Iq1M => block[55] &= 0xbf,
+                Storage::Mxfp4 => block[0] &= 0xbf,
+                _ => {}
+            }
         }
         let mut values = [0.0; 4096];
         storage.decode(&bytes, &mut values);

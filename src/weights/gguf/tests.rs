@@ -147,9 +147,9 @@ fn parts_that_do_not_fit_together_are_refused() {
         Gguf::open(&paths[0])
     };
     assert_fails(with_second(&|part| *part = parts[2].clone()), &["00002-of-00003", "not part 2 of 3"]);
-    assert_fails(with_second(&|part| _ = part.set("split.tensors.count", 9)), &["00002-of-00003", "15 tensors"]);
+    assert_fails(with_second(&|part| _ = part.set("split.tensors.count", 9)), &["00002-of-00003", "28 tensors"]);
     assert_fails(with_second(&|part| _ = part.set("split.no", 3u16)), &["split.no", "only 3 parts"]);
-    assert_fails(with_second(&|part| _ = part.tensors.pop()), &["15 tensors", "hold 14"]);
+    assert_fails(with_second(&|part| _ = part.tensors.pop()), &["28 tensors", "hold 27"]);
     assert_fails(with_second(&|part| part.tensors[0] = parts[0].tensors[0].clone()), &["two tensors named"]);
 
     let renamed = folder.path().join("renamed.gguf");
@@ -176,7 +176,7 @@ fn other_files_are_named_for_what_they_are() {
 
 #[test]
 fn another_tensor_type_is_refused_with_those_that_work() {
-    for (ggml_type, name) in [(16, "IQ2_XXS"), (39, "MXFP4"), (1000, "ggml type 1000")] {
+    for (ggml_type, name) in [(15, "Q8_K"), (31, "Q4_0_4_4"), (1000, "ggml type 1000")] {
         let mut file = sample();
         (file.tensors[2].name, file.tensors[2].ggml_type) = ("odd".into(), ggml_type);
         assert_fails(parse(&file.to_bytes()), &["\"odd\"", name, "BF16", "Q4_K", "IQ4_XS"]);

@@ -1,173 +1,21 @@
 //! Decodes each quantised type from its panels to a [`Layout`]. Offsets are those of the recoded block.
 
 use super::{
-    layout::{Group, Layout, MAX_LEN, Quants, STEPS, has_magnitudes},
-    recode::{BYTES, FIVE_BIT_GROUPS, SIX_BIT_GROUPS, Term},
+    block::{Block, Format},
+    layout::{Layout, Quants, STEPS, TwoScales, has_magnitudes},
+    low_bit::{self, Signs, with_signs},
+    recode::{BYTES, FIVE_BIT_GROUPS, SIX_BIT_GROUPS},
 };
 use crate::{
-    PANEL, Storage,
-    gemm::round::{CENTER, GROUP},
-    simd::{Dot, Simd, Vector},
-    storage::LEVELS,
+    Storage,
+    gemm::round::CENTER,
+    simd::{Dot, Vector},
+    storage::{FP4_LEVELS, LEVELS, codebooks},
 };
-
-pub(super) trait Format {
-    const STORAGE: Storage;
-    /// The size of a block of a panel.
-    const BYTES: usize = Self::STORAGE.block_bytes() * PANEL;
-    /// Groups in a block.
-    const GROUPS: usize = Self::STORAGE.block_len() / GROUP;
-    type Layout: Layout;
-
-    /// The quants of inputs `4 * step..4 * step + 4` of a group.
-    fn quants<D: Dot>(block: Block<'_, D>, group: usize, step: usize) -> Vector<D>;
-
-    /// Writes what follows the quants of a group.
-    fn scales<D: Dot>(block: Block<'_, D>, group: usize, out: &mut [Vector<D>]);
-}
-
-/// One vector of outputs in a block of a panel.
-#[derive(Clone, Copy)]
-pub(super) struct Block<'a, D> {
-    d: D,
-    bytes: &'a [u8],
-    lane: usize,
-}
-
-impl<'a, D: Dot> Block<'a, D> {
-    /// The `vector`th vector of the block at the start of `bytes`.
-    #[inline(always)]
-    pub fn new<F: Format>(d: D, bytes: &'a [u8], vector: usize) -> Self {
-        Self { d, bytes: &bytes[..F::BYTES], lane: vector * D::S::LANES % PANEL }
-    }
-
-    /// Gives `put` each vector of a group, with its place.
-    #[inline(always)]
-    pub fn decode<F: Format>(self, group: usize, mut put: impl FnMut(usize, Vector<D>)) {
-        for step in 0..STEPS {
-            let quants = F::quants(self, group, step);
-            put(step, quants);
-            if const { has_magnitudes::<D, F::Layout>() } {
-                put(F::Layout::LEN + step, self.d.magnitudes(quants));
-            }
-        }
-        let mut scales = [self.d.simd().zero(); MAX_LEN - STEPS];
-        F::scales(self, group, &mut scales);
-        for at in STEPS..F::Layout::LEN {
-            put(at, scales[at - STEPS]);
-        }
-    }
-
-    #[inline(always)]
-    pub fn group<F: Format>(self, group: usize) -> Group<D> {
-        let mut vectors: Group<D> = [self.d.simd().zero(); _];
-        self.decode::<F>(
-            group,
-            #[inline(always)]
-            |at, vector| vectors[at] = vector,
-        );
-        vectors
-    }
-
-    #[inline(always)]
-    fn word(self, at: usize) -> Vector<D> {
-        bytemuck::pod_read_unaligned(&self.bytes[at * PANEL + 4 * self.lane..][..size_of::<Vector<D>>()])
-    }
-
-    #[inline(always)]
-    fn factor(self, at: usize) -> Vector<D> {
-        self.d.load_f16(&self.bytes[at * PANEL + 2 * self.lane..])
-    }
-
-    /// `count` bits from bit `from` of each byte of the word at `at`, moved to bit `to`.
-    #[inline(always)]
-    fn bits(self, at: usize, from: usize, count: usize, to: usize) -> Vector<D> {
-        let (d, word) = (self.d, self.word(at));
-        let moved = if from >= to { d.shift_right(word, from - to) } else { d.shift_left(word, to - from) };
-        d.and(moved, d.splat(((1 << count) - 1) * (BYTES << to)))
-    }
-
-    /// A step of 16 bytes whose low halves come before their high ones.
-    #[inline(always)]
-    fn nibbles(self, at: usize, step: usize) -> Vector<D> {
-        self.bits(at + step % 4 * 4, step / 4 * 4, 4, 0)
-    }
-
-    /// A step of a group that has `count` bits in each of 32 bytes, moved to bit `to`. The following
-    /// groups have the higher bits, and then the next 32 bytes.
-    #[inline(always)]
-    fn plane(self, at: usize, group: usize, step: usize, count: usize, to: usize) -> Vector<D> {
-        self.bits(at + group * count / 8 * GROUP + 4 * step, group * count % 8, count, to)
-    }
-
-    /// A step of a group of quants of `count` bits, in the planes from `at` on.
-    #[inline(always)]
-    fn terms(self, at: usize, terms: &[Term], step: usize, count: usize) -> Vector<D> {
-        let (d, mut quants) = (self.d, self.d.splat(0));
-        for term in terms {
-            quants = d.xor(quants, d.shift_right(self.word(at + term.plane * GROUP + 4 * step), term.shift));
-        }
-        d.and(quants, d.splat(((1 << count) - 1) * BYTES))
-    }
-
-    /// `count` bits from bit `from` of each lane of `word`.
-    #[inline(always)]
-    fn field(self, word: Vector<D>, from: usize, count: usize) -> Vector<D> {
-        self.d.and(self.d.shift_right(word, from), self.d.splat((1 << count) - 1))
-    }
-
-    #[inline(always)]
-    fn times(self, unit: Vector<D>, integer: Vector<D>) -> Vector<D> {
-        self.d.simd().mul(unit, self.d.to_float(integer))
-    }
-
-    /// The signed value of six bits that are stored 32 too high.
-    #[inline(always)]
-    fn centered(self, integer: Vector<D>) -> Vector<D> {
-        self.d.add(integer, self.d.splat((-32i32).cast_unsigned()))
-    }
-
-    #[inline(always)]
-    fn scaled_factor(self, at: usize, multiple: f32) -> Vector<D> {
-        self.d.simd().mul(self.factor(at), self.d.simd().splat(multiple))
-    }
-
-    /// The scale and the minimum of a group, from the 12 bytes that hold eight of each.
-    #[inline(always)]
-    fn six_bit_scales(self, group: usize) -> [Vector<D>; 2] {
-        let (d, mut pair) = (self.d, [self.factor(0), self.scaled_factor(2, -1.0)]);
-        for (which, unit) in pair.iter_mut().enumerate() {
-            let (i, mut integer) = (2 * group + which, d.splat(0));
-            if i < 15 {
-                integer = self.field(self.word(4 + i / 5 * 4), i % 5 * 6, 6);
-            } else {
-                for part in 0..3 {
-                    integer = d.or(integer, d.shift_left(d.shift_right(self.word(4 + 4 * part), 30), 2 * part));
-                }
-            }
-            *unit = self.times(*unit, integer);
-        }
-        pair
-    }
-}
-
-/// Runs `$body` for each group of a block. Unrolled, a group's shifts and offsets are constants.
-macro_rules! for_each_group {
-    ($group:ident => $body:block) => {
-        if const { D::TUNED && F::GROUPS > 1 } {
-            use $crate::gemm::quantized::recode::GROUPS;
-            const { assert!(F::GROUPS == 1 || F::GROUPS == GROUPS) };
-            $crate::tile::unrolled!($group < GROUPS => $body);
-        } else {
-            for $group in 0..F::GROUPS $body
-        }
-    };
-}
-pub(super) use for_each_group;
 
 /// Defines each [`Format`], and a macro that picks the one for a [`Storage`].
 macro_rules! formats {
-    ($($name:ident: $layout:ty = |$b:ident, $group:pat_param, $step:ident| $quants:expr, $scales:expr;)*) => {
+    ($($name:ident: $layout:ty = |$b:ident, $group:pat_param, $step:ident| $quants:expr, $scales:expr $(, where $shared:pat_param = $value:expr)?;)*) => {
         $(
             pub(super) struct $name;
 
@@ -176,13 +24,19 @@ macro_rules! formats {
                 type Layout = $layout;
 
                 #[inline(always)]
-                fn quants<D: Dot>($b: Block<'_, D>, $group: usize, $step: usize) -> Vector<D> {
-                    $quants
-                }
-
-                #[inline(always)]
-                fn scales<D: Dot>($b: Block<'_, D>, $group: usize, out: &mut [Vector<D>]) {
-                    out[..Self::Layout::LEN - STEPS].copy_from_slice(&$scales);
+                fn decode<D: Dot>($b: Block<'_, D>, $group: usize, mut put: impl FnMut(usize, Vector<D>)) {
+                    $(let $shared = $value;)?
+                    for $step in 0..STEPS {
+                        let quants = $quants;
+                        put($step, quants);
+                        if const { has_magnitudes::<D, $layout>() } {
+                            put(<$layout>::LEN + $step, $b.d.magnitudes(quants));
+                        }
+                    }
+                    let scales: [_; <$layout>::LEN - STEPS] = $scales;
+                    for at in STEPS..<$layout>::LEN {
+                        put(at, scales[at - STEPS]);
+                    }
                 }
             }
         )*
@@ -198,7 +52,7 @@ macro_rules! formats {
     };
 }
 
-// Each gives the quants of a step, and then the rest of the group.
+// Each gives the quants of a step, the rest of the group, and after `where` what those share.
 formats! {
     Q8_0: Quants<8, false> = |b, _, step| b.word(2 + 4 * step), [b.factor(0)];
     Q4_0: Quants<4, true> = |b, _, step| b.nibbles(2, step), [b.factor(0), b.scaled_factor(0, -8.0)];
@@ -227,6 +81,52 @@ formats! {
     Iq4Xs: Quants<8, false> = |b, group, step|
         b.d.look_up(b.nibbles(8 + 16 * group, step), LEVELS),
         [iq4_xs_scale(b, group)];
+    Iq1S: Quants<4, true> = |b, group, step|
+        low_bit::levels(b, entries, step),
+        low_bit::iq1_s_scales(b, about),
+        where (entries, about) = low_bit::iq1_s_entries(b, group);
+    Iq1M: Quants<6, false> = |b, group, step|
+        low_bit::iq1_m_quants(b, entries, about, step),
+        [b.scaled_factor(0, 0.125), low_bit::iq1_m_multiplier(b, 2 * group), low_bit::iq1_m_multiplier(b, 2 * group + 1)],
+        where (entries, about) = low_bit::iq1_m_entries(b, group);
+    Iq2Xxs: Quants<8, false> = |b, group, step|
+        with_signs(b, low_bit::levels(b, entries, step), signs.bits, step, codebooks::IQ2_LEVELS),
+        [low_bit::odd_multiple(b, signs.scale(b), 0.125)],
+        where (entries, signs) = (
+            low_bit::entries(b, &codebooks::IQ2_XXS, 2 + 8 * group, b.d.splat(0), 0, 0),
+            Signs::with_parity(b, 6 + 8 * group),
+        );
+    Iq2Xs: TwoScales = |b, group, step|
+        with_signs(b, low_bit::levels(b, entries, step), signs.bits, step, codebooks::IQ2_LEVELS),
+        low_bit::iq2_scales(b, group),
+        where (entries, signs) = {
+            let signs = Signs::with_parity(b, 14 + 8 * group);
+            (low_bit::entries(b, &codebooks::IQ2_XS, 10 + 8 * group, signs.extra, 2, 1), signs)
+        };
+    Iq2S: TwoScales = |b, group, step|
+        with_signs(b, low_bit::levels(b, entries, step), b.word(22 + 8 * group), step, codebooks::IQ2_LEVELS),
+        low_bit::iq2_scales(b, group),
+        where entries = low_bit::entries(b, &codebooks::IQ2_S, 18 + 8 * group, b.run(10, 8, group), 2, 2);
+    Iq3Xxs: Quants<8, false> = |b, group, step|
+        with_signs(b, b.d.gather(b.run(2 + 12 * group, 8, step), &codebooks::IQ3_XXS), signs.bits, step, codebooks::IQ3_XXS_LEVELS),
+        [low_bit::odd_multiple(b, signs.scale(b), 0.25)],
+        where signs = Signs::with_parity(b, 10 + 12 * group);
+    Iq3S: Quants<8, false> = |b, group, step|
+        with_signs(b, low_bit::iq3_s_entry(b, group, high, step), b.word(22 + 12 * group), step, codebooks::IQ3_S_LEVELS),
+        [low_bit::odd_multiple(b, b.field(b.run(2, 4, group), 0, 4), 1.0)],
+        where high = b.run(6, 8, group);
+    Mxfp4: Quants<8, false> = |b, _, step| b.d.look_up(b.nibbles(1, step), FP4_LEVELS), [low_bit::mxfp4_scale(b)];
+    Nvfp4: TwoScales = |b, group, step|
+        b.d.look_up(b.bits(4 + 16 * group + step / 4 * 8 + step % 2 * 4, step / 2 % 2 * 4, 4, 0), FP4_LEVELS),
+        [low_bit::nvfp4_scale(b, 2 * group), low_bit::nvfp4_scale(b, 2 * group + 1)];
+    Tq1_0: Quants<4, true> = |b, group, step| low_bit::ternary_digits(b, group, step), [b.factor(0), b.scaled_factor(0, -1.0)];
+    Tq2_0: Quants<4, true> = |b, group, step| b.plane(2, group, step, 2, 0), [b.factor(0), b.scaled_factor(0, -1.0)];
+    Q1_0: Quants<4, true> = |b, group, step|
+        b.bits(2 + 4 * group, step, 1, 0),
+        [b.scaled_factor(0, 2.0), b.scaled_factor(0, -1.0)];
+    Q2_0: Quants<4, true> = |b, group, step|
+        b.bits(2 + 8 * group + step / 4 * 4, step % 4 * 2, 2, 0),
+        [b.factor(0), b.scaled_factor(0, -1.0)];
 }
 
 #[inline(always)]
@@ -254,6 +154,6 @@ fn q6_k_multiplier<D: Dot>(b: Block<'_, D>, half: usize) -> Vector<D> {
 
 #[inline(always)]
 fn iq4_xs_scale<D: Dot>(b: Block<'_, D>, group: usize) -> Vector<D> {
-    let high = b.field(b.d.load_u16(&b.bytes[2 * PANEL + 2 * b.lane..]), 2 * group, 2);
+    let high = b.field(b.half_word(2), 2 * group, 2);
     b.times(b.factor(0), b.centered(b.d.or(b.field(b.word(4), 4 * group, 4), b.d.shift_left(high, 4))))
 }

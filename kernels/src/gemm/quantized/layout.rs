@@ -5,7 +5,7 @@
 //!
 //! Six-bit quants come in halves of 16. After the scale are an integer multiplier of it for each half,
 //! and then perhaps a minimum for each. Eight-bit quants end with their magnitudes, where those spare
-//! the tiles an instruction.
+//! the tiles an instruction. They may have a second scale, for their second half.
 
 use crate::{
     gemm::round::{CENTER, GROUP, RoundedGroup},
@@ -17,7 +17,7 @@ use crate::{
 pub(super) const STEPS: usize = GROUP / 4;
 
 /// Vectors in a group of the longest layout.
-pub(super) const MAX_LEN: usize = Quants::<8, false>::LEN + STEPS;
+pub(super) const MAX_LEN: usize = TwoScales::LEN + STEPS;
 
 /// Room for a group in any layout.
 pub(super) type Group<D> = [Vector<D>; MAX_LEN];
@@ -31,8 +31,9 @@ pub(super) trait Layout {
     const BITS: usize;
     const HAS_MINIMUMS: bool;
     const HALVED: bool = Self::BITS == 6;
+    const HAS_TWO_SCALES: bool = false;
     /// The place of the first minimum.
-    const MINIMUM: usize = MULTIPLIER + if Self::HALVED { 2 } else { 0 };
+    const MINIMUM: usize = MULTIPLIER + if Self::HALVED { 2 } else { Self::HAS_TWO_SCALES as usize };
     /// Vectors in a group, without any magnitudes.
     const LEN: usize = Self::MINIMUM + if Self::HAS_MINIMUMS { 1 + Self::HALVED as usize } else { 0 };
 }
@@ -42,6 +43,15 @@ pub(super) struct Quants<const BITS: usize, const HAS_MINIMUMS: bool>;
 impl<const BITS: usize, const HAS_MINIMUMS: bool> Layout for Quants<BITS, HAS_MINIMUMS> {
     const BITS: usize = BITS;
     const HAS_MINIMUMS: bool = HAS_MINIMUMS;
+}
+
+/// For halves whose quants are too large for six bits, or whose scales are no small multiples of one.
+pub(super) struct TwoScales;
+
+impl Layout for TwoScales {
+    const BITS: usize = 8;
+    const HAS_MINIMUMS: bool = false;
+    const HAS_TWO_SCALES: bool = true;
 }
 
 pub(super) const fn has_magnitudes<D: Dot, L: Layout>() -> bool {
@@ -83,11 +93,17 @@ pub(super) fn accumulate<D: Dot, L: Layout, const R: usize, const N: usize>(
         let second = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 1);
         set_each!(d, first[r][n] = d.add(first[r][n], second[r][n]));
         first
+    } else if const { L::HAS_TWO_SCALES } {
+        dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 0)
     } else {
         dots::<D, L, R, N, STEPS>(d, x, weights, 0)
     };
     set_each!(d, terms[r][n] = d.to_float(terms[r][n]));
     set_each!(d, terms[r][n] = s.mul(terms[r][n], weights[n][SCALE]));
+    if const { L::HAS_TWO_SCALES } {
+        let second = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 1);
+        set_each!(d, terms[r][n] = s.mul_add(d.to_float(second[r][n]), weights[n][SCALE + 1], terms[r][n]));
+    }
     unrolled!(r < R => {
         for n in 0..N {
             sums[r][n] = s.mul_add(terms[r][n], s.splat(x[r].scale), sums[r][n]);
@@ -117,7 +133,8 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
         if const { L::HALVED } {
             *dots = [d.splat(x.starts[part]); N];
         } else if const { L::BITS == 8 && D::BIASED } {
-            let start = d.add(d.splat(x.starts[0]), d.splat(x.starts[1]));
+            let starts = [d.splat(x.starts[0]), d.splat(x.starts[1])];
+            let start = if const { L::HAS_TWO_SCALES } { starts[part] } else { d.add(starts[0], starts[1]) };
             *dots = [d.shift_left(start, (128 / CENTER).ilog2() as usize); N];
         }
     }
@@ -144,9 +161,9 @@ fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
 /// The exact values of the four inputs of one step of a group.
 #[inline(always)]
 pub(super) fn values<D: Dot, L: Layout>(d: D, group: &[Vector<D>], step: usize) -> [Vector<D>; 4] {
-    let (s, half) = (d.simd(), if L::HALVED { step / (STEPS / 2) } else { 0 });
-    // No type has so many bits that one of these products is rounded.
-    let mut values = [group[SCALE]; 4];
+    let (s, half) = (d.simd(), if L::HALVED || L::HAS_TWO_SCALES { step / (STEPS / 2) } else { 0 });
+    // No type has so many bits that one of these products is rounded, but for the factor of a whole matrix.
+    let mut values = [group[SCALE + if L::HAS_TWO_SCALES { half } else { 0 }]; 4];
     for (i, value) in values.iter_mut().enumerate() {
         let mut quant = d.to_float(d.signed_byte(group[step], i));
         if L::HALVED {

@@ -4,15 +4,17 @@
 //! use it. So decoders are compiled for each type, and tiles only for each layout. A lone row would
 //! use a piece only once, and multiplies each group as it is decoded instead.
 
+mod block;
 mod format;
 mod layout;
+mod low_bit;
 mod recode;
 mod row;
 mod tiles;
 
 use std::{mem::MaybeUninit, ops::Range};
 
-use format::{Block, Format, for_each_group};
+use block::{Block, Format, for_each_group};
 use layout::{Layout, MAX_LEN, STEPS, group_len, has_magnitudes};
 pub(super) use recode::{MAX_BLOCK_BYTES, recode};
 use tiles::{Ahead, Tiles, Totals};
@@ -22,7 +24,7 @@ use super::{
     round::{GROUP, RoundedGroup, Rounding},
 };
 use crate::{
-    MatMut, MatRef, PANEL, Storage,
+    MatMut, MatRef, PANEL,
     simd::{Dot, Scalar, Simd, Vector, with_dot},
     tile::Panels,
 };
@@ -42,9 +44,9 @@ type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * MAX_LEN];
 /// The stored blocks of a piece, for each vector across it, and that vector's number.
 type Source<'a> = [(&'a [u8], usize); WIDTH];
 
-type Decode<D> = for<'a> fn(D, Source<'_>, &mut Ahead, &'a mut Piece<D>) -> &'a [Vector<D>];
+type Decode<D> = for<'a> fn(D, Source<'_>, f32, &mut Ahead, &'a mut Piece<D>) -> &'a [Vector<D>];
 type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
-type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_, u32>, Totals<'_>);
+type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_, u32>, f32, Totals<'_>);
 
 /// The code for one type of weights. The loops around it are the same for all.
 struct Routines<D: Dot> {
@@ -54,7 +56,7 @@ struct Routines<D: Dot> {
     tiles: fn(D, &mut Tiles<'_, D>),
     widen: Widen<D>,
     lone_row: Option<LoneRow<D>>,
-    unpack_row: fn(&[u8], usize, &mut [f32]),
+    unpack_row: fn(&[u8], usize, f32, &mut [f32]),
 }
 
 impl<D: Dot> Routines<D> {
@@ -85,7 +87,13 @@ pub(super) fn project<D: Dot>(
     let bias = epilogue.bias.map(|bias| &bias[first_output..][..cols]);
     let mut totals = Totals { bias, accumulate: epilogue.accumulate, out };
     if let (1, Some(lone_row)) = (x.rows(), routines.lone_row) {
-        return lone_row(d, bytemuck::cast_slice(x.row(0)), weights.panels(first_output, &(0..inputs)), totals);
+        return lone_row(
+            d,
+            bytemuck::cast_slice(x.row(0)),
+            weights.panels(first_output, &(0..inputs)),
+            weights.factor,
+            totals,
+        );
     }
 
     let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
@@ -104,7 +112,8 @@ pub(super) fn project<D: Dot>(
                     (false, false) => (output + width.max(PANEL), 0),
                 };
                 let mut ahead = Ahead::new(weights, next_output, next_input, rows.len().div_ceil(height));
-                let piece = (routines.decode)(d, source::<D>(weights, output, &depth), &mut ahead, &mut piece);
+                let piece =
+                    (routines.decode)(d, source::<D>(weights, output, &depth), weights.factor, &mut ahead, &mut piece);
                 let totals = totals.part(rows.clone(), columns, depth.start == 0);
                 (routines.tiles)(d, &mut Tiles { x, piece, totals, ahead });
             }
@@ -124,7 +133,13 @@ pub(super) fn widen_panels<D: Dot>(
     let (width, panel_len) = (WIDTH * D::S::LANES, depth.len() * PANEL / D::S::LANES);
     for col in (0..out.len() / panel_len * PANEL).step_by(width) {
         let mut ahead = Ahead::new(weights, first_output + col, depth.end, 0);
-        let piece = (routines.decode)(d, source::<D>(weights, first_output + col, &depth), &mut ahead, &mut piece);
+        let piece = (routines.decode)(
+            d,
+            source::<D>(weights, first_output + col, &depth),
+            weights.factor,
+            &mut ahead,
+            &mut piece,
+        );
         for n in 0..WIDTH {
             let col = col + n * D::S::LANES;
             if let Some(panel) = out.chunks_exact_mut(panel_len).nth(col / PANEL) {
@@ -135,13 +150,13 @@ pub(super) fn widen_panels<D: Dot>(
 }
 
 /// Fills `row` with the exact values of one lane of a panel.
-pub(super) fn unpack_row(storage: Storage, panel: &[u8], lane: usize, row: &mut [f32]) {
-    (Routines::<Scalar>::for_storage(storage).unpack_row)(panel, lane, row);
+pub(super) fn unpack_row(weights: &Packed, panel: &[u8], lane: usize, row: &mut [f32]) {
+    (Routines::<Scalar>::for_storage(weights.storage()).unpack_row)(panel, lane, weights.factor, row);
 }
 
-fn unpack_lane<F: Format>(panel: &[u8], lane: usize, row: &mut [f32]) {
+fn unpack_lane<F: Format>(panel: &[u8], lane: usize, factor: f32, row: &mut [f32]) {
     for (i, values) in row.chunks_exact_mut(GROUP).enumerate() {
-        let group = Block::new::<F>(Scalar, &panel[i / F::GROUPS * F::BYTES..], lane).group::<F>(i % F::GROUPS);
+        let group = Block::new::<F>(Scalar, &panel[i / F::GROUPS * F::BYTES..], lane, factor).group::<F>(i % F::GROUPS);
         for (step, values) in values.as_chunks_mut().0.iter_mut().enumerate() {
             *values = layout::values::<_, F::Layout>(Scalar, &group, step);
         }
@@ -172,6 +187,7 @@ fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) 
 fn decode<'a, D: Dot, F: Format>(
     d: D,
     source: Source<'_>,
+    factor: f32,
     ahead: &mut Ahead,
     piece: &'a mut Piece<D>,
 ) -> &'a [Vector<D>] {
@@ -180,14 +196,14 @@ fn decode<'a, D: Dot, F: Format>(
         let (len, mut next, source) = (const { group_len::<D, F::Layout>() }, *ahead, source);
         for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
             for (n, (bytes, vector)) in source.iter().enumerate() {
-                let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector);
+                let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector, factor);
                 let out = &mut out[n * len..][..(F::GROUPS * WIDTH - 1) * len];
                 for_each_group!(group => {
                     // Once for each group of the piece.
                     if (if F::GROUPS > 1 { group } else { n }) % WIDTH == 0 {
                         next.fetch(d);
                     }
-                    block.decode::<F>(group, #[inline(always)] |at, vector| _ = out[group * WIDTH * len + at].write(vector));
+                    F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * WIDTH * len + at].write(vector));
                 });
             }
         }

@@ -1,7 +1,7 @@
 //! The product with one row, which runs as fast as memory delivers the weights.
 
 use super::{
-    format::{Block, Format, for_each_group},
+    block::{Block, Format, for_each_group},
     layout::accumulate,
     tiles::{LINE, Totals},
 };
@@ -15,12 +15,18 @@ use crate::{
 /// How many bytes ahead each stream is fetched, at least. The first group of a long block reads far into it, but
 /// any more only gets in the way of the CPU's own prefetcher.
 const fn distance<F: Format>() -> usize {
-    if F::GROUPS > 1 { F::BYTES * 2 / 5 } else { 512 }
+    if F::BYTES * 2 / 5 > 512 { F::BYTES * 2 / 5 } else { 512 }
 }
 
 /// Divides the panels into a run for each of the [`Streams`], and works along all of them together.
 #[inline(never)]
-pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Panels<'_, u32>, mut totals: Totals<'_>) {
+pub(super) fn lone_row<D: Dot, F: Format>(
+    d: D,
+    x: &[RoundedGroup],
+    panels: Panels<'_, u32>,
+    factor: f32,
+    mut totals: Totals<'_>,
+) {
     with_dot!(d, {
         let (s, vectors, cols) = (d.simd(), PANEL / D::S::LANES, totals.out.cols());
         let (count, panel_bytes) = (cols.div_ceil(PANEL), x.len() / F::GROUPS * F::BYTES);
@@ -48,7 +54,7 @@ pub(super) fn lone_row<D: Dot, F: Format>(d: D, x: &[RoundedGroup], panels: Pane
                         // SAFETY: there are only as many streams as leave their panels within `weights`.
                         let bytes = unsafe { std::slice::from_raw_parts(block, F::BYTES) };
                         for (n, sums) in sums[..vectors].iter_mut().enumerate() {
-                            let weights = Block::new::<F>(d, bytes, n).group::<F>(group);
+                            let weights = Block::new::<F>(d, bytes, n, factor).group::<F>(group);
                             accumulate::<D, F::Layout, 1, 1>(d, sums, [&x], [&weights]);
                         }
                         block = block.wrapping_add(run * panel_bytes);

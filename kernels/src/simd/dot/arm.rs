@@ -67,6 +67,7 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
         };
         widen_times(sums, by) => vmulq_s32(sums, by);
         add(a, b) => vaddq_u32(a, b);
+        multiply(a, b) => vmulq_u32(a, b);
         and(a, b) => vandq_u32(a, b);
         or(a, b) => vorrq_u32(a, b);
         xor(a, b) => veorq_u32(a, b);

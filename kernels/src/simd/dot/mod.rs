@@ -119,6 +119,12 @@ pub(crate) trait Dot: Copy {
         each_lane(a, b, u32::wrapping_add)
     }
 
+    /// The wrapping product of 32-bit integers.
+    #[inline(always)]
+    fn multiply(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        each_lane(a, b, u32::wrapping_mul)
+    }
+
     #[inline(always)]
     fn and(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
         each_lane(a, b, |a, b| a & b)
@@ -165,6 +171,22 @@ pub(crate) trait Dot: Copy {
     #[inline(always)]
     fn load_words(self, words: &[u32]) -> Vector<Self> {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[..Self::S::LANES]))
+    }
+
+    /// Replaces each lane with that entry of `table`, modulo its length, which is a power of 2.
+    #[inline(always)]
+    fn gather<const N: usize>(self, a: Vector<Self>, table: &[u32; N]) -> Vector<Self> {
+        each_lane(a, a, |a, _| table[a as usize % N])
+    }
+
+    /// The first `LANES` of `bytes`, one in each lane.
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8]) -> Vector<Self> {
+        let mut lanes = [self.simd().zero()];
+        for (lane, &byte) in bytemuck::cast_slice_mut::<_, u32>(&mut lanes).iter_mut().zip(&bytes[..Self::S::LANES]) {
+            *lane = byte.into();
+        }
+        lanes[0]
     }
 
     /// The first `LANES` 16-bit values of `bytes`, one in each lane.

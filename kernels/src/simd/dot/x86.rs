@@ -47,6 +47,14 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         self.dot_magnitudes(sums, weights, self.magnitudes(weights), inputs)
     }
 
+    #[inline(always)]
+    fn gather<const N: usize>(self, a: __m256, table: &[u32; N]) -> __m256 {
+        const { assert!(N.is_power_of_two() && N <= 1 << 16) };
+        let indices = cast(self.and(a, self.splat(N as u32 - 1)));
+        // SAFETY: `self` proves that the CPU has the instruction, and the mask keeps each index within the table.
+        cast(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) })
+    }
+
     intrinsic_ops! {
         dot(sums, weights, inputs) => if VNNI {
             _mm256_dpbusd_avx_epi32(sums, weights, inputs)
@@ -71,6 +79,7 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         };
         in_order(a) => in_order(a);
         add(a, b) => _mm256_add_epi32(a, b);
+        multiply(a, b) => _mm256_mullo_epi32(a, b);
         and(a, b) => _mm256_and_si256(a, b);
         or(a, b) => _mm256_or_si256(a, b);
         xor(a, b) => _mm256_xor_si256(a, b);
@@ -120,12 +129,21 @@ impl Dot for Avx512Vnni {
         unsafe { run(f) }
     }
 
+    #[inline(always)]
+    fn gather<const N: usize>(self, a: __m512, table: &[u32; N]) -> __m512 {
+        const { assert!(N.is_power_of_two() && N <= 1 << 16) };
+        let indices = cast(self.and(a, self.splat(N as u32 - 1)));
+        // SAFETY: `self` proves that the CPU has the instruction, and the mask keeps each index within the table.
+        cast(unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) })
+    }
+
     intrinsic_ops! {
         dot(sums, weights, inputs) => _mm512_dpbusd_epi32(sums, weights, inputs);
         dot_signed(sums, weights, inputs) =>
             _mm512_dpbusd_epi32(sums, _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)), inputs);
         widen_times(sums, by) => _mm512_mullo_epi32(sums, by);
         add(a, b) => _mm512_add_epi32(a, b);
+        multiply(a, b) => _mm512_mullo_epi32(a, b);
         and(a, b) => _mm512_and_si512(a, b);
         or(a, b) => _mm512_or_si512(a, b);
         xor(a, b) => _mm512_xor_si512(a, b);
