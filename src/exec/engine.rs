@@ -15,7 +15,7 @@ use super::{
     Precision, Sizes, Tuning, TuningKey,
     cpu::{LOGICAL_CPUS, PHYSICAL_CORES},
     interrupt::{Interrupt, Question},
-    loops::{Call, Exec, Runner},
+    loops::{Context, Exec, Executor},
     team::Team,
 };
 use crate::{Backend, Error, Result, limits};
@@ -270,19 +270,19 @@ impl Engine {
             0 | 1 => 1,
             most => most.min(self.threads()),
         };
-        let (of, pool_team) = (|team| Runner::Team { team, members: threads - 1 }, OnceCell::new());
-        let runner = match &self.threads {
-            _ if threads == 1 => Runner::Caller,
+        let (of, pool_team) = (|team| Executor::Team { team, members: threads - 1 }, OnceCell::new());
+        let executor = match &self.threads {
+            _ if threads == 1 => Executor::Caller,
             Threads::Ambient if is_in_a_pool() => of(&**pool_team.get_or_init(|| POOL_TEAM.with(Arc::clone))),
-            Threads::Ambient => GLOBAL_TEAM.as_ref().map_or(Runner::Caller, of),
-            Threads::Caller => Runner::Caller,
+            Threads::Ambient => GLOBAL_TEAM.as_ref().map_or(Executor::Caller, of),
+            Threads::Caller => Executor::Caller,
             Threads::Own(_, team) => of(team),
             #[cfg(feature = "cli")]
-            Threads::Simulated(machine) => Runner::Simulated(*machine),
+            Threads::Simulated(machine) => Executor::Simulated(*machine),
         };
-        let (Sizes { chunk_size, block_size, crossover }, call) = (self.sizes, &Call { runner, interrupt });
+        let (Sizes { chunk_size, block_size, crossover }, context) = (self.sizes, &Context { executor, interrupt });
         let (kernels, precision) = (self.kernels, Precision::Exact);
-        work(Exec { kernels, chunk_size, block_size, crossover, precision, threads, depth: 0, call })
+        work(Exec { kernels, chunk_size, block_size, crossover, precision, threads, depth: 0, context })
     }
 }
 

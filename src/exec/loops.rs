@@ -18,7 +18,7 @@ pub(crate) const FLOPS_PER_VALUE: usize = 64;
 
 /// Who runs the tasks of a call.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Runner<'a> {
+pub(super) enum Executor<'a> {
     Caller,
     Team {
         team: &'a Team,
@@ -30,8 +30,8 @@ pub(super) enum Runner<'a> {
 
 /// What all the parts of one call have in common.
 #[derive(Debug)]
-pub(super) struct Call<'a> {
-    pub runner: Runner<'a>,
+pub(super) struct Context<'a> {
+    pub executor: Executor<'a>,
     pub interrupt: Option<&'a Interrupt<'a>>,
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Exec<'a> {
     pub threads: usize,
     /// The number of parallel loops around this part.
     pub(super) depth: usize,
-    pub(super) call: &'a Call<'a>,
+    pub(super) context: &'a Context<'a>,
 }
 
 impl<'a> Exec<'a> {
@@ -79,13 +79,13 @@ impl<'a> Exec<'a> {
 
     /// Whether the tasks of a loop really run at the same time.
     pub fn is_concurrent(self) -> bool {
-        matches!(self.call.runner, Runner::Team { .. })
+        matches!(self.context.executor, Executor::Team { .. })
     }
 
     /// Where an interrupted call may stop. Every task begins with one.
     #[inline]
     pub fn checkpoint(self) {
-        if let Some(interrupt) = self.call.interrupt {
+        if let Some(interrupt) = self.context.interrupt {
             interrupt.checkpoint();
         }
     }
@@ -111,13 +111,13 @@ impl<'a> Exec<'a> {
         let threads = (self.threads / list.len().max(1)).max(1);
         let inner = Self { threads, depth: self.depth + usize::from(list.len() > 1), ..self };
         let run = |task: &mut Option<T>| task.take().into_iter().for_each(|task| run(inner, task));
-        match self.call.runner {
-            Runner::Team { team, members } if list.len() > 1 => {
-                let waiting = || self.call.interrupt.into_iter().for_each(Interrupt::ask);
+        match self.context.executor {
+            Executor::Team { team, members } if list.len() > 1 => {
+                let waiting = || self.context.interrupt.into_iter().for_each(Interrupt::ask);
                 team.for_each(members, self.depth, &mut list, &run, &waiting);
             }
             #[cfg(feature = "cli")]
-            Runner::Simulated(machine) if list.len() > 1 => machine.for_each(self.threads, &mut list, &run),
+            Executor::Simulated(machine) if list.len() > 1 => machine.for_each(self.threads, &mut list, &run),
             _ => list.iter_mut().for_each(run),
         }
     }
