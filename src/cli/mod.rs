@@ -46,6 +46,9 @@ enum Command {
     /// Continue a prompt, or each record of a file.
     #[cfg(feature = "text")]
     Generate(Box<text::GenerateArgs>),
+    /// Answer a file of requests of OpenAI's Batch API.
+    #[cfg(feature = "api")]
+    Batch(text::BatchArgs),
     /// Talk with a model.
     #[cfg(feature = "text")]
     Chat(text::ChatArgs),
@@ -77,6 +80,8 @@ pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_i
         Command::Embed(args) => text::embed(&args, built_in),
         #[cfg(feature = "text")]
         Command::Generate(args) => text::generate(&args, built_in),
+        #[cfg(feature = "api")]
+        Command::Batch(args) => text::batch(&args, built_in),
         #[cfg(feature = "text")]
         Command::Chat(args) => text::chat(&args, built_in),
         #[cfg(feature = "serve")]

@@ -30,6 +30,7 @@ fn only_with_input(group: clap::ArgGroup) -> clap::ArgGroup {
 }
 
 #[derive(Args)]
+#[allow(clippy::duplicated_attributes, reason = "each names another group")]
 #[command(mut_group("JobArgs", only_with_input), mut_group("RecordArgs", only_with_input))]
 #[command(mut_group("ManyTextsArgs", only_with_input))]
 pub(in crate::cli) struct GenerateArgs {

@@ -1,5 +1,7 @@
 //! The commands that read and write text.
 
+#[cfg(feature = "api")]
+mod batch;
 mod chat;
 mod generate;
 mod job;
@@ -7,6 +9,8 @@ mod sampling;
 mod tasks;
 mod tokenizer;
 
+#[cfg(feature = "api")]
+pub(super) use batch::{BatchArgs, batch};
 pub(super) use chat::{ChatArgs, chat};
 pub(super) use generate::{GenerateArgs, generate};
 pub(super) use tasks::{ClassifyArgs, EmbedArgs, ScoreArgs, classify, embed, score};

@@ -167,3 +167,40 @@ fn every_reply_keeps_to_the_schema_and_its_thinking_stands_apart() {
     crate::assert_exit(cut, 0, &["4 texts ran out of tokens"]);
     assert!(folder.succeeds("generate --prompt a --schema s.json").contains("\"n\""));
 }
+
+#[cfg(feature = "api")]
+#[test]
+fn a_batch_s_requests_have_their_own_settings_and_a_bad_one_costs_only_itself() {
+    let request = |id, url, body| json!({"custom_id": id, "method": "POST", "url": url, "body": body}).to_string();
+    let lines = [
+        request("long", "/v1/completions", json!({"prompt": "And", "max_tokens": 9, "temperature": 0})),
+        request(
+            "chat",
+            "/v1/chat/completions",
+            json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "temperature": 0}),
+        ),
+        request("vector", "/v1/embeddings", json!({"input": "a"})),
+        request("bad", "/v1/chat/completions", json!({"messages": 7})),
+        request("stream", "/v1/completions", json!({"prompt": "a", "stream": true})),
+        request("lost", "/v2", json!({})),
+        "{broken".into(),
+    ];
+    let folder = with_talker(&lines.join("\n"));
+    crate::assert_exit(folder.command(&[], "batch m a.jsonl --output b.jsonl"), 0, &["requests 7, failed 4"]);
+    let rows = objects(&fs::read_to_string(folder.path("b.jsonl")).unwrap());
+    let outcomes: Value = rows.iter().map(|row| json!([row["custom_id"], row["response"]["status_code"]])).collect();
+    let expected = json!([
+        ["long", 200],
+        ["chat", 200],
+        ["vector", 200],
+        ["bad", 400],
+        ["stream", 400],
+        ["lost", 404],
+        [null, null]
+    ]);
+    assert_eq!(outcomes, expected);
+    let text = folder.succeeds("generate --prompt And --greedy --max-tokens 9");
+    assert_eq!(rows[0]["response"]["body"]["choices"][0]["text"], text.trim_end_matches('\n'));
+    assert_eq!(rows[1]["response"]["body"]["usage"]["completion_tokens"], 2);
+    assert!(rows[6]["error"]["message"].as_str().unwrap().contains("JSON") && rows[6]["line"] == 7);
+}

@@ -1,0 +1,37 @@
+//! `linattn batch`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::job::{JobArgs, TextModelArgs, check_file_is_no_model};
+use crate::{
+    Result,
+    cli::{BuiltIn, args::up_to},
+    jobs::{Job, Serving, Task},
+};
+
+#[derive(Args)]
+#[command(allow_missing_positional = true)]
+pub(in crate::cli) struct BatchArgs {
+    #[command(flatten)]
+    model: TextModelArgs,
+    /// JSON Lines of requests, each with a custom_id, a url and a body; - is standard input
+    file: PathBuf,
+    /// The most texts that are generated at once
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = up_to(1024))]
+    streams: usize,
+    /// The most tokens in a prompt and its reply, if the model allows as many
+    #[arg(long, value_name = "N", default_value_t = 32768, value_parser = up_to(usize::MAX))]
+    context: usize,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+pub(in crate::cli) fn batch(args: &BatchArgs, built_in: BuiltIn) -> Result<()> {
+    let task = Task::Batch(Serving { name: args.model.model.name(), context: args.context });
+    let job = Job { streams: args.streams, ..Job::new(task) };
+    check_file_is_no_model("batch", &args.file, &job, &args.model.model)?;
+    let loaded = args.job.load(job, &args.file, &args.model, built_in)?;
+    loaded.run("requests", |summary| format!(", failed {}", summary.failed))
+}
