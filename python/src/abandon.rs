@@ -1,12 +1,10 @@
 //! Lets Ctrl-C end the wait for work that cannot be stopped, such as a download or a load.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{sync::mpsc, thread};
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
-use crate::error::raise;
-
-const SIGNALS_EVERY: Duration = Duration::from_millis(50);
+use crate::{engine::SIGNALS_EVERY, error::raise};
 
 /// Runs `work` on a thread of its own. After an exception it goes on there, and its result is dropped, so it may
 /// change nothing that Python can see.

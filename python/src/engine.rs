@@ -2,18 +2,22 @@
 //! started again in a forked child.
 
 use std::{
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     process,
     sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use linattn::{Backend, Engine, EngineBuilder, Tuning};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 use crate::error::{invalid, raise};
+
+/// Taking the GIL more often than this would slow a small model down.
+pub const SIGNALS_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Default)]
 struct Settings {
@@ -52,6 +56,16 @@ fn run_handlers() -> PyResult<()> {
         IS_MAIN.with(|known| known.set(is_main).ok());
         py.check_signals()
     })
+}
+
+/// [`is_interrupted`], for those who ask too often to take the GIL each time.
+pub fn is_interrupted_lately() -> bool {
+    thread_local!(static LAST_ASKED: Cell<Instant> = Cell::new(Instant::now()));
+    if LAST_ASKED.get().elapsed() < SIGNALS_EVERY {
+        return false;
+    }
+    LAST_ASKED.set(Instant::now());
+    is_interrupted()
 }
 
 fn is_interrupted() -> bool {

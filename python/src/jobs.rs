@@ -1,21 +1,18 @@
 //! Batch jobs. Their settings, records and results are JSON.
 
-use std::{
-    io,
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::path::PathBuf;
 
 use linattn::{
-    Engine,
+    Engine, Error,
     jobs::{ColumnType, Event},
 };
 use pyo3::prelude::*;
 
-use crate::{engine::compute, error::raise, text::TextModel};
-
-/// Taking the GIL more often than this would slow a small model down.
-const SIGNALS_EVERY: Duration = Duration::from_millis(50);
+use crate::{
+    engine::{compute, is_interrupted_lately},
+    error::raise,
+    text::TextModel,
+};
 
 #[pyclass(frozen, module = "linattn._linattn")]
 pub struct Job(linattn::jobs::Job);
@@ -27,19 +24,16 @@ fn observed<T: Send>(
     warn: &Bound<'_, PyAny>,
     work: impl FnOnce(&Engine, Observe<'_>) -> linattn::Result<T> + Send,
 ) -> PyResult<T> {
-    let (py, warn, mut exception, mut checked) = (warn.py(), warn.as_unbound(), None, Instant::now());
+    let (py, warn, mut exception) = (warn.py(), warn.as_unbound(), None);
     let outcome = compute(py, |engine| {
         work(engine, &mut |event| {
             let message = match event {
                 Event::Skipped(error) => Some(format!("skipped: {error}")),
                 Event::Warning(warning) => Some(warning.into()),
-                _ if checked.elapsed() < SIGNALS_EVERY => return Ok(()),
                 _ => None,
             };
-            checked = Instant::now();
-            let tell = |py: Python<'_>| message.into_iter().try_for_each(|text| warn.call1(py, (text,)).map(drop));
-            exception = Python::attach(|py| py.check_signals().and_then(|()| tell(py))).err();
-            exception.as_ref().map_or(Ok(()), |_| Err(io::Error::from(io::ErrorKind::Interrupted).into()))
+            exception = message.and_then(|text| Python::attach(|py| warn.call1(py, (text,)).err()));
+            if exception.is_some() || is_interrupted_lately() { Err(Error::Interrupted) } else { Ok(()) }
         })
     });
     exception.map_or(outcome, Err)

@@ -7,11 +7,11 @@ use linattn::{
     text::{self, Batcher, Conversation, EncodeOptions, Prompt, Sampling, Score, TextLoader},
 };
 use numpy::PyArray1;
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
     abandon::abandonable,
-    engine::{compute, detached},
+    engine::{compute, detached, is_interrupted_lately},
     error::{invalid, raise, state_in_use},
     model::{Model, State},
 };
@@ -25,9 +25,6 @@ pub fn locate(py: Python<'_>, model: PathBuf, with_tokenizer: bool) -> PyResult<
 pub fn pin(py: Python<'_>, model: PathBuf) -> PyResult<OsString> {
     abandonable(py, || text::pin(model)).map(PathBuf::into_os_string)
 }
-
-/// Tokenising a shorter text is over before anyone would stop it.
-const LONG_TEXT_BYTES: usize = 1 << 16;
 
 /// A setting that is absent is the model's own for a conversation, and neutral otherwise.
 #[derive(FromPyObject)]
@@ -109,7 +106,8 @@ impl TextModel {
     fn new(py: Python<'_>, model: &Model, path: PathBuf, tokenizer: Option<PathBuf>) -> PyResult<Self> {
         let (model, loader) =
             (model.language()?.clone(), tokenizer.iter().fold(TextLoader::new(), TextLoader::tokenizer));
-        abandonable(py, move || loader.load_for(model, path)).map(Self)
+        abandonable(py, move || loader.load_for(model, path))
+            .map(|model| Self(model.with_interrupt(is_interrupted_lately)))
     }
 
     fn fingerprint(&self) -> String {
@@ -130,12 +128,7 @@ impl TextModel {
     }
 
     fn encode(&self, py: Python<'_>, text: &str, start: bool, special: bool) -> PyResult<Vec<u32>> {
-        let options = EncodeOptions::new().with_start(start).with_special(special);
-        if text.len() < LONG_TEXT_BYTES {
-            return detached(py, || self.0.encode_with(text, options));
-        }
-        let (model, text) = (self.0.clone(), text.to_owned());
-        abandonable(py, move || model.encode_with(&text, options))
+        detached(py, || self.0.encode_with(text, EncodeOptions::new().with_start(start).with_special(special)))
     }
 
     fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
@@ -173,7 +166,10 @@ impl TextModel {
             py.check_signals()?;
             let submit =
                 || options.apply(&self.0, given).and_then(|(prompt, sampling)| batcher.submit(&prompt, &sampling));
-            detached(py, submit).map_err(|error| invalid(format!("prompt {index}: {}", error.value(py))))?;
+            detached(py, submit).map_err(|error| match error.is_instance_of::<PyValueError>(py) {
+                true => invalid(format!("prompt {index}: {}", error.value(py))),
+                false => error,
+            })?;
         }
         while !batcher.is_idle() {
             py.check_signals()?;

@@ -50,7 +50,7 @@ impl<'a> Pass<'a> {
         take: &mut dyn FnMut(Prepared<'a, T>) -> Result<()>,
     ) -> Result<Mark> {
         let Self { input, wanted, shard, engine } = *self;
-        let mut flush = |group: Vec<Prepared<'a, ()>>| {
+        let mut flush = |group: Vec<Prepared<'a, ()>>, has_long_record: bool| {
             // No result may come of a mixture of two versions of a file.
             let files = group.first().zip(group.last()).map(|(first, last)| first.place.file..=last.place.file);
             files
@@ -64,6 +64,10 @@ impl<'a> Pass<'a> {
                 outcome: outcome.and_then(|()| prepare(&record)),
                 record,
             };
+            // Only the caller's thread hears of an interrupt, and one long record is no work for several.
+            if has_long_record {
+                return group.into_iter().map(each).try_for_each(&mut *take);
+            }
             engine.install(|| group.into_par_iter().map(each).collect::<Vec<_>>()).into_iter().try_for_each(&mut *take)
         };
         let not_the_input = || {
@@ -93,13 +97,13 @@ impl<'a> Pass<'a> {
             bytes += entry.bytes.len();
             if group.len() >= GROUP_RECORDS || bytes >= GROUP_BYTES {
                 bytes = 0;
-                flush(mem::take(&mut group))?;
+                flush(mem::take(&mut group), entry.bytes.len() >= GROUP_BYTES)?;
             }
             Ok(())
         })?;
         if mark.entries < start.entries {
             not_the_input()?;
         }
-        flush(group).map(|()| mark)
+        flush(group, false).map(|()| mark)
     }
 }

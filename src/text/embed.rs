@@ -113,6 +113,7 @@ impl TextModel {
     pub(crate) fn embed_ids(&self, engine: &Engine, texts: Vec<Vec<u32>>, pooling: Pooling) -> Result<Vec<f32>> {
         let mut embedder = Embedder::new(self, texts, pooling)?;
         while !embedder.is_done() {
+            self.tokenizer.check_interrupt()?;
             embedder.step(self.model(), engine, PIECE_TOKENS)?;
         }
         Ok(embedder.vectors)

@@ -90,6 +90,15 @@ impl TextModel {
         })
     }
 
+    /// Has this model and its clones ask `should_stop` often while they tokenise, and between the passes over a list of
+    /// texts. If it says so, the call fails with [`Error::Interrupted`]. Only the first such function is kept.
+    /// [`EngineBuilder::interrupt`](crate::EngineBuilder::interrupt) does the same within a pass.
+    #[must_use]
+    pub fn with_interrupt(self, should_stop: fn() -> bool) -> Self {
+        self.tokenizer.interrupt.get_or_init(|| should_stop);
+        self
+    }
+
     /// The model, which also makes, saves and loads states.
     pub fn model(&self) -> &LanguageModel {
         &self.model

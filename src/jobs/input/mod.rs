@@ -167,7 +167,10 @@ impl Input<'_> {
         mut visit: impl FnMut(Place, Entry<'_, 'w>) -> Result<()>,
     ) -> Result<()> {
         for (json, number) in self.list.iter().zip(1..) {
-            visit(Place { file: 0, number }, Entry { bytes: &[], record: Some(json_lines::parse(json, wanted)) })?;
+            visit(
+                Place { file: 0, number },
+                Entry { bytes: json.as_bytes(), record: Some(json_lines::parse(json, wanted)) },
+            )?;
         }
         for (index, file) in self.files.iter().enumerate() {
             let (mut number, mut is_visitors) = (0, false);

@@ -173,7 +173,7 @@ impl Tools<'_> {
 
     fn classify(self, names: &[String], driver: &mut impl Driver) -> Result<()> {
         let Self { model, engine, documents } = self;
-        let labels = Labels::new(&names.iter().map(|name| model.encode_label(name)).collect::<Result<Vec<_>>>()?)?;
+        let labels = Labels::new(model, names)?;
         let prepare = |document| {
             let mut ids = self.ids(document)?;
             ids.extend(&labels.common);

@@ -9,10 +9,14 @@ use linattn_kernels::Kernels;
 
 use super::prefixes::{MAX_FORKS, Prefixes, common_len};
 use crate::{
-    Batch, Error, Output, Result, State,
-    error::check_finite,
+    Batch, Error, LanguageModel, Linear, Output, Result, State,
+    error::{check_finite, try_zeros},
+    limits,
     text::{EncodeOptions, TextModel},
 };
+
+/// The tree is built by recursion.
+const MAX_LABEL_TOKENS: u64 = 256;
 
 /// A token that some labels have in the same place, after the same tokens.
 struct Branch {
@@ -39,10 +43,22 @@ pub(crate) struct Labels {
     pub depth: usize,
     count: usize,
     first: Vec<Branch>,
+    /// The head's rows for those tokens. Their normaliser is the same for every label, so the softmax drops it.
+    first_head: Linear,
 }
 
 impl Labels {
-    pub fn new(labels: &[Vec<u32>]) -> Result<Self> {
+    pub fn new(model: &TextModel, names: &[String]) -> Result<Self> {
+        // Without a chat template, a label goes on from the text.
+        let encode = |name: &String| {
+            let ids = match model.chat_template() {
+                Some(_) => model.encode_with(name, EncodeOptions::new().with_start(false)),
+                None => model.encode_after(u64::MAX, name, false),
+            }?;
+            limits::at_most("a label's length in tokens", ids.len() as u64, MAX_LABEL_TOKENS)?;
+            model.check_ids(&ids).map(|()| ids)
+        };
+        let labels = &names.iter().map(encode).collect::<Result<Vec<_>>>()?;
         if labels.len() < 2 || labels.iter().any(Vec::is_empty) {
             return Err(Error::invalid("--labels needs at least two labels, and none may be empty"));
         }
@@ -52,23 +68,25 @@ impl Labels {
             return Err(Error::invalid("two labels are the same"));
         }
         let common = labels.iter().map(|ids| common_len(ids, &labels[0]).min(ids.len() - 1)).min().unwrap_or(0);
+        let first = branches(labels, &Vec::from_iter(0..labels.len()), common);
         Ok(Self {
             common: labels[0][..common].into(),
             depth: labels.iter().map(|ids| ids.len() - 1 - common).max().unwrap_or(0),
             count: labels.len(),
-            first: branches(labels, &Vec::from_iter(0..labels.len()), common),
+            first_head: head_rows(model.model(), &first)?,
+            first,
         })
     }
 }
 
-impl TextModel {
-    /// Without a chat template, a label goes on from the text.
-    pub(crate) fn encode_label(&self, label: &str) -> Result<Vec<u32>> {
-        match self.chat_template() {
-            Some(_) => self.encode_with(label, EncodeOptions::new().with_start(false)),
-            None => self.encode_after(u64::MAX, label, false),
-        }
-    }
+fn head_rows(model: &LanguageModel, branches: &[Branch]) -> Result<Linear> {
+    let (head, ids) = (model.stack.output.head.as_ref(), || branches.iter().map(|branch| branch.id as usize));
+    let head = head.filter(|head| head.outputs() == model.vocab_size());
+    let head = head.ok_or_else(|| Error::invalid("this model predicts no tokens, so it takes no labels"))?;
+    let mut weights = try_zeros(branches.len() * model.d_model())?;
+    weights.chunks_mut(model.d_model()).zip(ids()).for_each(|(row, id)| head.weights.unpack_row(id, row));
+    let bias: Option<Vec<_>> = head.bias.as_ref().map(|bias| ids().map(|id| bias[id]).collect());
+    Linear::new(&weights, [branches.len(), model.d_model()], bias.as_deref())
 }
 
 /// A token that one prompt's stream has yet to read.
@@ -105,14 +123,14 @@ impl Prefixes<'_> {
         let mut search = Search { totals: vec![vec![0.0; labels.count]; prompts.len()], steps: Vec::new() };
         for starts in self.plan(prompts)?.chunks(MAX_FORKS) {
             let mut states = self.fork(prompts, starts)?;
-            let logits = self.run(prompts, starts, Output::LastLogits, Some(&mut states))?;
-            // The first tokens' normaliser is the same for every label, so the softmax drops it.
-            for ((start, state), logits) in starts.iter().zip(states).zip(logits.chunks(model.vocab_size())) {
-                let values: Vec<_> = labels.first.iter().map(|branch| logits[branch.id as usize]).collect();
-                search.add(start.index, &labels.first, &values, state)?;
+            let hidden = self.run(prompts, starts, Output::LastHidden, Some(&mut states))?;
+            let logits = labels.first_head.forward(self.engine, &hidden)?;
+            for ((start, state), logits) in starts.iter().zip(states).zip(logits.chunks(labels.first.len())) {
+                search.add(start.index, &labels.first, logits, state)?;
             }
             // The newest go first, which bounds the states that wait.
             while !search.steps.is_empty() {
+                self.model.tokenizer.check_interrupt()?;
                 let steps = search.steps.split_off(search.steps.len().saturating_sub(MAX_FORKS));
                 let ids: Vec<_> = steps.iter().map(|step| step.branch.id).collect();
                 let (places, states): (Vec<_>, Vec<_>) =

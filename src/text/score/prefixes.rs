@@ -49,7 +49,7 @@ impl<'a> Prefixes<'a> {
         let mut starts: Vec<_> = fixed.into_iter().map(|index| Start { index, shared: self.fixed.len() }).collect();
         others.sort_by_key(|&index| sequences[index]);
 
-        let chunk = self.engine.tuned_for(self.model.model().stack.tuning_key).chunk_size();
+        let chunk = self.model.model().chunk_size(self.engine);
         let shared = |one: usize, other: usize| common_len(sequences[one], sequences[other]) / chunk * chunk;
         if let [first, .., last] = others[..]
             && shared(first, last) >= self.known_len(sequences[first]) + MIN_SHARED_TOKENS
@@ -105,6 +105,7 @@ impl<'a> Prefixes<'a> {
         output: Output,
         states: Option<&mut [State]>,
     ) -> Result<Vec<f32>> {
+        self.model.tokenizer.check_interrupt()?;
         let rests: Vec<_> = starts.iter().map(|start| &sequences[start.index][start.shared..]).collect();
         let ends = rests.iter().scan(0, |end, ids| Some(*end + ids.len()).inspect(|next| *end = *next));
         let offsets: Vec<_> = iter::once(0).chain(ends).collect();

@@ -14,6 +14,8 @@ mod vocabulary;
 mod windows;
 mod world;
 
+use std::sync::OnceLock;
+
 use tokenizers::{
     AddedVocabulary, DecoderWrapper, Encoding, Model, NormalizerWrapper, OffsetType, PostProcessorWrapper,
     PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
@@ -33,6 +35,8 @@ pub(crate) struct Tokenizer {
     pub chat_template: Option<String>,
     /// A hash of what it was read from. Stored files hold it, so the same input must always give the same hash.
     source_hash: u128,
+    /// Says whether to stop.
+    pub interrupt: OnceLock<fn() -> bool>,
 }
 
 fn failed(error: tokenizers::Error) -> Error {
@@ -43,19 +47,27 @@ impl Tokenizer {
     fn new(pipeline: Pipeline, declared: Declared, chat_template: Option<String>) -> Self {
         let mut plain_tokens = pipeline.get_added_vocabulary().clone();
         plain_tokens.set_encode_special_tokens(true);
-        Self { pipeline, plain_tokens, declared, chat_template, source_hash: 0 }
+        Self { pipeline, plain_tokens, declared, chat_template, source_hash: 0, interrupt: OnceLock::new() }
     }
 
     /// Gives `take` the ids of `text`, some thousands at a time. With `special`, the spelling of a special
     /// token is that token. No start token, padding or truncation is applied.
     pub fn encode_in_parts(&self, text: &str, special: bool, take: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
-        windows::encode(text, |text, offsets| self.encode_whole(text, special, None, offsets).map_err(failed), take)
+        windows::encode(text, |text, offsets| self.encode_window(text, special, None, offsets), take)
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.get().is_some_and(|should_stop| should_stop()) { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    fn encode_window(&self, text: &str, special: bool, guard: Option<char>, offsets: OffsetType) -> Result<Encoding> {
+        self.check_interrupt().and_then(|()| self.encode_whole(text, special, guard, offsets).map_err(failed))
     }
 
     /// The ids of a text with markers, as if it had no `guard` in it, except that no marker spans one.
     pub fn encode_guarded(&self, text: &str, guard: char) -> Result<Vec<u32>> {
         let (mut ids, guard) = (Vec::new(), text.contains(guard).then_some(guard));
-        let encode = |text: &str, offsets| self.encode_whole(text, true, guard, offsets).map_err(failed);
+        let encode = |text: &str, offsets| self.encode_window(text, true, guard, offsets);
         windows::encode(text, encode, |part| {
             ids.extend(part);
             Ok(())

@@ -2,7 +2,7 @@
 
 use tokenizers::OffsetType;
 
-use super::{Tokenizer, failed};
+use super::Tokenizer;
 use crate::Result;
 
 /// A text's last tokens may differ when it goes on, so this many more are read.
@@ -16,7 +16,7 @@ impl Tokenizer {
         let mut window = needed.saturating_mul(8);
         loop {
             let start = &text[..text.floor_char_boundary(window)];
-            let encoding = self.encode_whole(start, false, None, OffsetType::Byte).map_err(failed)?;
+            let encoding = self.encode_window(start, false, None, OffsetType::Byte)?;
             if encoding.len() > needed || start.len() == text.len() {
                 let offset = encoding.get_offsets().get(tokens).map_or(text.len(), |&(offset, _)| offset);
                 return Ok(text.floor_char_boundary(offset));
