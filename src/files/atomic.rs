@@ -87,12 +87,12 @@ impl AtomicFile {
     }
 
     /// Of the file that is being written.
-    #[cfg(any(feature = "cli", feature = "jobs"))]
+    #[cfg(feature = "cli")]
     pub fn id(&self) -> Option<FileId> {
         FileId::of(self.writer.get_ref())
     }
 
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "jobs"))]
     pub fn names_a_descriptor(path: &Path) -> bool {
         descriptor_entry(path).is_some()
     }

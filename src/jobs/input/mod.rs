@@ -116,6 +116,11 @@ impl Input<'_> {
             });
             match () {
                 _ if name.starts_with(['.', '_']) => {}
+                // A link to a folder that is being read would repeat its records.
+                _ if path.is_symlink()
+                    && path
+                        .canonicalize()
+                        .is_ok_and(|to| folder.canonicalize().is_ok_and(|own| own.starts_with(to))) => {}
                 _ if path.is_dir() => self.add_folder(&path, format)?,
                 _ if is_data && !name.starts_with("readme") && !name.starts_with("license") => {
                     self.files.push(InputFile::new(path, format)?);

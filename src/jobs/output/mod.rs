@@ -89,7 +89,7 @@ impl Output {
         let mut output = Self { layout: plan.layout, compression: plan.compression, ..self };
         output.sink = match plan.destination {
             Destination::Stdout => Sink::Stdout(BufWriter::new(io::stdout())),
-            Destination::Direct(file) => Sink::Direct(file),
+            Destination::Direct(path) => Sink::Direct(AtomicFile::create(&path)?),
             Destination::Files(targets) => {
                 output.npy_width = (targets.len() == 2).then_some(width);
                 let version_1 = || resume.and_then(|identity| identity());

@@ -42,7 +42,7 @@ const UNWRITTEN: [&str; 17] = [
 pub(in crate::jobs) enum Destination {
     Stdout,
     /// A device, a pipe or an open descriptor.
-    Direct(AtomicFile),
+    Direct(PathBuf),
     /// With links resolved. The results' rows go to the last, and if there are two, their vectors to the first.
     Files(Vec<PathBuf>),
 }
@@ -100,17 +100,21 @@ impl Plan {
         let targets = [path.clone()].into_iter().chain(is_npy.then(|| with_suffix(path, ".tsv")));
         let mut real = Vec::new();
         for target in targets {
-            // It shows whether the target can be written, and leaves nothing when it is dropped.
-            let file = AtomicFile::create(&target)?;
-            let Some((_, resolved)) = file.pending() else {
+            // A named pipe is opened only once, since its reader leaves when it is closed.
+            if AtomicFile::names_a_descriptor(&target) || target.metadata().is_ok_and(|about| !about.is_file()) {
                 return match () {
-                    _ if is_input(file.id()) => refuse(&target, "writing here would change an input while it is read"),
-                    _ if job.resume || is_npy || is_compressed || layout == Layout::Arrays => {
+                    _ if is_input(FileId::at(&target)) => {
+                        refuse(&target, "writing here would change an input while it is read")
+                    }
+                    _ if job.resume || is_npy || is_compressed || layout == Layout::Arrays || target.is_dir() => {
                         refuse(&target, "this output must be a regular file")
                     }
-                    _ => Ok(Self { destination: Destination::Direct(file), layout, compression }),
+                    _ => Ok(Self { destination: Destination::Direct(target), layout, compression }),
                 };
-            };
+            }
+            // It shows whether the target can be written, and leaves nothing when it is dropped.
+            let file = AtomicFile::create(&target)?;
+            let resolved = file.pending().map_or(&*target, |(_, resolved)| resolved);
             if input.folder.iter().flat_map(|folder| folder.canonicalize()).any(|folder| resolved.starts_with(folder)) {
                 return refuse(&target, "this lies in the folder that is read, so results would be taken for records");
             }

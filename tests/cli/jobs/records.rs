@@ -96,6 +96,8 @@ fn a_folder_is_read_in_order_and_its_shards_cover_it_once() {
     ] {
         fs::write(folder.path("in").join(name), contents).unwrap();
     }
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("..", folder.path("in/b/up")).unwrap();
     let all = objects(&folder.succeeds("score in --json"));
     assert_eq!(json!([column(&all, "bytes"), column(&all, "line")]), json!([[1, 2, 3, 4], [1, 1, 1, 3]]));
     assert_eq!(all[3]["file"], "c.jsonl");
@@ -122,6 +124,17 @@ fn an_input_that_changes_during_a_job_is_noticed() {
         assert!(String::from_utf8_lossy(&output.stderr).contains("a.jsonl: the file changed"), "{:?}", output.stderr);
         assert_eq!(output.status.code(), Some(1));
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn results_can_go_to_a_named_pipe() {
+    let folder = with_rows("\"Amen.\"");
+    assert!(std::process::Command::new("mkfifo").arg(folder.path("out")).status().unwrap().success());
+    let mut job = folder.command(&[], "score a.jsonl --output out").stderr(Stdio::null()).spawn().unwrap();
+    let results = fs::read_to_string(folder.path("out")).unwrap();
+    results.is_empty().then(|| job.kill());
+    assert!(job.wait().unwrap().success() && results == folder.succeeds("score a.jsonl"));
 }
 
 #[test]
