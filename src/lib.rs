@@ -52,7 +52,7 @@ mod serve;
 pub mod text;
 mod weights;
 
-pub use arch::{BlockConfig, Config, MlpKind, NormKind};
+pub use arch::{BlockConfig, Classifier, Config, Labelled, MlpKind, NormKind};
 /// The `linattn` program. Not part of the library's interface.
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -74,10 +74,13 @@ def embedding(pooling: str, options: JobOptions) -> Settings:
     return _settings({"embed": pooling}, options)
 
 
-def classifying(labels: Sequence[str], options: JobOptions) -> Settings:
+def classifying(model: BaseModel, labels: Sequence[str] | None, options: JobOptions) -> Settings:
     if isinstance(labels, str):
         raise TypeError("labels must be a list of strings, not one string")
-    return _settings({"classify": list(labels)}, options)
+    own, of_tokens = model._native.classifier() or ([], False)
+    if of_tokens and labels is None:
+        return _settings({"tag": None}, options)
+    return _settings({"classify": own if labels is None else list(labels)}, options)
 
 
 def generating(options: GenerateOptions) -> Settings:

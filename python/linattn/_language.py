@@ -63,6 +63,12 @@ class LanguageModel(ChatModel):
         return self._native.vocab_size()
 
     @property
+    def labels(self) -> list[str] | None:
+        """Those of a model with a classifier's head. Its "logits" are theirs, for each sequence or each token."""
+        classifier = self._native.classifier()
+        return None if classifier is None else classifier[0]
+
+    @property
     def context_length(self) -> int | None:
         """The most tokens that a stream may have, or None if its state has a fixed size."""
         return self._native.context_length()
@@ -177,7 +183,7 @@ class LanguageModel(ChatModel):
     def classify(
         self,
         records: Any,
-        labels: Sequence[str],
+        labels: Sequence[str] | None = None,
         *,
         system: str | None = None,
         user: str | None = None,
@@ -188,15 +194,18 @@ class LanguageModel(ChatModel):
         Args:
             records: Texts, dicts of fields or conversations; an Arrow table; or a pandas DataFrame.
             labels: Spelled as the model would write them. If it has no chat template, they go on from the text.
+                A classifier has its own `labels`.
             system: A system message for every record.
             user: The question, as a Jinja template over a record's fields. A text is the field `text`.
             truncate: Keeps only this many tokens of each text.
         """
-        settings = _jobs.classifying(labels, {"system": system, "user": user, "truncate": truncate})
+        settings = _jobs.classifying(self, labels, {"system": system, "user": user, "truncate": truncate})
+        if "tag" in settings["task"]:
+            raise ValueError("this model labels tokens; use linattn.jobs.classify, or forward for the logits")
         results = _jobs.run_in_memory(self, settings, records)
         rows = [row["probabilities"] for row in results] if isinstance(results, list) else results["probabilities"]
         rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
-        return np.array([list(row.values()) for row in rows], np.float32).reshape(-1, len(labels))
+        return np.array([list(row.values()) for row in rows], np.float32).reshape(-1, len(settings["task"]["classify"]))
 
     def apply_chat_template(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> str:
         """The prompt for a conversation, as transformers renders it. It ends where the assistant begins.

@@ -40,9 +40,11 @@ def _map(model: LanguageModel, settings: _jobs.Settings, frame: Any) -> Any:
     return frame.map_partitions(_run_partition, model=model, settings=settings, meta=meta)
 
 
-def classify(model: LanguageModel, frame: Any, labels: Sequence[str], **options: Unpack[_jobs.JobOptions]) -> Any:
+def classify(
+    model: LanguageModel, frame: Any, labels: Sequence[str] | None = None, **options: Unpack[_jobs.JobOptions]
+) -> Any:
     """See `linattn.jobs.classify`."""
-    return _map(model, _jobs.classifying(labels, options), frame)
+    return _map(model, _jobs.classifying(model, labels, options), frame)
 
 
 def score(model: LanguageModel, frame: Any, **options: Unpack[_jobs.ScoreOptions]) -> Any:

@@ -59,9 +59,14 @@ def _run(model: LanguageModel, settings: _jobs.Settings, records: Any) -> Any:
     return Summary(*job.run(model._weights.text(), records, _jobs.warn))
 
 
-def classify(model: LanguageModel, records: Any, labels: Sequence[str], **options: Unpack[_jobs.JobOptions]) -> Any:
-    """Gives each record the `label` that is likeliest as the start of the reply, and the `probabilities` of all."""
-    return _run(model, _jobs.classifying(labels, options), records)
+def classify(
+    model: LanguageModel, records: Any, labels: Sequence[str] | None = None, **options: Unpack[_jobs.JobOptions]
+) -> Any:
+    """Gives each record the `label` that is likeliest as the start of the reply, and the `probabilities` of all.
+
+    A model with a classifier's head needs no `labels`. If that labels tokens, a record gets `tokens` and `labels`.
+    """
+    return _run(model, _jobs.classifying(model, labels, options), records)
 
 
 def score(model: LanguageModel, records: Any, **options: Unpack[_jobs.ScoreOptions]) -> Any:

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use linattn::{Batch, Config, LanguageModel, Loader, Output};
+use linattn::{Batch, Config, Labelled, LanguageModel, Loader, Output};
 use numpy::prelude::*;
 use pyo3::prelude::*;
 
@@ -205,6 +205,11 @@ impl Model {
         matches!(self.0, Kind::Language(_))
     }
 
+    /// A classifier's labels, and whether each token gets one.
+    fn classifier(&self) -> PyResult<Option<(Vec<String>, bool)>> {
+        Ok(self.language()?.classifier().map(|own| (own.labels.clone(), own.labelled == Labelled::Tokens)))
+    }
+
     fn vocab_size(&self) -> PyResult<usize> {
         self.language().map(LanguageModel::vocab_size)
     }
@@ -266,6 +271,14 @@ impl Model {
     ) -> PyResult<Array<'py, f32>> {
         let (py, model, axes) = (ids.py(), self.language()?, ids.shape().to_vec());
         let layout = Layout::of_ids(&axes, ragged)?;
+        if let (Some(own), "logits", None) = (model.classifier(), output, &states) {
+            let axes = if own.labelled == Labelled::Tokens { axes } else { layout.sequence_axes() };
+            let (ids, (out, mut y)) =
+                (layout.narrow(dense("ids", &ids)?.as_slice()?)?, empty(py, &[axes, vec![own.labels.len()]].concat())?);
+            let batch = layout.batch(&ids);
+            y.as_slice_mut()?.copy_from_slice(&compute(py, |engine| model.label_logits(engine, batch))?);
+            return Ok(out);
+        }
         let (output, mut shape, width) = match output {
             "logits" => (Output::Logits, axes, Some(model.vocab_size())),
             "last_logits" => (Output::LastLogits, layout.sequence_axes(), Some(model.vocab_size())),

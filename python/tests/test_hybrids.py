@@ -113,3 +113,17 @@ def test_a_head_of_its_own_is_used_with_a_warning(tmp_path):
     config.write_text(config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true'))
     with pytest.warns(UserWarning, match="tie_word_embeddings"):
         assert_close(linattn.load(tmp_path).forward(IDS), expected, 5e-5)
+
+
+@pytest.mark.parametrize("kind", ["Sequence", "Token"])
+def test_a_classifier_gives_the_logits_of_its_labels(tmp_path, kind):
+    torch.manual_seed(0)
+    fields = SMALL | DENSE | {"pad_token_id": 7, "id2label": dict(enumerate("abc"))}
+    auto = getattr(transformers, f"AutoModelFor{kind}Classification")
+    model = auto.from_config(transformers.AutoConfig.for_model("llama", **fields)).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    ids = IDS.copy()
+    ids[0, -3:] = 7
+    loaded = linattn.load(tmp_path)
+    assert loaded.labels == ["a", "b", "c"]
+    assert_close(loaded.forward(ids), model(torch.from_numpy(ids)).logits.numpy(), 1e-4)

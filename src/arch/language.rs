@@ -1,17 +1,16 @@
 //! What all language models share: embeddings, blocks, a final norm and a head.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value};
 
 use super::{
     Decoder, Fields, Parts, fingerprint, forms, gguf,
+    head::{Classifier, Ends, HeadConfig, Labelled},
     json::{Kind, parse},
     model_types::{ARCHITECTURES, wrong_model_type},
     quantized::take_fp8_block,
 };
 use crate::{
-    Linear, Result, Tensors,
+    Result, Tensors,
     nn::ends::{InputEnd, InputLayer, OutputEnd, Pooling},
     weights::{Fingerprint, LoadOptions, Weights, adapter::Adapter, gguf::Metadata},
 };
@@ -20,6 +19,8 @@ use crate::{
 pub(crate) struct LanguageConfig {
     model_type: &'static str,
     decoder: Decoder,
+    head: HeadConfig,
+    pad_token_id: Option<u32>,
     bos_token_id: Option<u32>,
     eos_token_ids: Vec<u32>,
     fingerprint: Fingerprint,
@@ -30,6 +31,7 @@ pub(crate) struct LanguageConfig {
 
 pub(crate) struct LanguageParts {
     pub parts: Parts,
+    pub classifier: Option<Classifier>,
     pub bos_token_id: Option<u32>,
     pub eos_token_ids: Vec<u32>,
 }
@@ -54,26 +56,41 @@ impl LanguageConfig {
         let architecture = ARCHITECTURES.iter().find(|&&(known, _)| known == model_type);
         let &(model_type, read) = architecture.ok_or_else(|| wrong_model_type(model_type))?;
         let fp8_block = take_fp8_block(&mut fields)?;
+        let head = HeadConfig::read(&fields);
         let mut fields = Fields::new(fields);
         let decoder = read(&mut fields)?;
         let [bos, eos] = decoder.default_token_ids;
         let bos_token_id = fields.token_ids("bos_token_id", bos, decoder.vocab_size)?.first().copied();
         let eos_token_ids = fields.token_ids("eos_token_id", eos, decoder.vocab_size)?;
+        let pad_token_id = fields.peek("pad_token_id").and_then(|id| id.as_u64()?.try_into().ok());
         let fingerprint = fingerprint::of_language_model(model_type, &fields.finish(model_type)?);
-        Ok(Self { model_type, decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf: false, fp8_block })
+        Ok(Self {
+            model_type,
+            decoder,
+            head,
+            pad_token_id,
+            bos_token_id,
+            eos_token_ids,
+            fingerprint,
+            is_gguf: false,
+            fp8_block,
+        })
     }
 
     /// Turns a folder's tensors into those that the model runs with.
     pub fn prepare(&mut self, tensors: &mut Tensors, adapter: Option<Adapter>) -> Result<()> {
         self.fp8_block.iter().try_for_each(|&block| tensors.apply_fp8_scales(block))?;
         let (Some(adapter), Decoder { tied, embeddings, .. }) = (adapter, &mut self.decoder) else { return Ok(()) };
+        self.head.adapt(adapter.config.task.as_deref());
         let unties = *tied && (adapter.changes(embeddings) || adapter.changes("lm_head"));
         *tied &= !unties;
         adapter.apply(tensors, unties.then_some(embeddings))
     }
 
     pub fn build(self, tensors: &Tensors, options: &LoadOptions) -> Result<LanguageParts> {
-        let Self { model_type, mut decoder, bos_token_id, eos_token_ids, fingerprint, is_gguf, .. } = self;
+        let Self {
+            model_type, mut decoder, head, pad_token_id, bos_token_id, eos_token_ids, fingerprint, is_gguf, ..
+        } = self;
         tensors.naming_file(|| {
             let names = is_gguf.then_some(gguf::tensor_name as fn(&str) -> String);
             let mut weights = Weights::new(tensors, options, fingerprint)?.with_gguf_names(names);
@@ -84,7 +101,7 @@ impl LanguageConfig {
             // A backbone may have been saved by itself, or beside a vision model.
             let root = weights.root_of(decoder.embeddings).or_else(|| weights.root_of(decoder.blocks.final_norm()));
             let root = root.as_deref().unwrap_or("model.");
-            let [embeddings, head] = decoder.embeddings_and_head(&mut weights, root)?;
+            let Ends { embeddings, head, classifier } = head.build(&decoder, &mut weights, root)?;
             let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
             let blocks = (0..decoder.n_layers).map(block).collect::<Result<_>>()?;
@@ -97,36 +114,18 @@ impl LanguageConfig {
                 norm: adjustments.embedding_norm,
                 positions: None,
             };
-            let (scale, pooling) = (adjustments.logit_scale, Some(Pooling::Last));
-            let output = OutputEnd { norm, scale, pooling, is_pooled: false, head: Some(head) };
+            let is_pooled = classifier.as_ref().is_some_and(|classifier| classifier.labelled == Labelled::Sequences);
+            let output = OutputEnd {
+                norm,
+                scale: if head.is_some() && classifier.is_none() { adjustments.logit_scale } else { 1.0 },
+                pooling: Some(Pooling::Last),
+                is_pooled,
+                unpooled_token: pad_token_id.filter(|_| is_pooled),
+                head,
+            };
             let (context_length, summary) = (decoder.context_length, weights.finish()?);
             let parts = Parts { model_type, input, blocks, output, context_length, summary };
-            Ok(LanguageParts { parts, bos_token_id, eos_token_ids })
+            Ok(LanguageParts { parts, classifier, bos_token_id, eos_token_ids })
         })
-    }
-}
-
-impl Decoder {
-    fn embeddings_and_head(&self, weights: &mut Weights<'_>, root: &str) -> Result<[Arc<Linear>; 2]> {
-        let (table, shape) = (format!("{root}{}", self.embeddings), [self.vocab_size, self.d_model]);
-        let lm_head = &format!("{}lm_head", weights.root_of("lm_head").unwrap_or_default());
-        // A tied matrix may be stored under either name, or under both.
-        let only_head = self.tied && !weights.has(&table) && weights.has(lm_head);
-        let embeddings = weights.matrix(if only_head { lm_head } else { &table }, shape)?;
-        let mut head = (!self.tied || weights.has(lm_head)).then(|| weights.matrix(lm_head, shape)).transpose()?;
-        if let Some(stored) = head.as_ref().filter(|_| self.tied) {
-            if stored.equals(&embeddings)? {
-                head = None;
-            } else {
-                let warning = "tie_word_embeddings is true, but the stored lm_head differs from the embeddings, so it \
-                               is used; set tie_word_embeddings to false to silence this";
-                weights.summary.warnings.push(warning.into());
-            }
-        }
-        let embeddings = Arc::new(weights.pack(embeddings)?);
-        let Some(head) = head else { return Ok([embeddings.clone(), embeddings]) };
-        // A token reads only one row of the embeddings.
-        weights.summary.bytes_per_token = 0;
-        Ok([embeddings, weights.pack(head)?.into()])
     }
 }

@@ -143,7 +143,14 @@ impl Assembler<'_> {
         let Config { d_model, ends, .. } = self.config;
         let head =
             ends.d_out.map(|d_out| self.weights.linear("head", [d_out, *d_model]).map(Into::into)).transpose()?;
-        Ok(OutputEnd { norm, scale: 1.0, pooling: ends.pooling, is_pooled: ends.pooling.is_some(), head })
+        Ok(OutputEnd {
+            norm,
+            scale: 1.0,
+            pooling: ends.pooling,
+            unpooled_token: None,
+            is_pooled: ends.pooling.is_some(),
+            head,
+        })
     }
 
     fn input_end(&mut self) -> Result<InputEnd> {

@@ -64,18 +64,7 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
         Family::Next => (151_936, 2048, 5632, 48, 2),
     };
     // Published folders describe a vision model too.
-    fields.unnest(
-        "text_config",
-        &[
-            "tie_word_embeddings",
-            "pad_token_id",
-            "id2label",
-            "architectures",
-            "problem_type",
-            "bos_token_id",
-            "eos_token_id",
-        ],
-    )?;
+    fields.unnest("text_config", &["tie_word_embeddings", "bos_token_id", "eos_token_id"])?;
     fields.choice("hidden_act", &[("silu", ()), ("swish", ())])?;
     if !fields.flag("attn_output_gate", true)? {
         return Err(Error::format("attn_output_gate is false, but attention without the gate is not supported"));

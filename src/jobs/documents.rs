@@ -129,7 +129,9 @@ impl<'a> Documents<'a> {
         let question = self.template.as_ref().map(|template| template.render(record, |text| self.cut(model, text)));
         let mut messages = Vec::from_iter(question.transpose()?.map(|question| message("user", &question)));
         let is_scored = matches!(task, Task::Score(_));
-        let asks = matches!(task, Task::Classify(_)) && model.chat_template().is_some();
+        let asks = matches!(task, Task::Classify(_))
+            && model.chat_template().is_some()
+            && model.model().classifier().is_none();
         let content = (!self.fields.is_empty()).then(|| self.content(model, record)).transpose()?;
         let has_messages = matches!(content, Some(Content::Messages(_)));
         match content {

@@ -9,7 +9,7 @@ use super::{
     record::{Column, ColumnType},
     sampling::SamplingOptions,
 };
-use crate::{Error, Result, limits, text::Pooling};
+use crate::{Error, Labelled, Result, error::list, limits, text::Pooling};
 
 /// What is done with each record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,8 +20,11 @@ pub enum Task {
     Score(Scoring),
     /// One vector.
     Embed(#[serde(with = "by_name")] Pooling),
-    /// How likely each of these labels is as the start of the reply.
+    /// How likely each of these labels is as the start of the reply. A model with a [classifier's
+    /// head](crate::Classifier) gives its own labels, which may be left out.
     Classify(Vec<String>),
+    /// Its `tokens` and their `labels`, from a model whose head labels tokens. `Classify` is this for such a model.
+    Tag,
     /// A text that goes on from it, or answers it.
     Generate(Generating),
     /// The server's answer to it, which is a request of OpenAI's Batch API.
@@ -207,6 +210,7 @@ impl Job {
             ],
             Task::Embed(_) => vec![("embedding", Floats, true)],
             Task::Classify(labels) => vec![("label", Text, true), ("probabilities", ByLabel(labels.clone()), true)],
+            Task::Tag => vec![("tokens", Json, true), ("labels", Json, true)],
             Task::Generate(Generating { logprobs, n, .. }) => vec![
                 ("text", Text, true),
                 ("finish_reason", Text, true),
@@ -238,6 +242,21 @@ impl Job {
     /// The columns of [`run_on_list`](Self::run_on_list).
     pub fn columns(&self) -> Result<Vec<Column>> {
         self.columns_with(&["record"])
+    }
+
+    /// With the labels of a model that has its own.
+    pub(super) fn for_model(&self, model: &crate::LanguageModel) -> Result<Self> {
+        let task = match (&self.task, model.classifier()) {
+            (Task::Classify(given), Some(own)) if !given.is_empty() && *given != own.labels => {
+                return Err(Error::invalid(format!("this model has its own labels, {}; give none", list(&own.labels))));
+            }
+            (Task::Classify(_) | Task::Tag, Some(own)) if own.labelled == Labelled::Tokens => Task::Tag,
+            (Task::Classify(_), Some(own)) => Task::Classify(own.labels.clone()),
+            (Task::Tag, _) => return Err(Error::invalid("this model has no head that labels tokens")),
+            (task @ Task::Embed(_), _) => task.clone(),
+            (task, _) => model.check_predicts().map(|()| task.clone())?,
+        };
+        Ok(Self { task, ..self.clone() })
     }
 
     /// Each kept column's name, and the field that it comes from.

@@ -34,15 +34,15 @@ impl Job {
         input: impl AsRef<Path>,
         mut observe: impl FnMut(Event<'_>) -> Result<()>,
     ) -> Result<Summary> {
-        let input = Input::at(input.as_ref(), self.format)?;
-        let plan = Plan::new(self, &input)?;
+        let (job, input) = (self.for_model(model.model())?, Input::at(input.as_ref(), self.format)?);
+        let plan = Plan::new(&job, &input)?;
         if let [first, ..] = &input.passed_over[..] {
             let count = input.passed_over.len();
             observe(Event::Warning(&format!(
                 "files that are passed over for their names: {count}, such as {first:?}"
             )))?;
         }
-        self.start(model, engine, &input, Some(plan), &mut observe).map(|(summary, _)| summary)
+        job.start(model, engine, &input, Some(plan), &mut observe).map(|(summary, _)| summary)
     }
 
     /// Takes the JSON of each record, and returns that of each result. The options for files do not apply.
@@ -56,7 +56,13 @@ impl Job {
         if self.output.is_some() || self.format.is_some() {
             return Err(Error::invalid("an output and a format are for a job on files"));
         }
-        let (_, lines) = self.start(model, engine, &Input { list: records, ..Input::default() }, None, &mut observe)?;
+        let (_, lines) = self.for_model(model.model())?.start(
+            model,
+            engine,
+            &Input { list: records, ..Input::default() },
+            None,
+            &mut observe,
+        )?;
         Ok(String::from_utf8_lossy(&lines).lines().map(String::from).collect())
     }
 

@@ -121,7 +121,8 @@ impl Pass<'_> {
             spare.fill(0.0);
             let kept = sequences.streams.as_mut().map_or(&mut spare[..], |streams| &mut streams[sequence].readout[..]);
             before.copy_from_slice(&kept[..width]);
-            pooling.update(kept, tokens == rows.len() as u64, own);
+            let is_new = tokens == rows.len() as u64;
+            pooling.update(kept, is_new, &own[..end.pooled_len(x, rows, is_new) * width]);
             if self.output.is_pooled() {
                 pooling.result(kept, tokens, &mut y[sequence * width..][..width]);
             } else if self.output == Output::LogLikelihoods && !own.is_empty() {

@@ -3,7 +3,7 @@
 use std::{borrow::BorrowMut, fmt, sync::Arc};
 
 use super::{Batch, Network, Output, State};
-use crate::{Engine, Error, Precision, Result, arch::LanguageParts, nn::Stream};
+use crate::{Classifier, Engine, Error, Precision, Result, arch::LanguageParts, nn::Stream};
 
 /// A causal language model: a hybrid such as Qwen3.5, or one of flash-linear-attention's. It comes from a folder or
 /// from a GGUF file.
@@ -23,13 +23,14 @@ use crate::{Engine, Error, Precision, Result, arch::LanguageParts, nn::Stream};
 #[derive(Clone)]
 pub struct LanguageModel {
     pub(crate) stack: Arc<Network>,
+    classifier: Option<Arc<Classifier>>,
     bos_token_id: Option<u32>,
     eos_token_ids: Vec<u32>,
 }
 
 impl LanguageModel {
-    pub(super) fn new(LanguageParts { parts, bos_token_id, eos_token_ids }: LanguageParts) -> Self {
-        Self { stack: Network::new(parts).into(), bos_token_id, eos_token_ids }
+    pub(super) fn new(LanguageParts { parts, classifier, bos_token_id, eos_token_ids }: LanguageParts) -> Self {
+        Self { stack: Network::new(parts).into(), classifier: classifier.map(Arc::new), bos_token_id, eos_token_ids }
     }
 
     /// The config's `model_type`.
@@ -99,6 +100,29 @@ impl LanguageModel {
         self.run(engine, batch, output, None, y)
     }
 
+    /// Its labels, if it was fine-tuned with a classifier's head in place of the one that predicts tokens.
+    pub fn classifier(&self) -> Option<&Classifier> {
+        self.classifier.as_deref()
+    }
+
+    /// The logits of a [classifier](Self::classifier)'s labels: a row for each sequence, or for each token.
+    pub fn label_logits(&self, engine: &Engine, batch: Batch<'_, u32>) -> Result<Vec<f32>> {
+        self.classifier().ok_or_else(|| Error::invalid("this model has no classifier's head"))?;
+        let mut y = self.stack.zeroed_output(batch.into(), self.stack.usual_output())?;
+        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, &mut y).map(|()| y)
+    }
+
+    /// Fails unless it can give the logits of a next token.
+    pub(crate) fn check_predicts(&self) -> Result<()> {
+        match (&self.classifier, &self.stack.output.head) {
+            (Some(_), _) => {
+                Err(Error::invalid("this model is a classifier, so it predicts no tokens; it can classify and embed"))
+            }
+            (_, None) => Err(Error::invalid("this model has no lm_head, so it predicts no tokens; it can only embed")),
+            _ => Ok(()),
+        }
+    }
+
     /// The state of a stream that has not begun.
     pub fn new_state(&self) -> Result<State> {
         self.stack.new_state()
@@ -149,6 +173,9 @@ impl LanguageModel {
         streams: Option<&mut [&mut Stream]>,
         y: &mut [f32],
     ) -> Result<()> {
+        if output != Output::Hidden {
+            self.check_predicts()?;
+        }
         batch.spans.check(batch.x.len(), 1)?;
         let is_new = |sequence: usize| streams.as_ref().is_none_or(|streams| streams[sequence].tokens == 0);
         let has_no_token = |&sequence: &usize| batch.spans.real_rows(sequence).is_empty() && is_new(sequence);

@@ -4,7 +4,7 @@ mod pooling;
 mod positions;
 mod tokens;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 pub(crate) use pooling::Pooling;
 pub(crate) use positions::{Positions, Sinusoids};
@@ -39,6 +39,8 @@ pub(crate) struct OutputEnd {
     pub pooling: Option<Pooling>,
     /// Whether the model's output is a row for each sequence, and not for each token.
     pub is_pooled: bool,
+    /// A classifier's padding token, which pooling passes over at the end of a sequence.
+    pub unpooled_token: Option<u32>,
     pub head: Option<Arc<Linear>>,
 }
 
@@ -91,6 +93,13 @@ impl InputEnd {
 }
 
 impl OutputEnd {
+    /// How many of these `rows` of `x` are pooled. A stream that `is_new` has its first, whatever token that is.
+    pub fn pooled_len(&self, x: Tokens<'_>, rows: Range<usize>, is_new: bool) -> usize {
+        let Some(padding) = self.unpooled_token else { return rows.len() };
+        let last = x.ids()[rows.clone()].iter().rposition(|&id| id != padding);
+        last.map_or(rows.len().min(is_new.into()), |last| last + 1)
+    }
+
     /// A head after pooling runs once for a sequence, and is left out.
     pub fn flops_per_token(&self) -> usize {
         self.head.as_ref().filter(|_| !self.is_pooled).map_or(0, |head| head.flops_per_row())

@@ -14,6 +14,9 @@ pub(crate) struct TextTokens {
     pub end: Choice,
     /// Those that end a reply in a conversation, which the tokenizer's own last token does too.
     pub reply_ends: Vec<u32>,
+    /// What the tokenizer puts after a text that is read whole.
+    #[cfg(feature = "jobs")]
+    pub appended: Vec<u32>,
     /// What a generation begins with if it has neither a prompt nor a start token.
     pub(super) opening: Option<u32>,
 }
@@ -48,6 +51,13 @@ impl TextTokens {
             _ => bos.ids.first().copied().or(declared.bos),
         };
         let reply_ends = end.ids.iter().chain(declared.eos.iter().flat_map(|eos| &eos.ids)).copied().collect();
-        Ok(Self { start: declared.start.clone().unwrap_or(bos), end: end.distinct(), reply_ends, opening })
+        Ok(Self {
+            start: declared.start.clone().unwrap_or(bos),
+            end: end.distinct(),
+            reply_ends,
+            #[cfg(feature = "jobs")]
+            appended: declared.appended.clone(),
+            opening,
+        })
     }
 }

@@ -2,6 +2,8 @@
 
 #[path = "../language/checkpoint.rs"]
 mod checkpoint;
+#[cfg(feature = "text")]
+mod classifiers;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;

@@ -143,6 +143,16 @@ fn an_adapter_finds_the_base_that_it_names() {
 }
 
 #[test]
+fn an_adapter_may_bring_a_classifiers_head() {
+    let mut tuning = tuning(json!({"task_type": "SEQ_CLS", "modules_to_save": ["score"]}));
+    tuning.tensors.push(named("score.weight", &[3, WIDTH]));
+    let model = tuning.load().unwrap();
+    assert_eq!(model.classifier().unwrap().labels, ["LABEL_0", "LABEL_1", "LABEL_2"]);
+    let logits = model.label_logits(&crate::one_thread(), linattn::Batch::new(&[1, 2], 1, 2)).unwrap();
+    crate::common::assert_close(&logits, &crate::heads::scores(&[1, 2])[1], 2e-5);
+}
+
+#[test]
 fn what_is_more_than_lora_is_refused_by_name() {
     for (field, value) in [
         ("peft_type", json!("IA3")),

@@ -11,6 +11,7 @@ mod convert;
 mod family;
 mod forms;
 mod gguf;
+mod heads;
 mod large;
 mod mamba_gguf;
 mod outputs;

@@ -82,7 +82,7 @@ pub(in crate::cli) fn embed(args: &EmbedArgs, built_in: BuiltIn) -> Result<()> {
 #[derive(Args)]
 #[command(allow_missing_positional = true)]
 pub(in crate::cli) struct ClassifyArgs {
-    /// What the reply may begin with, spelled as the model would
+    /// What the reply may begin with, spelled as the model would [default: those of a classifier's own head]
     #[arg(long, value_name = "A,B", value_delimiter = ',', allow_hyphen_values = true)]
     labels: Vec<String>,
     #[command(flatten)]

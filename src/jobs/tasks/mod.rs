@@ -3,7 +3,9 @@
 #[cfg(feature = "api")]
 pub(super) mod batch;
 mod generate;
+mod head;
 
+use self::head::{Head, label_row};
 use super::{
     documents::{Document, Documents},
     job::{Job, Scoring, Task},
@@ -52,6 +54,8 @@ pub(super) fn run(
     match &job.task {
         Task::Score(options) => summary.score = tools.score(options, driver)?,
         Task::Embed(pooling) => tools.embed(*pooling, driver)?,
+        Task::Classify(_) if model.model().classifier().is_some() => tools.label(Head::classify, driver)?,
+        Task::Tag => tools.label(Head::tag, driver)?,
         Task::Classify(labels) => tools.classify(labels, driver)?,
         Task::Generate(options) => summary.failed = generate::run(tools, job, options, driver)?,
         #[cfg(feature = "api")]
@@ -66,7 +70,7 @@ enum Scored {
     Long(String),
 }
 
-impl Tools<'_> {
+impl<'a> Tools<'a> {
     /// With a check that does not tokenise a text which is far too short to reach the end of the context.
     fn drive<I: Send>(
         self,
@@ -171,6 +175,16 @@ impl Tools<'_> {
         self.drive(driver, prepare, &mut Batches::new(model, engine, Vec::len, run))
     }
 
+    /// With the model's own head.
+    fn label(self, rows: fn(&Head<'a>, &[Vec<u32>]) -> Result<Vec<Row>>, driver: &mut impl Driver) -> Result<()> {
+        let (Self { model, engine, .. }, head) = (self, Head::new(self.model, self.engine)?);
+        let prepare = |document| {
+            let ids = [self.ids(document)?, model.tokens.appended.clone()].concat();
+            self.fitting(&ids, 0).map(|()| ids)
+        };
+        self.drive(driver, prepare, &mut Batches::new(model, engine, Vec::len, |items: &mut [_]| rows(&head, items)))
+    }
+
     fn classify(self, names: &[String], driver: &mut impl Driver) -> Result<()> {
         let Self { model, engine, documents } = self;
         let labels = Labels::new(model, names)?;
@@ -189,16 +203,9 @@ impl Tools<'_> {
         });
         let mut prefixes = Prefixes::new(model, engine).with_fixed(one[..common_len(&one, &other)].into());
 
-        let row = |probabilities: Vec<f64>| {
-            let likeliest =
-                (1..names.len()).fold(0, |best, own| if probabilities[own] > probabilities[best] { own } else { best });
-            let field = |(name, own): (&String, f64)| format!("{}:{}", serde_json::json!(name), serde_json::json!(own));
-            let fields: Vec<_> = names.iter().zip(probabilities).map(field).collect();
-            vec![Value::Text(names[likeliest].clone()), Value::Json(format!("{{{}}}", fields.join(",")))]
-        };
         let run = |items: &mut [Vec<u32>]| {
             let prompts: Vec<_> = items.iter().map(Vec::as_slice).collect();
-            Ok(prefixes.classify(&prompts, &labels)?.into_iter().map(row).collect())
+            Ok(prefixes.classify(&prompts, &labels)?.into_iter().map(|own| label_row(names, own)).collect())
         };
         self.drive(driver, prepare, &mut Batches::new(model, engine, Vec::len, run))
     }

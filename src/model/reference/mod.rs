@@ -74,6 +74,12 @@ impl Network {
             if state.tokens == 0 {
                 return Ok(vec![0.0; self.output_width()]);
             }
+            while end
+                .unpooled_token
+                .is_some_and(|padding| rows.len() > usize::from(first == 0) && x.ids()[rows.len() - 1] == padding)
+            {
+                rows.pop();
+            }
             rows = vec![ends::pool(pooling, &rows, first, &mut state.pooled)];
         }
         Ok(end.head.iter().fold(rows, |rows, head| linear(head, &rows)).concat())

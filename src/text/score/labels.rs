@@ -152,7 +152,7 @@ impl Prefixes<'_> {
     }
 }
 
-fn softmax(values: &[f64]) -> Vec<f64> {
+pub(crate) fn softmax(values: &[f64]) -> Vec<f64> {
     let largest = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let total: f64 = values.iter().map(|value| (value - largest).exp()).sum();
     values.iter().map(|value| (value - largest).exp() / total).collect()

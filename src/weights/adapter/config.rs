@@ -13,7 +13,7 @@ use crate::{Error, Result, error::in_file, weights::room};
 const HARMLESS: &[&str] = &[
     "auto_mapping", "bias", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern",
     "layers_to_transform", "lora_dropout", "megatron_core", "modules_to_save", "peft_version", "qalora_group_size", "r",
-    "rank_pattern", "runtime_config", "target_modules", "task_type", "use_dora",
+    "rank_pattern", "runtime_config", "target_modules", "use_dora",
 ];
 
 /// The other ways to start training change the base's weights too, and the adapter does not hold that change.
@@ -23,6 +23,7 @@ const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 #[serde(expecting = "an object")]
 struct Fields {
     peft_type: Option<String>,
+    task_type: Option<String>,
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
     lora_alpha: Option<f64>,
@@ -36,6 +37,8 @@ struct Fields {
 pub(crate) struct AdapterConfig {
     /// A path, or a name on the hub with its revision.
     pub base: Option<String>,
+    /// Such as `CAUSAL_LM` or `SEQ_CLS`.
+    pub task: Option<String>,
     alpha: f64,
     /// The first that matches a module gives its alpha.
     alpha_patterns: Vec<(Regex, f64)>,
@@ -59,6 +62,7 @@ impl AdapterConfig {
             };
             Ok(Self {
                 base: fields.base_model_name_or_path.filter(|name| !name.is_empty()).map(at_revision),
+                task: fields.task_type,
                 alpha: fields.lora_alpha.unwrap_or(8.0),
                 alpha_patterns: fields.alpha_pattern.into_iter().flatten().map(pattern).collect::<Result<_>>()?,
                 is_rank_stabilized: fields.use_rslora.unwrap_or(false),
