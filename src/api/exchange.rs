@@ -21,6 +21,7 @@ pub struct Exchange {
     /// Whether the responder has something to [read](Responder::read).
     pub(super) must_read: bool,
     /// The most that the answer's log-probabilities or vectors take.
+    #[cfg_attr(not(feature = "serve"), expect(dead_code))]
     pub(crate) bulk_bytes: usize,
 }
 
