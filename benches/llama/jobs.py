@@ -56,8 +56,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=500, help="for classify; generate gets a fifth as many")
     args = parser.parse_args()
     path = args.model or str(random_gguf("qwen-0.8b", "q4_k_m", chat=True))
-    rows = [text(random.Random(seed).randint(30, 300), seed) for seed in range(1, args.rows + 1)]
-    few = rows[: max(1, len(rows) // 5)]
+    rows = [text(random.Random(seed).randint(30, 300), seed) for seed in range(1, args.rows * 6 // 5 + 2)]
+    # No row is asked twice, so that a cache has only the instruction.
+    rows, few = rows[: args.rows], rows[args.rows :]
 
     linattn.set_num_threads(args.threads)
     lm = linattn.load(path)
