@@ -30,6 +30,8 @@
 pub mod api;
 mod arch;
 #[cfg(feature = "cli")]
+mod arrays;
+#[cfg(feature = "cli")]
 mod cli;
 pub mod compat;
 #[cfg(feature = "text")]
@@ -48,6 +50,8 @@ mod nn;
 mod ops;
 #[cfg(feature = "serve")]
 mod serve;
+#[cfg(feature = "cli")]
+mod speed;
 #[cfg(any(feature = "text", feature = "hub"))]
 pub mod text;
 mod weights;

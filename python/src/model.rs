@@ -14,7 +14,6 @@ use crate::{
     outputs::empty,
 };
 
-#[expect(clippy::large_enum_variant, reason = "there is one for each loaded model")]
 enum Kind {
     Vectors(linattn::Model),
     Language(LanguageModel),

@@ -121,6 +121,9 @@ def test_kept_columns_of_parquet_come_back_as_they_were(lm, tmp_path):
     assert (got["file"][-1].as_py(), got["record"][-1].as_py()) == ("d.parquet", 5)
     assert jobs.generate(lm, tmp_path / "in", n=2, max_tokens=1, shard=(1, 3), **options) == jobs.Summary(7, 0, 7)
 
+    jobs.generate(lm, tmp_path / "in", n=2, shard=(20, 21), **options | {"output": tmp_path / "empty.parquet"})
+    assert pq.read_table(tmp_path / "empty.parquet").equals(got[:0])
+
     jobs.score(lm, tmp_path / "in/a.parquet", keep=[*TYPED, "nested.b"], output=tmp_path / "out.jsonl")
     first = pd.read_json(tmp_path / "out.jsonl", lines=True, dtype=False).iloc[0]
     assert list(first[["day", "price", "raw", "tags", "nested.b"]]) == ["2024-02-01", -0.05, "ff", ["a", None], True]

@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     Precision, Result,
-    cli::speed::{self, Measurement, Scaling, Shape, Size, Sweep, Workload},
     exec::cpu_name,
     limits,
     model::Network,
+    speed::{self, Measurement, Scaling, Shape, Size, Sweep, Workload},
 };
 
 /// What an estimate takes a loop to cost if there is no second thread to measure that with.

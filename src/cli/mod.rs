@@ -1,8 +1,6 @@
 //! The `linattn` program.
 
 mod args;
-#[path = "../arrays/mod.rs"]
-pub(crate) mod arrays;
 mod bench;
 mod info;
 mod model_args;
@@ -10,8 +8,6 @@ mod process;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
-#[path = "../speed/mod.rs"]
-pub(crate) mod speed;
 #[cfg(feature = "text")]
 mod text;
 mod tune;

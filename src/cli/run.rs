@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Config, Model, Result,
-    cli::arrays::{self, Settings},
+    arrays::{self, Settings},
 };
 
 #[derive(Args)]

@@ -12,9 +12,9 @@ use super::{
 };
 use crate::{
     Result, Tuning,
-    cli::speed::{Search, Shape},
     exec::Sizes,
     files::outputs,
+    speed::{Search, Shape},
 };
 
 #[derive(Args)]

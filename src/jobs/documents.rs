@@ -15,6 +15,7 @@ use crate::{
     text::{TextModel, check_no_nul},
 };
 
+#[expect(clippy::large_enum_variant, reason = "it lasts only while a record is prepared")]
 pub(super) enum Document {
     Text {
         text: String,

@@ -64,6 +64,9 @@ pub(super) fn run(
     Ok(summary)
 }
 
+/// What a classifier's head gives for each of some texts.
+type HeadRows<'a> = fn(&Head<'a>, &[Vec<u32>]) -> Result<Vec<Row>>;
+
 enum Scored {
     Whole(Continuation),
     /// It is tokenised as it is read.
@@ -176,7 +179,7 @@ impl<'a> Tools<'a> {
     }
 
     /// With the model's own head.
-    fn label(self, rows: fn(&Head<'a>, &[Vec<u32>]) -> Result<Vec<Row>>, driver: &mut impl Driver) -> Result<()> {
+    fn label(self, rows: HeadRows<'a>, driver: &mut impl Driver) -> Result<()> {
         let (Self { model, engine, .. }, head) = (self, Head::new(self.model, self.engine)?);
         let prepare = |document| {
             let ids = [self.ids(document)?, model.tokens.appended.clone()].concat();
