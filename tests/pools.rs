@@ -15,6 +15,12 @@ fn tiny_work_and_work_with_a_pool_leave_the_global_pool_alone() {
     let (model, x) = (Model::seeded(&Config::new(64, 2), 0).unwrap(), values(0, 800 * 64));
     let large = |engine: &Engine| model.forward(engine, Batch::new(&x, 2, 400)).unwrap();
 
+    // It is large enough to be loaded on threads.
+    let (folder, config) = (tempfile::tempdir().unwrap(), r#"{"model_type": "linattn", "d_model": 544, "n_heads": 2}"#);
+    common::files::write_model(folder.path(), config, &common::files::layer(544), safetensors::Dtype::F32);
+    let load = || linattn::Loader::new().quantize(linattn::Quantization::Q8_0).load(&folder).unwrap().fingerprint();
+    assert_eq!(load(), ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(load));
+
     model.forward(&engine(), Batch::new(&x[..20 * 64], 2, 10)).unwrap();
     large(&Engine::builder().threads(1).build().unwrap());
     large(&Engine::builder().threads(2).build().unwrap());

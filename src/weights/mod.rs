@@ -21,9 +21,11 @@ mod tensor;
 mod tensors;
 pub(crate) mod threads;
 
+#[cfg(feature = "hub")]
+pub(crate) use self::shards::shard_names;
 pub(crate) use self::{
     checkpoint::Weights, fingerprint::Fingerprint, matrix::Matrix, names::unnested, options::LoadOptions,
-    safetensors::SafetensorsFile, shards::shard_names, summary::Summary, tensor::Tensor,
+    safetensors::SafetensorsFile, summary::Summary, tensor::Tensor,
 };
 pub use self::{quantization::Quantization, tensors::Tensors};
 #[cfg(feature = "cli")]

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Error, Result,
     error::{check_finite, check_len, in_any_file, list},
+    limits,
 };
 
 /// Named tensors, in safetensors files or in memory. A file's are read only when asked for.
@@ -77,6 +78,9 @@ impl Tensors {
             return file.source.naming_file(|| Err(Error::format(reason)));
         }
         for (name, info) in file.header.tensors() {
+            // GGUF has this limit too. Errors quote names.
+            file.source
+                .naming_file(|| limits::at_most("the size of a tensor's name", name.len() as u64, u16::MAX.into()))?;
             if self.entries.insert(name.clone(), file.tensor(&name, info)).is_some() {
                 let reason = format!("tensor {name:?} is also in another shard");
                 return file.source.naming_file(|| Err(Error::format(reason)));
