@@ -73,6 +73,7 @@ pub(crate) struct StateWriter {
 impl StateWriter {
     /// Starts a file to which states with exactly these numbers of `tokens` must be pushed.
     /// `ids` has one for each of them, or is empty.
+    #[cfg(feature = "cli")]
     pub fn new(network: &Network, tokens: Vec<u64>, ids: &[String], writer: &mut impl Write) -> Result<Self> {
         Self::start(network, tokens, ids, true, writer)
     }

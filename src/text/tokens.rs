@@ -15,7 +15,7 @@ pub(crate) struct TextTokens {
     /// Those that end a reply in a conversation, which the tokenizer's own last token does too.
     pub reply_ends: Vec<u32>,
     /// What the tokenizer puts after a text that is read whole.
-    #[cfg(feature = "jobs")]
+    #[cfg(any(feature = "jobs", feature = "cli"))]
     pub appended: Vec<u32>,
     /// What a generation begins with if it has neither a prompt nor a start token.
     pub(super) opening: Option<u32>,
@@ -55,7 +55,7 @@ impl TextTokens {
             start: declared.start.clone().unwrap_or(bos),
             end: end.distinct(),
             reply_ends,
-            #[cfg(feature = "jobs")]
+            #[cfg(any(feature = "jobs", feature = "cli"))]
             appended: declared.appended.clone(),
             opening,
         })
