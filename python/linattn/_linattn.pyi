@@ -19,6 +19,7 @@ __all__ = [
     "TextModel",
     "backend",
     "backends",
+    "chat",
     "gated_attention",
     "get_num_threads",
     "linear_attention",

@@ -158,22 +158,26 @@ def test_a_damaged_parquet_file_is_an_error_and_no_crash(lm, tmp_path):
 @needs_program
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv.gz"])
 def test_a_job_that_is_killed_again_and_again_loses_and_doubles_no_row(tmp_path, name):
-    pq.write_table(pa.table({"id": range(600), "prompt": [f"{id}. And" for id in range(600)]}), tmp_path / "a.parquet")
-    command = [PROGRAM, "generate", "--input", "a.parquet", "--greedy", "--max-tokens", "4", "--keep", "id", "--output"]
-    subprocess.run([*command, f"fresh-{name}"], cwd=tmp_path, check=True)
+    lines = [f'{{"id": {id}, "prompt": "{id}"}}\n' for id in range(1100)]
+    (tmp_path / "a.jsonl").write_text("".join(lines))
+    command = [PROGRAM, "generate", "--greedy", "--max-tokens", "2", "--keep", "id", "--format", "jsonl", "--resume"]
+    subprocess.run([*command, "--input", "a.jsonl", "--output", f"fresh-{name}"], cwd=tmp_path, check=True)
 
     def progress():
         with contextlib.suppress(FileNotFoundError):
             return (tmp_path / f"{name}.progress").read_bytes()
 
-    for _ in range(3):
+    for count in (600, 1100):
         before = progress()
-        with subprocess.Popen([*command, name, "--resume"], cwd=tmp_path) as job:
+        # Its input stays open, so it cannot finish before it is killed.
+        with subprocess.Popen([*command, "--input", "-", "--output", name], cwd=tmp_path, stdin=subprocess.PIPE) as job:
+            job.stdin.write("".join(lines[:count]).encode())
+            job.stdin.flush()
             while job.poll() is None and progress() == before:
                 time.sleep(0.001)
             job.kill()
         assert job.returncode == -signal.SIGKILL
-    subprocess.run([*command, name, "--resume"], cwd=tmp_path, check=True)
+    subprocess.run([*command, "--input", "a.jsonl", "--output", name], cwd=tmp_path, check=True)
     assert (tmp_path / name).read_bytes() == (tmp_path / f"fresh-{name}").read_bytes()
 
 
