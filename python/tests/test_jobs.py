@@ -1,6 +1,5 @@
 """Batch jobs on lists, tables, Parquet files and Dask."""
 
-import contextlib
 import datetime
 import decimal
 import os
@@ -163,17 +162,16 @@ def test_a_job_that_is_killed_again_and_again_loses_and_doubles_no_row(tmp_path,
     command = [PROGRAM, "generate", "--greedy", "--max-tokens", "2", "--keep", "id", "--format", "jsonl", "--resume"]
     subprocess.run([*command, "--input", "a.jsonl", "--output", f"fresh-{name}"], cwd=tmp_path, check=True)
 
-    def progress():
-        with contextlib.suppress(FileNotFoundError):
-            return (tmp_path / f"{name}.progress").read_bytes()
+    def collected():
+        return (tmp_path / f"{name}.partial").stat().st_size if (tmp_path / f"{name}.progress").exists() else 0
 
     for count in (600, 1100):
-        before = progress()
+        before = collected()
         # Its input stays open, so it cannot finish before it is killed.
         with subprocess.Popen([*command, "--input", "-", "--output", name], cwd=tmp_path, stdin=subprocess.PIPE) as job:
             job.stdin.write("".join(lines[:count]).encode())
             job.stdin.flush()
-            while job.poll() is None and progress() == before:
+            while job.poll() is None and collected() <= before:
                 time.sleep(0.001)
             job.kill()
         assert job.returncode == -signal.SIGKILL
