@@ -112,7 +112,7 @@ mod tests {
         let (model, x) = (Model::seeded(&Config::new(8, 2), 0).unwrap(), [[0.5; 24], [1e4; 24]]);
         let right = model.forward(&Engine::new().unwrap(), Batch::new(x.as_flattened(), 2, 3)).unwrap();
         for (fault, passes) in [(0.0, true), (1e-3, false), (f32::NAN, false)] {
-            let (mut verifier, mut y) = (Verifier::new(&model.stack, 2), right.clone());
+            let (mut verifier, mut y) = (Verifier::new(&model.network, 2), right.clone());
             y[17] += fault;
             for (sequence, (x, y)) in x.iter().zip(y.chunks(24)).enumerate() {
                 verifier.compare(sequence, None, Tokens::Vectors(x), y).unwrap();

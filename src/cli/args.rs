@@ -70,9 +70,9 @@ impl LoadedModel {
         let (Some(path), loader) = (args.path()?, args.loader()) else { return Ok(None) };
         // If the config cannot be read, the loader says why, or finds a likelier cause.
         if !loader.is_language_model(&path).unwrap_or(false) {
-            return Ok(Some(Self { network: loader.load(path)?.stack, language: None }));
+            return Ok(Some(Self { network: loader.load(path)?.network, language: None }));
         }
         let model = loader.load_language_model(path).inspect(show_warnings)?;
-        Ok(Some(Self { network: model.stack.clone(), language: Some(model) }))
+        Ok(Some(Self { network: model.network.clone(), language: Some(model) }))
     }
 }

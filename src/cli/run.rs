@@ -51,7 +51,7 @@ pub(super) fn run(args: &RunArgs) -> Result<String> {
     let (started, engine) = (Instant::now(), args.engine.build()?);
     let (network, origin) = match LoadedModel::load(&args.model)? {
         Some(model) => (model.network, ""),
-        None => (Model::seeded(&Config::new(512, 8), 0)?.stack, " (built in, with seeded weights)"),
+        None => (Model::seeded(&Config::new(512, 8), 0)?.network, " (built in, with seeded weights)"),
     };
     let settings = Settings {
         input: args.input.clone(),

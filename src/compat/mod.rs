@@ -209,7 +209,7 @@ impl FlashLinearAttention {
         // Unlike `advance`, this lets a NaN through, as the crate that is mirrored does.
         let (batch, mut output) = (Batch::new(input, 1, tokens), try_zeros(input.len())?);
         batch.spans.check(batch.x.len(), self.config.d_model)?;
-        self.model.stack.advance(&self.engine, batch.into(), Some(&mut [&mut self.working]), &mut output)?;
+        self.model.network.advance(&self.engine, batch.into(), Some(&mut [&mut self.working]), &mut output)?;
         let (d_head, mut plain) = (self.config.d_head, Vec::new());
         self.working.stream.layers[0].export(&mut plain);
         for (head, plain) in self.states.iter_mut().zip(plain.chunks(d_head * (d_head + 1))) {

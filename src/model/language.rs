@@ -22,7 +22,7 @@ use crate::{Classifier, Engine, Error, Precision, Result, arch::LanguageParts, n
 /// ```
 #[derive(Clone)]
 pub struct LanguageModel {
-    pub(crate) stack: Arc<Network>,
+    pub(crate) network: Arc<Network>,
     classifier: Option<Arc<Classifier>>,
     bos_token_id: Option<u32>,
     eos_token_ids: Vec<u32>,
@@ -30,37 +30,37 @@ pub struct LanguageModel {
 
 impl LanguageModel {
     pub(super) fn new(LanguageParts { parts, classifier, bos_token_id, eos_token_ids }: LanguageParts) -> Self {
-        Self { stack: Network::new(parts).into(), classifier: classifier.map(Arc::new), bos_token_id, eos_token_ids }
+        Self { network: Network::new(parts).into(), classifier: classifier.map(Arc::new), bos_token_id, eos_token_ids }
     }
 
     /// The config's `model_type`.
     pub fn model_type(&self) -> &str {
-        self.stack.model_type
+        self.network.model_type
     }
 
     /// The number of token ids.
     pub fn vocab_size(&self) -> usize {
-        self.stack.input.vocab_size().expect("a language model has embeddings")
+        self.network.input.vocab_size().expect("a language model has embeddings")
     }
 
     /// The width of a hidden state.
     pub fn d_model(&self) -> usize {
-        self.stack.width()
+        self.network.width()
     }
 
     /// The most tokens that a stream may have. A model whose state has a fixed size has no limit.
     pub fn context_length(&self) -> Option<u64> {
-        self.stack.context_length
+        self.network.context_length
     }
 
     /// The arithmetic that it runs in.
     pub fn precision(&self) -> Precision {
-        self.stack.weights.precision
+        self.network.weights.precision
     }
 
     /// What was odd about its files, though not wrong. A program should show these to its user.
     pub fn warnings(&self) -> &[String] {
-        &self.stack.weights.warnings
+        &self.network.weights.warnings
     }
 
     /// The id that starts a document, if the config names one in the vocabulary. It is never added for you.
@@ -76,22 +76,22 @@ impl LanguageModel {
     /// The FLOPs of one token's matrix products and recurrence, with the head. It leaves out what chunking adds, and
     /// what softmax layers add for each earlier token.
     pub fn flops_per_token(&self) -> usize {
-        self.stack.flops_per_token
+        self.network.flops_per_token
     }
 
     /// A hash of the config and the weights. Models with the same one accept each other's states.
     pub fn fingerprint(&self) -> u128 {
-        self.stack.weights.fingerprint
+        self.network.weights.fingerprint
     }
 
     /// A stream that is cut at multiples of this many tokens gives the same bits as a whole one, on this engine.
     pub fn chunk_size(&self, engine: &Engine) -> usize {
-        self.stack.chunk(engine.tuned_for(self.stack.tuning_key).chunk_size())
+        self.network.chunk(engine.tuned_for(self.network.tuning_key).chunk_size())
     }
 
     /// Runs each sequence from its start.
     pub fn forward(&self, engine: &Engine, batch: Batch<'_, u32>, output: Output) -> Result<Vec<f32>> {
-        let mut y = self.stack.zeroed_output(batch.into(), output)?;
+        let mut y = self.network.zeroed_output(batch.into(), output)?;
         self.forward_into(engine, batch, output, &mut y).map(|()| y)
     }
 
@@ -108,13 +108,13 @@ impl LanguageModel {
     /// The logits of a [classifier](Self::classifier)'s labels: a row for each sequence, or for each token.
     pub fn label_logits(&self, engine: &Engine, batch: Batch<'_, u32>) -> Result<Vec<f32>> {
         self.classifier().ok_or_else(|| Error::invalid("this model has no classifier's head"))?;
-        let mut y = self.stack.zeroed_output(batch.into(), self.stack.usual_output())?;
-        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, &mut y).map(|()| y)
+        let mut y = self.network.zeroed_output(batch.into(), self.network.usual_output())?;
+        self.network.run(engine, batch.into(), self.network.usual_output(), None, &mut y).map(|()| y)
     }
 
     /// Fails unless it can give the logits of a next token.
     pub(crate) fn check_predicts(&self) -> Result<()> {
-        match (&self.classifier, &self.stack.output.head) {
+        match (&self.classifier, &self.network.output.head) {
             (Some(_), _) => {
                 Err(Error::invalid("this model is a classifier, so it predicts no tokens; it can classify and embed"))
             }
@@ -125,7 +125,7 @@ impl LanguageModel {
 
     /// The state of a stream that has not begun.
     pub fn new_state(&self) -> Result<State> {
-        self.stack.new_state()
+        self.network.new_state()
     }
 
     /// Continues one stream per sequence. `states` holds `State`s or `&mut State`s.
@@ -139,7 +139,7 @@ impl LanguageModel {
     where
         S: BorrowMut<State> + Send,
     {
-        let mut y = self.stack.zeroed_output(batch.into(), output)?;
+        let mut y = self.network.zeroed_output(batch.into(), output)?;
         self.advance_into(engine, batch, output, states, &mut y).map(|()| y)
     }
 
@@ -156,13 +156,13 @@ impl LanguageModel {
     where
         S: BorrowMut<State> + Send,
     {
-        self.run(engine, batch, output, Some(&mut self.stack.streams(batch.spans.sequences, states)?), y)
+        self.run(engine, batch, output, Some(&mut self.network.streams(batch.spans.sequences, states)?), y)
     }
 
     /// The logits that [`forward`](Self::forward) should give at [`Precision::Exact`], from plain `f64` loops that
     /// share no arithmetic with it. It is far slower.
     pub fn forward_reference(&self, batch: Batch<'_, u32>) -> Result<Vec<f64>> {
-        self.stack.forward_reference(batch.into())
+        self.network.forward_reference(batch.into())
     }
 
     fn run(
@@ -182,7 +182,7 @@ impl LanguageModel {
         if let Some(sequence) = (0..batch.spans.sequences).filter(|_| output.is_pooled()).find(has_no_token) {
             return Err(Error::invalid(format!("sequence {sequence} has had no token, so it has no last logits")));
         }
-        self.stack.run(engine, batch.into(), output, streams, y)
+        self.network.run(engine, batch.into(), output, streams, y)
     }
 }
 
@@ -192,7 +192,7 @@ impl fmt::Debug for LanguageModel {
             .field("model_type", &self.model_type())
             .field("vocab_size", &self.vocab_size())
             .field("d_model", &self.d_model())
-            .field("n_layers", &self.stack.blocks.len())
+            .field("n_layers", &self.network.blocks.len())
             .finish_non_exhaustive()
     }
 }

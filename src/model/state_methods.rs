@@ -15,27 +15,27 @@ macro_rules! state_methods {
 
             /// Saves many streams in one file, with their [ids](State::id), as [`save_state`](Self::save_state) does.
             pub fn save_states(&self, states: &[impl Borrow<State>], path: impl AsRef<Path>) -> Result<()> {
-                save(&self.stack, states, path.as_ref())
+                save(&self.network, states, path.as_ref())
             }
 
             /// Loads a file of one stream. It must come from a model with the same config and weights.
             pub fn load_state(&self, path: impl AsRef<Path>) -> Result<State> {
-                StateReader::open(&self.stack, path.as_ref())?.expect_streams(1)?.read(0)
+                StateReader::open(&self.network, path.as_ref())?.expect_streams(1)?.read(0)
             }
 
             /// Loads every stream of a file, as [`load_state`](Self::load_state) does.
             pub fn load_states(&self, path: impl AsRef<Path>) -> Result<Vec<State>> {
-                StateReader::open(&self.stack, path.as_ref())?.read_all()
+                StateReader::open(&self.network, path.as_ref())?.read_all()
             }
 
             /// The bytes of the file that [`save_states`](Self::save_states) would write.
             pub fn states_to_bytes(&self, states: &[impl Borrow<State>]) -> Result<Vec<u8>> {
-                to_bytes(&self.stack, states)
+                to_bytes(&self.network, states)
             }
 
             /// [`load_states`](Self::load_states) from the bytes of a file.
             pub fn states_from_bytes(&self, bytes: &[u8]) -> Result<Vec<State>> {
-                StateReader::new(&self.stack, SafetensorsFile::from_bytes(bytes)?)?.read_all()
+                StateReader::new(&self.network, SafetensorsFile::from_bytes(bytes)?)?.read_all()
             }
         }
     )*};

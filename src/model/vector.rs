@@ -23,7 +23,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Model {
     config: Config,
-    pub(crate) stack: Arc<Network>,
+    pub(crate) network: Arc<Network>,
 }
 
 impl Model {
@@ -42,12 +42,12 @@ impl Model {
     }
 
     pub(super) fn build(config: &Config, tensors: &Tensors, options: &LoadOptions, seed: Option<u64>) -> Result<Self> {
-        Ok(Self { config: config.clone(), stack: Network::new(config.build(tensors, options, seed)?).into() })
+        Ok(Self { config: config.clone(), network: Network::new(config.build(tensors, options, seed)?).into() })
     }
 
     /// The arithmetic that it runs in.
     pub fn precision(&self) -> Precision {
-        self.stack.weights.precision
+        self.network.weights.precision
     }
 
     /// The architecture.
@@ -57,12 +57,12 @@ impl Model {
 
     /// The FLOPs of one token's matrix products and recurrence, without what chunking adds.
     pub fn flops_per_token(&self) -> usize {
-        self.stack.flops_per_token
+        self.network.flops_per_token
     }
 
     /// A hash of the config and the weights. Models with the same one accept each other's states.
     pub fn fingerprint(&self) -> u128 {
-        self.stack.weights.fingerprint
+        self.network.weights.fingerprint
     }
 
     /// Runs each sequence from its start.
@@ -73,7 +73,7 @@ impl Model {
 
     /// [`forward`](Self::forward) into the caller's buffer.
     pub fn forward_into(&self, engine: &Engine, batch: Batch<'_>, y: &mut [f32]) -> Result<()> {
-        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, y)
+        self.network.run(engine, batch.into(), self.network.usual_output(), None, y)
     }
 
     /// [`forward`](Self::forward) for a model whose input is an embedding.
@@ -84,12 +84,12 @@ impl Model {
 
     /// [`forward_ids`](Self::forward_ids) into the caller's buffer.
     pub fn forward_ids_into(&self, engine: &Engine, batch: Batch<'_, u32>, y: &mut [f32]) -> Result<()> {
-        self.stack.run(engine, batch.into(), self.stack.usual_output(), None, y)
+        self.network.run(engine, batch.into(), self.network.usual_output(), None, y)
     }
 
     /// The state of a stream that has not begun. A bidirectional model has none.
     pub fn new_state(&self) -> Result<State> {
-        self.stack.new_state()
+        self.network.new_state()
     }
 
     /// Continues one stream per sequence. `states` holds `State`s or `&mut State`s.
@@ -107,7 +107,7 @@ impl Model {
         S: BorrowMut<State> + Send,
     {
         self.check_finite(batch)?;
-        self.stack.advance(engine, batch.into(), Some(states), y)
+        self.network.advance(engine, batch.into(), Some(states), y)
     }
 
     /// [`advance`](Self::advance) for a model whose input is an embedding.
@@ -130,7 +130,7 @@ impl Model {
     where
         S: BorrowMut<State> + Send,
     {
-        self.stack.advance(engine, batch.into(), Some(states), y)
+        self.network.advance(engine, batch.into(), Some(states), y)
     }
 
     /// Continues a stream by one token of [`Config::input_width`] values.
@@ -164,18 +164,18 @@ impl Model {
     /// What [`forward`](Self::forward) should give, from plain `f64` loops that share no arithmetic
     /// with it. It is far slower.
     pub fn forward_reference(&self, batch: Batch<'_>) -> Result<Vec<f64>> {
-        self.stack.forward_reference(batch.into())
+        self.network.forward_reference(batch.into())
     }
 
     /// [`forward_reference`](Self::forward_reference) for a model that takes token ids.
     pub fn forward_ids_reference(&self, batch: Batch<'_, u32>) -> Result<Vec<f64>> {
-        self.stack.forward_reference(batch.into())
+        self.network.forward_reference(batch.into())
     }
 
     /// For `compat`, whose one layer serves two modes. The fingerprint stays as it is.
     pub(crate) fn set_mode(&mut self, mode: Mode) {
         self.config.attention.mode = mode;
-        for branch in Arc::make_mut(&mut self.stack).blocks.iter_mut().flat_map(|block| &mut block.branches) {
+        for branch in Arc::make_mut(&mut self.network).blocks.iter_mut().flat_map(|block| &mut block.branches) {
             if let Layer::Mixer(Mixer::Linear(mixer)) = &mut branch.layer {
                 mixer.operator.mode = mode;
             }
@@ -183,11 +183,11 @@ impl Model {
     }
 
     fn zeroed_output(&self, batch: AnyBatch<'_>) -> Result<Vec<f32>> {
-        self.stack.zeroed_output(batch, self.stack.usual_output())
+        self.network.zeroed_output(batch, self.network.usual_output())
     }
 
     fn check_finite(&self, batch: Batch<'_>) -> Result<()> {
-        self.stack.check_batch(batch.into())?;
+        self.network.check_batch(batch.into())?;
         let width = self.config.input_width();
         batch.spans.iter().enumerate().try_for_each(|(stream, rows)| {
             let check = |what: &str| {

@@ -73,7 +73,7 @@ impl<'a> Workload<'a> {
     pub fn of_shape(shape: &Shape) -> Result<Self> {
         let workload = match (shape.kind, &shape.sizes[..]) {
             (Kind::Layer, &[batch, tokens, heads, size]) => {
-                Self::of_model(Model::seeded(&Config::new(heads * size, heads), 0)?.stack, batch, tokens)?
+                Self::of_model(Model::seeded(&Config::new(heads * size, heads), 0)?.network, batch, tokens)?
             }
             (kind, &[batch, tokens, heads, size]) => Self::operator(kind, [batch, tokens, heads, size]),
             (_, sizes) => Self::projection(sizes[0], [sizes[2], sizes[1]])?,

@@ -41,7 +41,7 @@ impl Embedder {
 
     /// Reads about `tokens` tokens. The vectors do not depend on that number.
     pub fn step(&mut self, model: &LanguageModel, engine: &Engine, tokens: usize) -> Result<()> {
-        let tokens = tokens.next_multiple_of(engine.tuned_for(model.stack.tuning_key).chunk_size());
+        let tokens = tokens.next_multiple_of(engine.tuned_for(model.network.tuning_key).chunk_size());
         let (width, mut ids, mut offsets) = (model.d_model(), Vec::new(), vec![0]);
         let check =
             |hidden: &[f32]| check_finite("the model overflowed: its hidden states", hidden, 0, &[hidden.len()]);

@@ -78,7 +78,7 @@ impl TextModel {
 
     /// Checks all the ids of a stream.
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        self.check_vocabulary(ids).and(self.model().stack.check_context(0, ids.len() as u64))
+        self.check_vocabulary(ids).and(self.model().network.check_context(0, ids.len() as u64))
     }
 
     /// The text of `ids`, with their special tokens.

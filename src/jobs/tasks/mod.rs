@@ -99,7 +99,7 @@ impl<'a> Tools<'a> {
 
     /// Fails unless the context has room for `ids` and `more`.
     fn fitting(self, ids: &[u32], more: usize) -> Result<()> {
-        self.model.model().stack.check_context(0, (ids.len() + more) as u64)
+        self.model.model().network.check_context(0, (ids.len() + more) as u64)
     }
 
     fn ids(self, document: Document) -> Result<Vec<u32>> {

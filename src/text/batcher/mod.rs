@@ -71,7 +71,7 @@ impl Batcher {
     pub fn new(model: &TextModel, engine: &Engine) -> Self {
         Self {
             model: model.clone(),
-            engine: engine.tuned_for(model.model().stack.tuning_key).into_owned(),
+            engine: engine.tuned_for(model.model().network.tuning_key).into_owned(),
             max_streams: DEFAULT_STREAMS,
             submitted: 0,
             waiting: VecDeque::new(),

@@ -59,7 +59,7 @@ impl PrefixCache {
         Self {
             hash,
             chunk,
-            state_bytes: (model.stack.state_len() * size_of::<f32>()) as u64,
+            state_bytes: (model.network.state_len() * size_of::<f32>()) as u64,
             spares: Spares::new(model, &mut budget),
             budget,
             bytes: 0,

@@ -80,7 +80,7 @@ impl Labels {
 }
 
 fn head_rows(model: &LanguageModel, branches: &[Branch]) -> Result<Linear> {
-    let (head, ids) = (model.stack.output.head.as_ref(), || branches.iter().map(|branch| branch.id as usize));
+    let (head, ids) = (model.network.output.head.as_ref(), || branches.iter().map(|branch| branch.id as usize));
     let head = head.filter(|head| head.outputs() == model.vocab_size());
     let head = head.ok_or_else(|| Error::invalid("this model predicts no tokens, so it takes no labels"))?;
     let mut weights = try_zeros(branches.len() * model.d_model())?;
