@@ -45,7 +45,7 @@ pub use gemm::{DEPTH_BLOCK, Epilogue, Packed, Rounded, RoundedMut, Rounding, Str
 pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;
-pub use runs::{STRIP_WIDTHS, even_runs, row_runs, rows_for_cache};
+pub use runs::{STRIP, even_runs, row_runs, rows_for_cache};
 pub use storage::Storage;
 pub use view::{HeadsMut, MatMut, MatRef};
 

@@ -2,14 +2,20 @@
 
 use std::ops::Range;
 
-use crate::{DEPTH_BLOCK, PANEL};
+use crate::{Backend, DEPTH_BLOCK, Kernels, PANEL};
 
 /// A whole number of register tiles on every back end.
 const TILE_ROWS: usize = 12;
 
-/// The columns that a share of a product should be a multiple of: the widest register tile, or else the fewest that
-/// are still quick.
-pub const STRIP_WIDTHS: [usize; 2] = [4 * PANEL, 2 * PANEL];
+/// The columns that a share of a product is best a multiple of: the widest register tile.
+pub const STRIP: usize = 4 * PANEL;
+
+impl Kernels {
+    /// The fewest columns that a share of a product with these rows can have, and still be quick.
+    pub fn narrowest_strip(self, rows: usize) -> usize {
+        if rows == 1 || self.backend() == Backend::Avx512 { 2 * PANEL } else { PANEL }
+    }
+}
 
 /// Covers `0..len` with up to `parts` near-equal runs. All but the last are whole `granule`s.
 #[inline]

@@ -10,14 +10,11 @@ use super::{
 };
 use crate::{
     Precision, Result,
-    exec::cpu_name,
+    exec::{cpu_name, estimate::Meeting},
     limits,
     model::Network,
     speed::{self, Measurement, Scaling, Shape, Size, Sweep, Workload},
 };
-
-/// What an estimate takes a loop to cost if there is no second thread to measure that with.
-const ASSUMED_BARRIER_SECONDS: f64 = 1e-6;
 
 const USUAL_SHAPES: [&str; 11] = [
     "projection:8192x512x1536",
@@ -84,17 +81,15 @@ fn sweep_section(workload: &Workload<'_>, size: Size, Sweep { curve, advice, gai
     Section { text: lines.join("\n"), json }
 }
 
-fn scaling_section(name: &str, barrier_seconds: f64, rows: &[Scaling]) -> Section {
-    let title = format!("{name}: an estimate, with {:.2} µs for two threads to meet", barrier_seconds * 1e6);
+fn scaling_section(name: &str, meeting: Meeting, rows: &[Scaling]) -> Section {
+    let [barrier, handover] = [meeting.barrier_seconds, meeting.handover_seconds].map(|seconds| seconds * 1e6);
+    let title = format!("{name}: an estimate, with {barrier:.2} µs for a barrier and {handover:.2} µs for a handover");
     let mut lines = vec![title, "threads   tasks barriers  serial extra work speed-up of linear".into()];
     for &Scaling { threads, tasks, barriers, serial_share, extra_work, speed_up } in rows {
         let [serial, extra, share] = [serial_share, extra_work, speed_up / threads as f64].map(|share| share * 100.0);
         lines.push(format!("{threads:7}{tasks:8}{barriers:9}{serial:7.2}%{extra:10.0}%{speed_up:9.1}{share:9.0}%"));
     }
-    Section {
-        text: lines.join("\n"),
-        json: json!({"name": name, "barrier_seconds": barrier_seconds, "estimates": rows}),
-    }
+    Section { text: lines.join("\n"), json: json!({"name": name, "meeting": meeting, "estimates": rows}) }
 }
 
 pub(super) fn bench(args: &BenchArgs) -> Result<String> {
@@ -109,8 +104,7 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
         batches.extend([(model, 1, 1), (model, 64, 1)]);
     }
 
-    let barrier =
-        (!args.estimate.is_empty()).then(|| speed::barrier_seconds(&engine).unwrap_or(ASSUMED_BARRIER_SECONDS));
+    let meeting = (!args.estimate.is_empty()).then(|| speed::meeting(&engine));
     let progress = progress_bar("{wide_bar} {pos}/{len} {msg}", (batches.len() + shapes.len() + 1) as u64);
     let (mut rows, mut sections) = (Vec::new(), Vec::new());
     let of_model = batches.into_iter().map(|(model, sequences, tokens)| Workload::of_model(model, sequences, tokens));
@@ -120,9 +114,9 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
         if let Some(size) = args.sweep {
             let sweep = size.sweep(&engine, &mut workload, args.rounds)?;
             sections.push(sweep_section(&workload, size, sweep));
-        } else if let Some(barrier) = barrier {
-            let estimates = speed::scaling(&engine, &mut workload, &args.estimate, barrier, args.rounds)?;
-            sections.push(scaling_section(&workload.name, barrier, &estimates));
+        } else if let Some(meeting) = meeting {
+            let estimates = speed::scaling(&engine, &mut workload, &args.estimate, meeting, args.rounds)?;
+            sections.push(scaling_section(&workload.name, meeting, &estimates));
         } else {
             rows.push(speed::measure(&engine, workload, args.rounds)?);
         }

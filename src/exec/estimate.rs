@@ -27,8 +27,16 @@ pub(crate) struct Estimate {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
     pub threads: usize,
-    /// What a loop costs when two threads share it.
+    pub meeting: Meeting,
+}
+
+/// What it costs two threads to share a loop.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub(crate) struct Meeting {
+    /// From offering the loop until both have left it.
     pub barrier_seconds: f64,
+    /// For one to change a counter that the other has changed.
+    pub handover_seconds: f64,
 }
 
 /// Times `run`, whose engine is simulating a [`Machine`].
@@ -45,14 +53,16 @@ impl Machine {
     pub(super) fn for_each<T>(self, threads: usize, tasks: &mut [T], run: &dyn Fn(&mut T)) {
         let (started, (mut all, simulating)) = (Instant::now(), LOOPS.get());
         let (mut ends, mut work, mut barriers) = (vec![0.0f64; threads.min(tasks.len())], 0.0, 0);
+        let claims = tasks.len() as f64;
         for task in tasks {
             let own = estimate(|| run(task));
             ends.iter_mut().min_by(|a, b| a.total_cmp(b)).into_iter().for_each(|end| *end += own.span);
             (work, barriers, all.tasks) = (work + own.work, barriers.max(own.barriers), all.tasks + own.tasks.max(1));
         }
-        // A round trip moves about six cache lines. Each further thread queues for two: to come in, and to leave.
-        let barrier = self.barrier_seconds * (1.0 + ends.len().saturating_sub(2) as f64 / 3.0);
-        all.span += ends.into_iter().fold(work / threads as f64, f64::max) + barrier;
+        // Each further thread queues at one counter to come in and to leave, and each task at another to be claimed.
+        let Meeting { barrier_seconds, handover_seconds } = self.meeting;
+        let barrier = barrier_seconds + 2.0 * handover_seconds * ends.len().saturating_sub(2) as f64;
+        all.span += ends.into_iter().fold((work / threads as f64).max(claims * handover_seconds), f64::max) + barrier;
         // A loop ends where the last loop inside it does.
         (all.work, all.barriers) = (all.work + work, all.barriers + barriers.max(1));
         LOOPS.set((all, simulating + started.elapsed().as_secs_f64()));

@@ -10,8 +10,9 @@ use super::{Precision, interrupt::Interrupt, team::Team};
 /// The least work that is worth offering to another thread: about 3 µs.
 const MIN_TASK_FLOPS: usize = 300_000;
 
-/// Spare tasks even out work of unequal size and cores of unequal speed.
+/// Spare tasks even out work of unequal size and cores of unequal speed, once each takes about 20 µs.
 const TASKS_PER_THREAD: usize = 4;
+const MIN_SPARE_TASK_FLOPS: usize = 2_000_000;
 
 /// Work that waits for memory, such as a norm, takes as long for each value as this many FLOPs of a projection.
 pub(crate) const FLOPS_PER_VALUE: usize = 64;
@@ -74,7 +75,10 @@ impl<'a> Exec<'a> {
 
     /// How many tasks `flops` of work should become.
     pub fn tasks_for(self, flops: usize) -> usize {
-        if self.threads == 1 { 1 } else { (flops / MIN_TASK_FLOPS).clamp(1, self.threads * TASKS_PER_THREAD) }
+        match self.for_work(flops).threads {
+            1 => 1,
+            threads => threads * (flops / threads / MIN_SPARE_TASK_FLOPS).clamp(1, TASKS_PER_THREAD),
+        }
     }
 
     /// Whether the tasks of a loop really run at the same time.
@@ -90,24 +94,31 @@ impl<'a> Exec<'a> {
         }
     }
 
-    /// Runs each of `tasks` with its share of the threads, and returns when all have ended.
+    /// Runs each of `tasks` with its share of the threads, and returns when all have ended. They are begun in order.
     pub fn for_each<T: Send>(self, tasks: impl IntoIterator<Item = T>, run: impl Fn(Self, T) + Sync) {
+        self.for_each_in(1, tasks, run);
+    }
+
+    /// The tasks are divided into `stripes` runs, which take turns to have one begun.
+    fn for_each_in<T: Send>(self, stripes: usize, tasks: impl IntoIterator<Item = T>, run: impl Fn(Self, T) + Sync) {
         let run = |exec: Self, task| {
             exec.checkpoint();
             run(exec, task);
         };
-        match self.threads {
-            1 => tasks.into_iter().for_each(|task| run(self, task)),
-            _ => self.offer(&mut tasks.into_iter(), &run),
+        let tasks = tasks.into_iter();
+        if self.threads == 1 || tasks.size_hint().1 == Some(1) {
+            return tasks.for_each(|task| run(self, task));
         }
+        self.offer(stripes, tasks, &run);
     }
 
     /// Apart from its caller, which so has no list on its stack when it works alone.
     #[inline(never)]
-    fn offer<T: Send>(self, tasks: &mut dyn Iterator<Item = T>, run: &(dyn Fn(Self, T) + Sync)) {
+    fn offer<T: Send>(self, stripes: usize, tasks: impl Iterator<Item = T>, run: &(dyn Fn(Self, T) + Sync)) {
         // A decoding step has no more tasks than this, and so does not allocate.
         let mut list = SmallVec::<[Option<T>; 128]>::new();
-        list.extend(tasks.map(Some));
+        tasks.for_each(|task| list.push(Some(task)));
+        interleave(&mut list, stripes);
         let threads = (self.threads / list.len().max(1)).max(1);
         let inner = Self { threads, depth: self.depth + usize::from(list.len() > 1), ..self };
         let run = |task: &mut Option<T>| task.take().into_iter().for_each(|task| run(inner, task));
@@ -123,6 +134,9 @@ impl<'a> Exec<'a> {
     }
 
     /// A task for each of `runs`, with its part of `data`. See [`cut_into`].
+    ///
+    /// Threads of equal speed each get neighbouring runs, and the same ones in the next call. So they share few cache
+    /// lines and pages, and find their part of a small state where they left it.
     pub fn for_each_run<T: Send>(
         self,
         runs: impl Iterator<Item = Range<usize>>,
@@ -130,7 +144,7 @@ impl<'a> Exec<'a> {
         cut: impl Fn(T, usize) -> (T, T),
         run: impl Fn(Self, Range<usize>, T) + Sync,
     ) {
-        self.for_each(cut_into(runs, data, cut), |exec, (range, part)| run(exec, range, part));
+        self.for_each_in(self.threads, cut_into(runs, data, cut), |exec, (range, part)| run(exec, range, part));
     }
 
     /// Runs light work on each row of `data`, in runs so short that a second pass finds them in cache.
@@ -153,6 +167,17 @@ impl<'a> Exec<'a> {
             let runs = rows.clone().step_by(step).map(|start| start..rows.end.min(start + step));
             cut_into(runs, data, &cut).for_each(|(rows, data)| run(rows, data));
         });
+    }
+}
+
+/// Reorders `stripes` runs of `items`, so that they take turns. Any items that are left over stay at the end.
+fn interleave<T>(items: &mut [T], stripes: usize) {
+    let len = items.len() / stripes;
+    let source = |place: usize| place % stripes * len + place / stripes;
+    for place in 0..if stripes > 1 && len > 1 { stripes * len } else { 0 } {
+        // An item that an earlier place had has been swapped to where that place's item came from.
+        let from = iter::successors(Some(source(place)), |&from| Some(source(from))).find(|&from| from >= place);
+        items.swap(place, from.unwrap_or(place));
     }
 }
 
@@ -187,4 +212,15 @@ pub(crate) fn runs_of_work(
         }
         (start < end).then_some(start..end)
     })
+    .take(len)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn stripes_take_turns() {
+        let mut items = Vec::from_iter(0..14);
+        super::interleave(&mut items, 3);
+        assert_eq!(items, [0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11, 12, 13]);
+    }
 }

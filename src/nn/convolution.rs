@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use linattn_kernels::{Filters, MatMut, MatRef, STRIP_WIDTHS, even_runs};
+use linattn_kernels::{Filters, MatMut, MatRef, STRIP, even_runs};
 
 use super::{Pointwise, Sequences};
 use crate::exec::{Exec, FLOPS_PER_VALUE, Scratch, cut_into};
@@ -57,11 +57,7 @@ impl Convolution {
             let tasks = y.into_iter().enumerate().flat_map(|(index, y)| {
                 // A sequence without a stream has no history.
                 let history = histories.split_off_mut(..filters[index].history_len()).unwrap_or_default();
-                let runs = even_runs(
-                    widths[index],
-                    ((2 * exec.threads - 1) * widths[index]).div_ceil(channels),
-                    STRIP_WIDTHS[0],
-                );
+                let runs = even_runs(widths[index], ((2 * exec.threads - 1) * widths[index]).div_ceil(channels), STRIP);
                 cut_into(runs, [MatMut::new(history, widths[index]), y], split_cols).map(move |task| (index, task))
             });
             exec.for_each(tasks, |exec, (index, (channels, [history, y]))| {

@@ -1,6 +1,6 @@
 //! The rows that projections read.
 //!
-//! Normalising and rounding them takes no loop of its own. A layer that makes them finishes each part as it is
+//! Normalising and rounding them as a rule takes no loop of its own. A layer that makes them finishes each part as it is
 //! written, into [`Activations`]. Otherwise they stay as they are, until a projection prepares the rows that it needs.
 
 use std::ops::{Deref, Range};
@@ -33,12 +33,13 @@ impl<'a> Input<'a> {
         Self { values, rounded: self.rounded.map(|rounded| rounded.slice_rows(rows)), ..self }
     }
 
-    /// Whether a product that wants this `rounding` can read it as it is.
-    pub(super) fn is_ready(self, rounding: Option<Rounding>) -> bool {
-        self.norm.is_none() && (rounding.is_none() || self.rounded.is_some())
+    /// [`prepare`](Self::prepare), unless a product that wants this `rounding` can read it as it is.
+    pub(super) fn prepare_if_needed(self, exec: Exec, width: usize, rounding: Option<Rounding>) -> Option<Activations> {
+        let is_ready = self.norm.is_none() && (rounding.is_none() || self.rounded.is_some());
+        (!is_ready).then(|| self.prepare(exec, width, rounding))
     }
 
-    /// A copy that [is ready](Self::is_ready).
+    /// A copy with the norm applied, and with this `rounding`.
     pub fn prepare(self, exec: Exec, width: usize, rounding: Option<Rounding>) -> Activations {
         Activations::new(Scratch::new(self.values.len()), width, rounding).finish(exec, &|patch| {
             let x = patch.of(self.values);

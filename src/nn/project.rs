@@ -1,4 +1,4 @@
-//! Divides projections of the same rows among threads, which wait for each other once, at the end.
+//! Divides projections of the same rows among threads.
 //!
 //! The rows are divided into blocks, and each block's columns into slabs. Small weights stay in every core's cache, so
 //! their blocks are short and as a rule have one thread each. Large ones come from memory, so their blocks are tall,
@@ -6,7 +6,7 @@
 
 use std::{array, iter};
 
-use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, STRIP_WIDTHS, row_runs};
+use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, Rounding, STRIP, row_runs};
 
 use super::{Input, Linear, Pointwise};
 use crate::{
@@ -27,7 +27,11 @@ const ROWS_PER_PASS: usize = 1024;
 const SLAB_WEIGHTS: usize = 1 << 18;
 
 /// About the most slabs for a few rows. Each takes so little time that listing more would hold up the threads.
-const MOST_QUICK_SLABS: usize = 64;
+const MOST_QUICK_SLABS: usize = 32;
+
+/// As a rule one thread normalises and rounds a block's rows before it offers the slabs, which takes no loop. More
+/// threads than this would lose more by waiting for that than one more loop costs.
+const MOST_THREADS_TO_HOLD_UP: usize = 16;
 
 /// The FLOPs that would take as long as projecting `rows` rows.
 pub(crate) fn work(rows: usize, flops_per_row: usize) -> usize {
@@ -67,10 +71,6 @@ impl<'a> Projection<'a> {
 
     pub fn flops_per_row(self) -> usize {
         self.linears().map(Linear::flops_per_row).sum()
-    }
-
-    fn weights_per_column(self) -> usize {
-        self.linears().map(Linear::inputs).sum()
     }
 
     fn run(self, exec: Exec, x: Input<'_>, mut y: Patch<'_>) {
@@ -128,21 +128,22 @@ pub(super) fn project<const N: usize>(exec: Exec, x: Input<'_>, outputs: Outputs
     };
     exec.for_each_run(blocks, outputs, split_rows, |exec, rows, outputs| {
         let (x, exec) = (x.rows(rows.clone(), width), exec.with_threads(threads));
-        let prepared = (!x.is_ready(rounding)).then(|| x.prepare(exec.with_threads(1), width, rounding));
-        by_columns(exec, prepared.as_ref().map_or(x, Input::from), rows.len(), outputs, weights);
+        let prepared = match rows.len() {
+            _ if threads <= MOST_THREADS_TO_HOLD_UP => x.prepare_if_needed(exec.with_threads(1), width, rounding),
+            // Each of them has about one slab, and prepares the row for itself.
+            1 => None,
+            _ => x.prepare_if_needed(exec, width, rounding),
+        };
+        by_columns(exec, prepared.as_ref().map_or(x, Input::from), rounding, outputs, weights);
     });
 }
 
 /// How many blocks the rows should become.
 fn row_blocks(exec: Exec, rows: usize, weights: usize, columns: usize) -> usize {
-    let (most_rows, at_once) = match weights {
-        // With fewer than 48 rows, a product would wait for its weights more than it computes.
-        ..=SMALL_WEIGHTS => (exec.block_size, rows / 48),
-        // One thread prepares a block's rows while the others wait, so many threads get shorter blocks.
-        _ => (ROWS_PER_PASS, (rows / 128).max((rows / 32).min(exec.threads / 16))),
-    };
-    let for_lack_of_columns = exec.threads / columns.div_ceil(STRIP_WIDTHS[1]);
-    rows.div_ceil(most_rows).next_multiple_of(at_once.max(for_lack_of_columns).clamp(1, exec.threads))
+    // With fewer rows than these, a product would spend much of its time on getting and decoding its weights.
+    let (fewest_rows, most_rows) = if weights <= SMALL_WEIGHTS { (48, exec.block_size) } else { (128, ROWS_PER_PASS) };
+    let for_lack_of_columns = exec.threads / columns.div_ceil(exec.kernels.narrowest_strip(rows));
+    rows.div_ceil(most_rows).next_multiple_of((rows / fewest_rows).max(for_lack_of_columns).clamp(1, exec.threads))
 }
 
 fn split_rows<'p, 'y, const N: usize>(
@@ -158,13 +159,22 @@ fn split_rows<'p, 'y, const N: usize>(
     (outputs, back)
 }
 
-fn by_columns<const N: usize>(exec: Exec, x: Input<'_>, rows: usize, outputs: Outputs<'_, '_, N>, weights: usize) {
-    let columns = outputs.iter().flatten().map(|(_, y)| y.values.cols()).sum::<usize>();
-    let strip = STRIP_WIDTHS[usize::from(columns < 2 * exec.threads * STRIP_WIDTHS[0])];
+fn by_columns<const N: usize>(
+    exec: Exec,
+    x: Input<'_>,
+    rounding: Option<Rounding>,
+    outputs: Outputs<'_, '_, N>,
+    weights: usize,
+) {
+    let Some((width, rows)) = outputs.iter().flatten().map(|(own, y)| (own.first().inputs(), y.values.rows())).next()
+    else {
+        return;
+    };
     let (is_tall, is_large) = (rows > WEIGHT_TRAFFIC_IN_ROWS, weights > SMALL_WEIGHTS);
     let smallest = if is_tall { 0 } else { weights / MOST_QUICK_SLABS.max(exec.threads) };
     let largest = if is_tall && is_large { SLAB_WEIGHTS } else { weights };
-    let runs = row_runs(rows, if is_large { rows.div_ceil(x.block_rows(exec)) } else { 1 });
+    let (narrowest, runs) =
+        (exec.kernels.narrowest_strip(rows), if is_large { rows.div_ceil(x.block_rows(exec)) } else { 1 });
 
     let projections = outputs.each_ref().map(|output| output.as_ref().map(|&(projection, _)| projection));
     let mut outputs = projections.iter().flatten().zip(outputs.into_iter().flatten().map(|(_, y)| y));
@@ -173,16 +183,24 @@ fn by_columns<const N: usize>(exec: Exec, x: Input<'_>, rows: usize, outputs: Ou
     let slabs = iter::from_fn(|| {
         let (projection, y) = current.take().or_else(|| outputs.next())?;
         let share = if exec.threads > 1 { (left / (2 * exec.threads)).max(smallest) } else { left };
-        let columns = (share.min(largest) / projection.weights_per_column()).max(1).next_multiple_of(strip);
-        let columns = columns.min(y.values.cols());
+        let weights_per_column = projection.linears().count() * width;
+        let columns = match share.min(largest) / weights_per_column {
+            columns @ STRIP.. if is_tall => columns - columns % STRIP,
+            columns @ STRIP.. => columns.next_multiple_of(STRIP),
+            columns => columns.max(1).next_multiple_of(narrowest.max(y.granule())),
+        };
+        // A lone thread takes all that is left.
+        let columns = if share.min(largest) >= left { y.values.cols() } else { columns.min(y.values.cols()) };
         let (slab, rest) = y.split_cols(columns);
         current = (rest.values.cols() > 0).then_some((projection, rest));
-        left -= columns * projection.weights_per_column();
+        left -= columns * weights_per_column;
         Some((projection, slab))
     });
     exec.for_each(slabs, |exec, (projection, y)| {
-        for (rows, y) in cut_into(runs.clone(), y, Patch::split_rows) {
-            projection.run(exec, x.rows(rows, projection.first().inputs()), y);
+        let prepared = x.prepare_if_needed(exec.with_threads(1), width, rounding);
+        let x = prepared.as_ref().map_or(x, Input::from);
+        for (rows, y) in cut_into(row_runs(rows, runs), y, Patch::split_rows) {
+            projection.run(exec, x.rows(rows, width), y);
         }
     });
 }

@@ -54,6 +54,12 @@ impl<'a> Patch<'a> {
         (front, Self { values: values.1, rounded: rounded.1, row: self.row + at, ..self })
     }
 
+    /// Its columns may be split at multiples of this.
+    pub fn granule(&self) -> usize {
+        self.rounded.as_ref().map_or(1, |rounded| rounded.rounding().granule())
+    }
+
+    #[inline]
     pub fn split_cols(self, at: usize) -> (Self, Self) {
         let (values, rounded) = (self.values.split_cols(at), self.rounded.map(|all| all.split_cols(at)).unzip());
         let front = Self { values: values.0, rounded: rounded.0, ..self };

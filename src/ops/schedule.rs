@@ -64,7 +64,7 @@ impl<'a> Plan<'a> {
             let out = Patch::split_rows(out, rows.len());
             ((first, states.0, out.0), (first + count, states.1, out.1))
         };
-        exec.for_each(cut_into(runs, (0, states, out), cut), |_, (sequences, own)| {
+        exec.for_each_run(runs, (0, states, out), cut, |_, sequences, own| {
             let each = cut_into(sequences.map(|sequence| sequence..sequence + 1), own, cut);
             each.for_each(|(_, (sequence, state, out))| run(sequence, state, out));
         });

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Precision,
-    exec::{Exec, Scratch},
+    exec::{Exec, Scratch, cut_into},
 };
 
 /// Queries that go through the pages together. With their sums and a page, they fit the second-level cache.
@@ -121,7 +121,7 @@ impl Head<'_> {
             let (front, back) = HeadsMut::split_tokens(out, at);
             (back, front)
         };
-        exec.for_each_run(even_runs(q.rows(), tiles, 1), out, cut, |exec, from_back, out| {
+        exec.for_each(cut_into(even_runs(q.rows(), tiles, 1), out, cut), |exec, (from_back, out)| {
             let rows = q.rows() - from_back.end..q.rows() - from_back.start;
             let exec = if q.rows() <= KEY_TRAFFIC_IN_QUERIES { exec } else { exec.with_threads(1) };
             self.attend_tile(exec, q.slice_rows(rows.clone()), position + rows.start as u64, out);

@@ -9,7 +9,7 @@ mod tune;
 mod workload;
 
 pub(crate) use limits::{Measurement, measure, memory_read_rate};
-pub(crate) use scaling::{Scaling, barrier_seconds, scaling};
+pub(crate) use scaling::{Scaling, meeting, scaling};
 pub(crate) use search::{Size, Sweep};
 pub(crate) use shape::Shape;
 pub(crate) use tune::Search;

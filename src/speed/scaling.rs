@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::workload::Workload;
 use crate::{
     Engine, Result,
-    exec::estimate::{Estimate, Machine, estimate},
+    exec::estimate::{Estimate, Machine, Meeting, estimate},
 };
 
 /// The estimate for one number of threads.
@@ -27,19 +27,18 @@ pub(crate) struct Scaling {
     pub speed_up: f64,
 }
 
-/// `barrier_seconds` is what a loop costs when two threads share it.
 pub(crate) fn scaling(
     engine: &Engine,
     workload: &mut Workload<'_>,
     threads: &[usize],
-    barrier_seconds: f64,
+    meeting: Meeting,
     rounds: u16,
 ) -> Result<Vec<Scaling>> {
     let counts = [&[1], threads].concat();
     let mut best: Vec<Option<Estimate>> = vec![None; counts.len()];
     for _ in 0..=rounds {
         for (&threads, best) in counts.iter().zip(&mut best) {
-            let (engine, mut outcome) = (engine.simulating(Machine { threads, barrier_seconds }), Ok(()));
+            let (engine, mut outcome) = (engine.simulating(Machine { threads, meeting }), Ok(()));
             let new = estimate(|| outcome = (workload.run)(&engine));
             outcome?;
             *best = best.filter(|best| best.span < new.span).or(Some(new));
@@ -53,18 +52,33 @@ pub(crate) fn scaling(
     Ok(counts.iter().zip(&best).skip(1).map(row).collect())
 }
 
-/// The median seconds of a loop of two empty tasks that run on two threads, unless the engine has no second thread.
-pub(crate) fn barrier_seconds(engine: &Engine) -> Option<f64> {
-    const ROUNDS: usize = 2000;
-    const GIVE_UP: Duration = Duration::from_millis(500);
+/// Measures it on two of the engine's threads. Without a second thread, it gives usual values.
+pub(crate) fn meeting(engine: &Engine) -> Meeting {
+    const HANDOVERS: usize = 64;
+    // With three turns each task waits for the other, which adds two handovers to the loop.
+    match [3, 3 + HANDOVERS].map(|turns| seconds_for_turns(engine, turns)) {
+        [Some(short), Some(long)] => {
+            let handover_seconds = (long - short).max(0.0) / HANDOVERS as f64;
+            Meeting { barrier_seconds: (short - 2.0 * handover_seconds).max(handover_seconds), handover_seconds }
+        }
+        _ => Meeting { barrier_seconds: 1e-6, handover_seconds: 1e-7 },
+    }
+}
+
+/// The median seconds of a loop of two tasks that take turns to count, so that one thread cannot run both.
+fn seconds_for_turns(engine: &Engine, turns: usize) -> Option<f64> {
+    const ROUNDS: usize = 1000;
+    const GIVE_UP: Duration = Duration::from_millis(300);
     let (begun, mut seconds) = (Instant::now(), Vec::new());
     engine.run(usize::MAX, |exec| {
         while exec.threads > 1 && seconds.len() < ROUNDS && begun.elapsed() < GIVE_UP {
-            let (arrived, started) = (AtomicUsize::new(0), Instant::now());
-            // Each task waits for the other, so that one thread cannot take both.
-            exec.for_each(0..2, |_, _| {
-                arrived.fetch_add(1, Relaxed);
-                while arrived.load(Relaxed) < 2 && begun.elapsed() < GIVE_UP {}
+            let (count, started) = (AtomicUsize::new(0), Instant::now());
+            exec.for_each(0..2, |_, first| {
+                for turn in (first..turns).step_by(2) {
+                    // The clock is read only now and then, since that takes as long as a handover.
+                    while (0..1000).all(|_| count.load(Relaxed) < turn) && begun.elapsed() < GIVE_UP {}
+                    count.fetch_add(1, Relaxed);
+                }
             });
             seconds.push(started.elapsed().as_secs_f64());
         }

@@ -37,7 +37,7 @@ impl TextModel {
     ) -> Result<Generation> {
         sampling.check()?;
         let ids = self.read_prompt(engine, prompt, &mut state)?;
-        self.generation(engine, state, (prompt, ids), sampling)
+        self.generation(engine, state, prompt, ids, sampling)
     }
 
     /// Continues a stream with `prompt`, and returns the ids that it read.
@@ -58,7 +58,8 @@ impl TextModel {
         &self,
         engine: &Engine,
         state: State,
-        (prompt, mut ids): (&Prompt, Vec<u32>),
+        prompt: &Prompt,
+        mut ids: Vec<u32>,
         sampling: &Sampling,
     ) -> Result<Generation> {
         let (read, mut batcher) = (ids.len(), Batcher::new(self, engine));

@@ -97,13 +97,20 @@ impl<'a> RoundedMut<'a> {
         Self { rounding, words: MatMut::new(words, rounding.row_len(cols)), cols }
     }
 
+    /// How they will be rounded.
+    pub fn rounding(&self) -> Rounding {
+        self.rounding
+    }
+
     /// The rows before `at`, and the rest.
+    #[inline]
     pub fn split_rows(self, at: usize) -> (Self, Self) {
         let (before, after) = self.words.split_rows(at);
         (Self { words: before, ..self }, Self { words: after, ..self })
     }
 
     /// The columns before `at`, which is the end or a multiple of [`Rounding::granule`], and the rest.
+    #[inline]
     pub fn split_cols(self, at: usize) -> (Self, Self) {
         assert!(at == self.cols || at < self.cols && at.is_multiple_of(self.rounding.granule()));
         let (before, after) = self.words.split_cols(self.rounding.row_len(at));

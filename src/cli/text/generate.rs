@@ -154,7 +154,7 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
 
     let mut stdout = outputs::report_writer();
     let is_terminal = if outputs::stdout_is_taken() { io::stderr().is_terminal() } else { io::stdout().is_terminal() };
-    for piece in text.generation(&engine, state, (&prompt, ids), &sampling)? {
+    for piece in text.generation(&engine, state, &prompt, ids, &sampling)? {
         stdout.write_all(without_commands(&piece?, is_terminal).as_bytes())?;
         stdout.flush()?;
     }
