@@ -45,6 +45,8 @@ counted! {
     q8_0_gemm q8_0_few q8_0_gemv q4_0_gemm q4_0_few q4_0_gemv
     q4_k_gemm q4_k_few q4_k_gemv q4_k_exact q5_k_gemm q5_k_few q5_k_gemv q6_k_gemm q6_k_few q6_k_gemv
     q4_1_few q5_0_few q5_1_few q2_k_few q3_k_few iq4_nl_few iq4_xs_few bf16_pack q4_k_pack q6_k_pack
+    iq1_s_few iq1_m_few iq2_xxs_few iq2_xs_few iq2_s_few iq3_xxs_few iq3_s_few
+    mxfp4_few nvfp4_few tq1_0_few tq2_0_few q1_0_few q2_0_few
     rank1_update single_query fused_step chunked_update chunked_query chunked_scan compensated_scan
     additive_chunked additive_head_chunked additive_channel_chunked
     delta_chunked delta_head_chunked delta_channel_chunked

@@ -166,34 +166,31 @@ fn by_columns<const N: usize>(
     outputs: Outputs<'_, '_, N>,
     weights: usize,
 ) {
-    let Some((width, rows)) = outputs.iter().flatten().map(|(own, y)| (own.first().inputs(), y.values.rows())).next()
-    else {
-        return;
-    };
+    let Some((first, y)) = outputs.iter().flatten().next() else { return };
+    let (width, rows) = (first.first().inputs(), y.values.rows());
+    let columns = outputs.iter().flatten().map(|(_, y)| y.values.cols()).sum::<usize>();
     let (is_tall, is_large) = (rows > WEIGHT_TRAFFIC_IN_ROWS, weights > SMALL_WEIGHTS);
-    let smallest = if is_tall { 0 } else { weights / MOST_QUICK_SLABS.max(exec.threads) };
-    let largest = if is_tall && is_large { SLAB_WEIGHTS } else { weights };
+    let fewest = if is_tall { 1 } else { columns.div_ceil(MOST_QUICK_SLABS.max(exec.threads)) };
+    let most = if is_tall && is_large { (SLAB_WEIGHTS / (weights / columns)).max(1) } else { columns };
     let (narrowest, runs) =
         (exec.kernels.narrowest_strip(rows), if is_large { rows.div_ceil(x.block_rows(exec)) } else { 1 });
 
     let projections = outputs.each_ref().map(|output| output.as_ref().map(|&(projection, _)| projection));
     let mut outputs = projections.iter().flatten().zip(outputs.into_iter().flatten().map(|(_, y)| y));
     // Slabs shrink as the work runs out, so that the threads finish together.
-    let (mut current, mut left) = (None, weights);
+    let (mut current, mut left) = (None, columns);
     let slabs = iter::from_fn(|| {
         let (projection, y) = current.take().or_else(|| outputs.next())?;
-        let share = if exec.threads > 1 { (left / (2 * exec.threads)).max(smallest) } else { left };
-        let weights_per_column = projection.linears().count() * width;
-        let columns = match share.min(largest) / weights_per_column {
-            columns @ STRIP.. if is_tall => columns - columns % STRIP,
+        let share = if exec.threads > 1 { (left / (2 * exec.threads)).max(fewest) } else { left };
+        let columns = match share.min(most) {
+            columns @ STRIP.. if is_tall && columns < left => columns - columns % STRIP,
             columns @ STRIP.. => columns.next_multiple_of(STRIP),
-            columns => columns.max(1).next_multiple_of(narrowest.max(y.granule())),
+            columns => columns.next_multiple_of(narrowest.max(y.granule())),
         };
-        // A lone thread takes all that is left.
-        let columns = if share.min(largest) >= left { y.values.cols() } else { columns.min(y.values.cols()) };
+        let columns = columns.min(y.values.cols());
         let (slab, rest) = y.split_cols(columns);
         current = (rest.values.cols() > 0).then_some((projection, rest));
-        left -= columns * weights_per_column;
+        left -= columns;
         Some((projection, slab))
     });
     exec.for_each(slabs, |exec, (projection, y)| {

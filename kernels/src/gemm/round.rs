@@ -39,7 +39,8 @@ impl Rounding {
         }
     }
 
-    /// A row may be rounded in parts, if they are cut at multiples of this many columns.
+    /// A row may be rounded in parts, if they are cut at multiples of this many columns. It is a power of two.
+    #[inline]
     pub const fn granule(self) -> usize {
         match self {
             Self::Int8 => GROUP,
@@ -98,6 +99,7 @@ impl<'a> RoundedMut<'a> {
     }
 
     /// How they will be rounded.
+    #[inline]
     pub fn rounding(&self) -> Rounding {
         self.rounding
     }
@@ -112,7 +114,7 @@ impl<'a> RoundedMut<'a> {
     /// The columns before `at`, which is the end or a multiple of [`Rounding::granule`], and the rest.
     #[inline]
     pub fn split_cols(self, at: usize) -> (Self, Self) {
-        assert!(at == self.cols || at < self.cols && at.is_multiple_of(self.rounding.granule()));
+        assert!(at == self.cols || at < self.cols && at & (self.rounding.granule() - 1) == 0);
         let (before, after) = self.words.split_cols(self.rounding.row_len(at));
         (Self { words: before, cols: at, ..self }, Self { words: after, cols: self.cols - at, ..self })
     }

@@ -210,8 +210,10 @@ impl Storage {
     /// The size of `inputs` weights, which fill whole blocks.
     #[inline]
     pub const fn row_bytes(self, inputs: usize) -> usize {
-        assert!(inputs.is_multiple_of(self.block_len()));
-        inputs / self.block_len() * self.block_bytes()
+        // Products ask for every piece, and a block's length is a power of two, so this does not divide.
+        let blocks = inputs >> self.block_len().trailing_zeros();
+        assert!(blocks * self.block_len() == inputs);
+        blocks * self.block_bytes()
     }
 
     /// Whether the weights are integers with scales.
