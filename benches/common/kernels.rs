@@ -9,7 +9,7 @@ use linattn_kernels::{
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 68] = [
+pub const NAMES: [&str; 81] = [
     "gemm",
     "gemv",
     "bf16_gemm",
