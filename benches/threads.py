@@ -1,6 +1,6 @@
 """Times a decoding step on a busy machine and with more threads than cores, and measures an idle program's CPU time.
 
-    python3 benches/threads.py MODEL...    # any model that takes token ids; needs the Python package
+python3 benches/threads.py MODEL...    # any model that takes token ids; needs the Python package
 """
 
 import contextlib
