@@ -172,7 +172,8 @@ def test_the_next_turn_is_cached_across_a_restart_and_damage_is_a_miss(folder, t
         with serving(folder, "--cache-dir", tmp_path) as client:
             reply, usage = ask(client, turn)
         assert reply == expected
-        assert usage.prompt_tokens_details.cached_tokens == (0 if is_damaged else usage.prompt_tokens // 16 * 16)
+        cached = usage.prompt_tokens_details.cached_tokens
+        assert cached == 0 if is_damaged else cached > usage.prompt_tokens - 32
         for index, path in enumerate(tmp_path.iterdir()):
             data = path.read_bytes()
             path.write_bytes(data[:-999] + bytes([data[-999] ^ 1]) + data[-998:] if index % 2 else data[:99])

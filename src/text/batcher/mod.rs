@@ -220,11 +220,11 @@ impl Batcher {
 
     fn run(&mut self, mut job: Job, state: State) {
         if let Some(cache) = &mut self.cache {
-            job.snapshots = cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id));
-            // The end is all that a foreseen prompt is read for, however near the last snapshot is.
-            if job.is_background && job.snapshots.first() != Some(&job.ids.len()) {
-                job.snapshots.insert(0, job.ids.len());
-            }
+            job.snapshots = match job.is_background {
+                // The end is all that a foreseen prompt is read for, and the next request may come after one step.
+                true => vec![job.ids.len()],
+                false => cache.places(&job.ids, job.read, |id| self.model.tokenizer.is_special(id)),
+            };
         }
         self.running.push((job, state));
     }
