@@ -208,12 +208,11 @@ impl Storage {
     }
 
     /// The size of `inputs` weights, which fill whole blocks.
-    #[inline]
+    #[inline(always)]
     pub const fn row_bytes(self, inputs: usize) -> usize {
         // Products ask for every piece, and a block's length is a power of two, so this does not divide.
-        let blocks = inputs >> self.block_len().trailing_zeros();
-        assert!(blocks * self.block_len() == inputs);
-        blocks * self.block_bytes()
+        assert!(inputs & (self.block_len() - 1) == 0);
+        (inputs >> self.block_len().trailing_zeros()) * self.block_bytes()
     }
 
     /// Whether the weights are integers with scales.
