@@ -57,29 +57,17 @@ impl Options {
     }
 
     pub fn over(&self, sampling: Sampling) -> Sampling {
-        let Self {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
-            seed,
-            ..
-        } = *self;
-        let (max_tokens, stop) = (Some(self.max_tokens), self.stop.clone());
         let given = SamplingOptions {
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
-            stop,
-            seed,
+            max_tokens: Some(self.max_tokens),
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repetition_penalty: self.repetition_penalty,
+            stop: self.stop.clone(),
+            seed: self.seed,
         };
         self.logprobs.into_iter().fold(given.over(sampling), Sampling::with_logprobs)
     }
