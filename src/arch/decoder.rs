@@ -3,7 +3,11 @@
 use serde::Deserialize;
 
 use super::Fields;
-use crate::{Error, Norm, Result, limits, nn::Block, weights::Weights};
+use crate::{
+    Error, Norm, Result, limits,
+    nn::{Block, DraftBlock},
+    weights::Weights,
+};
 
 /// What an architecture makes of its config.
 pub(super) struct Decoder {
@@ -30,6 +34,11 @@ pub(super) trait Blocks: Send {
 
     /// The block of the layer `index`, whose tensors' names start with `layer` and a dot.
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block>;
+
+    /// The draft block, if the architecture has one. `weights` has only the tensors that may belong to it.
+    fn draft_block(&self, _weights: &mut Weights<'_>) -> Result<Option<DraftBlock>> {
+        Ok(None)
+    }
 
     /// A norm as wide as the model.
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm>;

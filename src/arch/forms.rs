@@ -12,12 +12,18 @@ const MLX_EXPERTS: [(&str, &str); 5] = [
     (".switch_mlp.fc2.weight", ".experts.down_proj"),
 ];
 
-/// Leaves the tensors of a model of `n_layers`, under the names that its architecture asks for.
-pub(super) fn tidy(weights: &mut Weights<'_>, n_layers: usize) {
+/// What the tensors of draft blocks are reported as, if they are skipped.
+pub(super) const DRAFT: &str = "draft";
+
+/// Whether a stored tensor belongs to a draft block, which follows the model's own `n_layers`.
+pub(super) fn is_draft(name: &str, n_layers: usize) -> bool {
+    unnested(name).starts_with("mtp.") || gguf::is_past_block(name, n_layers)
+}
+
+/// Leaves the tensors of a language model, under the names that its architecture asks for.
+pub(super) fn tidy(weights: &mut Weights<'_>) {
     let is_under = |name: &str, modules: &[&str]| modules.iter().any(|module| unnested(name).starts_with(module));
-    weights.skip(Some("draft"), |name| is_under(name, &["mtp."]));
     if weights.is_gguf() {
-        weights.skip(Some("draft"), |name| gguf::is_past_block(name, n_layers));
         // Ollama keeps the vision model in the same file, and has its own name for a bias.
         weights.skip(Some("vision"), |name| is_under(name, &["v.", "mm."]));
         weights.rename(|name| name.ends_with(".ssm_dt").then(|| format!("{name}.bias")));

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Decoder, Fields, Parts, fingerprint, forms, gguf,
+    Decoder, Fields, Parts, draft, fingerprint, forms, gguf,
     head::{Classifier, Ends, HeadConfig, Labelled},
     json::{Kind, parse},
     model_types::{ARCHITECTURES, wrong_model_type},
@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     Result, Tensors,
-    nn::ends::{InputEnd, InputLayer, OutputEnd, Pooling},
+    nn::{
+        DraftBlock,
+        ends::{InputEnd, InputLayer, OutputEnd, Pooling},
+    },
     weights::{Fingerprint, LoadOptions, Weights, adapter::Adapter, gguf::Metadata},
 };
 
@@ -31,6 +34,7 @@ pub(crate) struct LanguageConfig {
 
 pub(crate) struct LanguageParts {
     pub parts: Parts,
+    pub draft_block: Option<DraftBlock>,
     pub classifier: Option<Classifier>,
     pub bos_token_id: Option<u32>,
     pub eos_token_ids: Vec<u32>,
@@ -94,7 +98,8 @@ impl LanguageConfig {
         tensors.naming_file(|| {
             let names = is_gguf.then_some(gguf::tensor_name as fn(&str) -> String);
             let mut weights = Weights::new(tensors, options, fingerprint)?.with_gguf_names(names);
-            forms::tidy(&mut weights, decoder.n_layers);
+            weights.skip(Some(forms::DRAFT), |name| forms::is_draft(name, decoder.n_layers));
+            forms::tidy(&mut weights);
             decoder.blocks.prepare(&mut weights)?;
             weights.check_room()?;
 
@@ -123,9 +128,11 @@ impl LanguageConfig {
                 unpooled_token: pad_token_id.filter(|_| is_pooled),
                 head,
             };
-            let (context_length, summary) = (decoder.context_length, weights.finish()?);
+            let (context_length, mut summary) = (decoder.context_length, weights.finish()?);
+            let may_draft = output.head.is_some() && classifier.is_none() && summary.skipped.contains_key(forms::DRAFT);
+            let draft_block = may_draft.then(|| draft::load(&decoder, tensors, options, names, &mut summary)).flatten();
             let parts = Parts { model_type, input, blocks, output, context_length, summary };
-            Ok(LanguageParts { parts, classifier, bos_token_id, eos_token_ids })
+            Ok(LanguageParts { parts, draft_block, classifier, bos_token_id, eos_token_ids })
         })
     }
 }

@@ -5,6 +5,7 @@
 mod attention;
 mod config;
 mod decoder;
+mod draft;
 mod feed_forward;
 mod fields;
 mod fingerprint;

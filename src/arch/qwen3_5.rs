@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Error, Norm, Result,
     nn::{
-        Block, Mixer, Pointwise, QkvConvolution, Rope,
+        Block, DraftBlock, Mixer, Pointwise, QkvConvolution, Rope,
         mixer::{Attention, GatedDeltaNet},
     },
     ops::{HeadLayout, SoftmaxAttention},
@@ -138,17 +138,27 @@ impl Blocks for Qwen {
     }
 
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
-        let mixer_norm = self.norm(weights, &format!("{layer}.input_layernorm"))?;
-        let mixer = match self.layer_types[index] {
-            LayerType::LinearAttention => self.gated_delta_net(weights, &format!("{layer}.linear_attn"))?,
-            LayerType::FullAttention => self.attention(weights, &format!("{layer}.self_attn"))?,
+        self.block_of(weights, layer, self.layer_types[index], self.experts[index])
+    }
+
+    fn draft_block(&self, weights: &mut Weights<'_>) -> Result<Option<DraftBlock>> {
+        let (layer, [join, embedding_norm, hidden_norm, norm]) = if weights.is_gguf() {
+            let layer = format!("model.layers.{}", self.layer_types.len());
+            let ends = ["eh_proj", "enorm", "hnorm", "shared_head_norm"].map(|name| format!("{layer}.nextn.{name}"));
+            (layer, ends)
+        } else {
+            let root = weights.root_of("mtp.fc").unwrap_or_default();
+            let ends = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"];
+            (format!("{root}mtp.layers.0"), ends.map(|name| format!("{root}mtp.{name}")))
         };
-        let ffn_norm = self.norm(weights, &format!("{layer}.post_attention_layernorm"))?;
-        let ffn = match self.experts[index] {
-            Some(experts) => experts.build(weights, &format!("{layer}.mlp"), self.d_model)?,
-            None => swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),
-        };
-        Ok(Block::pre_norm(mixer_norm, mixer, ffn_norm, ffn))
+        let experts = self.experts.iter().find_map(|experts| *experts);
+        Ok(Some(DraftBlock {
+            embedding_norm: self.norm(weights, &embedding_norm)?,
+            hidden_norm: self.norm(weights, &hidden_norm)?,
+            norm: self.norm(weights, &norm)?,
+            join: weights.linear(&join, [self.d_model, 2 * self.d_model])?,
+            block: self.block_of(weights, &layer, LayerType::FullAttention, experts)?,
+        }))
     }
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {
@@ -157,6 +167,26 @@ impl Blocks for Qwen {
 }
 
 impl Qwen {
+    fn block_of(
+        &self,
+        weights: &mut Weights<'_>,
+        layer: &str,
+        layer_type: LayerType,
+        experts: Option<ExpertsConfig>,
+    ) -> Result<Block> {
+        let mixer_norm = self.norm(weights, &format!("{layer}.input_layernorm"))?;
+        let mixer = match layer_type {
+            LayerType::LinearAttention => self.gated_delta_net(weights, &format!("{layer}.linear_attn"))?,
+            LayerType::FullAttention => self.attention(weights, &format!("{layer}.self_attn"))?,
+        };
+        let ffn_norm = self.norm(weights, &format!("{layer}.post_attention_layernorm"))?;
+        let ffn = match experts {
+            Some(experts) => experts.build(weights, &format!("{layer}.mlp"), self.d_model)?,
+            None => swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),
+        };
+        Ok(Block::pre_norm(mixer_norm, mixer, ffn_norm, ffn))
+    }
+
     /// The gain is 1 + weight. GGUF and MLX store the sum.
     fn zero_centred_norm(&self, weights: &mut Weights<'_>, module: &str, width: usize) -> Result<Norm> {
         let offset = if weights.is_gguf() || weights.is_mlx() { 0.0 } else { 1.0 };

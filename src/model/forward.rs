@@ -78,6 +78,7 @@ impl Pass<'_> {
         }
         let mut hidden = Scratch::new(input.len());
         self.run_layers(exec, input, &mut hidden, sequences);
+        network.feed_draft_block(exec, input, &hidden, sequences);
         self.read_out(exec, x, &mut hidden, y, sequences);
     }
 

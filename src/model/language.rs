@@ -29,8 +29,10 @@ pub struct LanguageModel {
 }
 
 impl LanguageModel {
-    pub(super) fn new(LanguageParts { parts, classifier, bos_token_id, eos_token_ids }: LanguageParts) -> Self {
-        Self { network: Network::new(parts).into(), classifier: classifier.map(Arc::new), bos_token_id, eos_token_ids }
+    pub(super) fn new(parts: LanguageParts) -> Self {
+        let LanguageParts { parts, draft_block, classifier, bos_token_id, eos_token_ids } = parts;
+        let network = Network { draft_block, ..Network::new(parts) };
+        Self { network: network.into(), classifier: classifier.map(Arc::new), bos_token_id, eos_token_ids }
     }
 
     /// The config's `model_type`.

@@ -4,6 +4,10 @@
 
 mod batch;
 mod bidirectional;
+#[cfg_attr(not(feature = "text"), allow(dead_code))]
+mod check;
+#[cfg_attr(not(feature = "text"), allow(dead_code))]
+mod draft;
 mod forward;
 mod language;
 mod likelihood;
@@ -19,6 +23,8 @@ mod vector;
 pub use batch::Batch;
 #[cfg(feature = "cli")]
 pub(crate) use batch::{AnyBatch, Spans};
+#[cfg(feature = "text")]
+pub(crate) use draft::DraftRequest;
 pub use forward::Output;
 pub use language::LanguageModel;
 pub use loader::Loader;

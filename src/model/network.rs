@@ -15,7 +15,7 @@ use crate::{
     error::check_len,
     exec::{TuningKey, memory},
     nn::{
-        Block, Branch, Layer, Mixer, Stream,
+        Block, Branch, DraftBlock, Layer, Mixer, Stream,
         ends::{InputEnd, OutputEnd, Tokens},
     },
     weights::Summary,
@@ -30,6 +30,7 @@ pub(crate) struct Network {
     pub input: InputEnd,
     pub blocks: Vec<Block>,
     pub output: OutputEnd,
+    pub draft_block: Option<DraftBlock>,
     pub weights: Summary,
     /// The most tokens that a stream may have.
     pub context_length: Option<u64>,
@@ -59,6 +60,7 @@ impl Network {
             input,
             blocks,
             output,
+            draft_block: None,
             weights: summary,
             context_length,
         }
@@ -178,7 +180,7 @@ impl Network {
         let mut arena = Arena::new(self.state_len());
         let layers = self.branches().map(|branch| branch.new_state(self.weights.precision, &mut arena));
         let layers = layers.collect::<Result<_>>()?;
-        Ok(Stream { tokens: 0, layers, readout: memory::buffer("a state", self.readout_len())? })
+        Ok(Stream::new(layers, memory::buffer("a state", self.readout_len())?))
     }
 
     /// Fails unless the fixed-size parts of this many states fit in memory.

@@ -51,7 +51,11 @@ impl Convolution {
     ) -> [Scratch; N] {
         let (widths, history) =
             (filters.each_ref().map(Self::channels), filters.iter().map(Self::history_len).sum::<usize>());
-        let channels = widths.iter().sum::<usize>();
+        let (channels, mut place) = (widths.iter().sum::<usize>(), 0..0);
+        for (filters, x) in filters.iter().zip(x) {
+            place = place.end..place.end + filters.history_len();
+            sequences.note_history(place.clone(), x);
+        }
         sequences.map(exec, widths, &|_, rows| (rows * channels + history) * FLOPS_PER_VALUE, &|exec, sequence, y| {
             let (rows, mut histories) = (sequence.rows, sequence.state.map_or(&mut [][..], |state| state.history()));
             let tasks = y.into_iter().enumerate().flat_map(|(index, y)| {

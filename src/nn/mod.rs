@@ -3,10 +3,12 @@
 
 mod block;
 mod convolution;
+mod draft_block;
 mod elementwise;
 pub(crate) mod ends;
 pub(crate) mod ffn;
 mod input;
+mod journal;
 mod linear;
 pub(crate) mod mixer;
 mod norm;
@@ -20,6 +22,7 @@ mod state;
 pub use block::Placement;
 pub(crate) use block::{Block, Branch, Layer, NormOn};
 pub(crate) use convolution::{Convolution, QkvConvolution};
+pub(crate) use draft_block::DraftBlock;
 pub(crate) use elementwise::Pointwise;
 pub(crate) use ffn::Ffn;
 use input::Activations;

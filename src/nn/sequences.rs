@@ -2,13 +2,13 @@
 
 use std::{array, ops::Range};
 
-use linattn_kernels::MatMut;
+use linattn_kernels::{MatMut, MatRef};
 use smallvec::SmallVec;
 
 use super::{Activations, LayerState, Linear, Stream};
 use crate::{
     GatedAttention, LinearAttention,
-    exec::{Exec, Scratch, cut_into, runs_of_work},
+    exec::{Exec, FLOPS_PER_VALUE, Scratch, cut_into, runs_of_work},
     ops::{Divide, Finish, GateRows, HeadLayout, Offsets, Operands, Plan, Rows, SoftmaxAttention},
 };
 
@@ -115,6 +115,11 @@ impl<'a, 's> Sequences<'a, 's> {
         self.streams.as_ref().map_or(0, |streams| streams[sequence].tokens)
     }
 
+    /// Whether a draft block follows any of the streams. It needs the hidden row of every token.
+    pub fn has_drafting_stream(&self) -> bool {
+        self.streams.iter().flat_map(|all| all.iter()).any(|stream| stream.draft.is_some())
+    }
+
     /// New results with rows of these `widths`, of which `run` fills each sequence's, with its share of the threads.
     /// `work(position, rows)` gives the FLOPs of a sequence.
     pub(super) fn map<const N: usize>(
@@ -174,6 +179,9 @@ impl<'a, 's> Sequences<'a, 's> {
         layout: HeadLayout,
         qkv: [&[f32]; 3],
     ) -> Scratch {
+        self.note_recurrence(exec, qkv, move |exec, kept, qkv| {
+            drop(kept.linear_attention(exec, operator, layout, qkv))
+        });
         let (plan, layer) = (Plan::new(exec, self.operands(layout, qkv)), self.layer);
         let mut out = Scratch::new(qkv[0].len() / layout.query_width() * layout.output_width());
         operator.run(plan, self.streams.as_deref_mut(), &|stream| stream.layers[layer].linear(), &mut out);
@@ -189,6 +197,13 @@ impl<'a, 's> Sequences<'a, 's> {
         finish: Finish<'_>,
     ) -> Activations {
         let (Gated { operator, layout, qkv, decay, beta, rank_one }, rows, layer) = (inputs, self.rows(), self.layer);
+        let ([q, k, v], [a, b]) = (qkv, rank_one.unwrap_or_default());
+        let noted = [q, k, v, decay.unwrap_or_default(), beta.unwrap_or_default(), a, b];
+        self.note_recurrence(exec, noted, move |exec, kept, [q, k, v, decay, beta, a, b]| {
+            let [decay, beta, a] = [decay, beta, a].map(|gate| Some(gate).filter(|gate| !gate.is_empty()));
+            let inputs = Gated { operator, layout, qkv: [q, k, v], decay, beta, rank_one: a.map(|a| [a, b]) };
+            kept.gated_attention(exec, inputs, None, &|_| {});
+        });
         let gate = |values| Rows::dense(values, layout.value_heads, values.len() / rows / layout.value_heads);
         let gates =
             GateRows { decay: decay.map(gate), beta: beta.map(gate), rank_one: rank_one.map(|both| both.map(gate)) };
@@ -199,6 +214,15 @@ impl<'a, 's> Sequences<'a, 's> {
         let (plan, streams) = (Plan::new(exec, self.operands(layout, qkv)), self.streams.as_deref_mut());
         operator.run(plan, gates, streams, &|stream| stream.layers[layer].matrices(), out.patch(), finish);
         out
+    }
+
+    /// Adds keys and values to the streams' caches, and attends to nothing.
+    pub(super) fn cache_keys(&mut self, exec: Exec, operator: SoftmaxAttention, key_and_value: [&[f32]; 2]) {
+        let width = operator.kv_width();
+        self.map(exec, [], &|_, rows| rows * 2 * width * FLOPS_PER_VALUE, &|exec, sequence, []| {
+            let own = key_and_value.map(|all| MatRef::new(sequence.of(all, width), width));
+            sequence.state.into_iter().for_each(|state| state.cache().append(exec, sequence.position, own));
+        });
     }
 
     pub(super) fn softmax_attention(

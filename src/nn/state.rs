@@ -2,6 +2,7 @@
 
 use linattn_kernels::{Arena, Buffer};
 
+use super::journal::Journal;
 use crate::{AttentionState, Result, exec::memory, ops::KvCache};
 
 #[derive(Clone, Debug)]
@@ -12,6 +13,9 @@ pub(crate) struct Stream {
     pub layers: Vec<LayerState>,
     /// The running result of the model's pooling. Zeros at first.
     pub readout: Buffer,
+    /// The stream of the model's draft block, if that follows this one. It changes no result, and no state file has it.
+    pub draft: Option<Box<Stream>>,
+    pub journal: Journal,
 }
 
 /// Only softmax attention's state grows with the stream.
@@ -101,6 +105,10 @@ impl LayerState {
 }
 
 impl Stream {
+    pub fn new(layers: Vec<LayerState>, readout: Buffer) -> Self {
+        Self { tokens: 0, layers, readout, draft: None, journal: Journal::default() }
+    }
+
     /// The floats that a copy takes from its arena.
     pub fn arena_len(&self) -> usize {
         let len = |layer: &LayerState| match layer {
@@ -116,13 +124,15 @@ impl Stream {
 
     pub fn try_clone_in(&self, mut arena: Arena) -> Result<Self> {
         let layers = self.layers.iter().map(|layer| layer.try_clone(&mut arena)).collect::<Result<_>>()?;
-        Ok(Self { tokens: self.tokens, layers, readout: memory::copy("a state", &self.readout)? })
+        let readout = memory::copy("a state", &self.readout)?;
+        Ok(Self { tokens: self.tokens, draft: self.draft.clone(), ..Self::new(layers, readout) })
     }
 
     pub fn reset(&mut self) {
         self.tokens = 0;
         self.layers.iter_mut().for_each(LayerState::reset);
         self.readout.fill(0.0);
+        self.draft = None;
     }
 
     pub fn caches(&self) -> impl Iterator<Item = &KvCache> {
@@ -136,12 +146,14 @@ impl Stream {
 
     /// The bytes that [`reserve`](Self::reserve) needs.
     pub fn bytes_to_reserve(&self, tokens: usize) -> u64 {
-        self.caches().map(|cache| cache.bytes_to_reserve(self.tokens, tokens)).sum()
+        let of_draft = self.draft.iter().map(|draft| draft.bytes_to_reserve(tokens));
+        self.caches().map(|cache| cache.bytes_to_reserve(self.tokens, tokens)).chain(of_draft).sum()
     }
 
     /// Makes room for more `tokens`, so that running them cannot fail. It changes no content.
     pub fn reserve(&mut self, tokens: usize) -> Result<()> {
         let position = self.tokens;
+        self.draft.iter_mut().try_for_each(|draft| draft.reserve(tokens))?;
         self.caches_mut().try_for_each(|cache| cache.reserve(position, tokens))
     }
 

@@ -27,11 +27,13 @@ pub(super) struct Pages {
     used: VecDeque<Arc<Page>>,
     /// Set aside for the next tokens.
     spare: Vec<Page>,
+    /// Whether pages stay though they leave the window, because the stream may go back.
+    is_held: bool,
 }
 
 impl Clone for Pages {
     fn clone(&self) -> Self {
-        Self { first: self.first, used: self.used.clone(), spare: Vec::new() }
+        Self { first: self.first, used: self.used.clone(), ..Self::default() }
     }
 }
 
@@ -84,7 +86,8 @@ impl Pages {
 
     /// Gives up the pages that end at or before `token`.
     pub fn forget_before(&mut self, token: u64) {
-        while self.first < token / PAGE_TOKENS as u64
+        while !self.is_held
+            && self.first < token / PAGE_TOKENS as u64
             && let Some(page) = self.used.pop_front()
         {
             self.first += 1;
@@ -141,6 +144,31 @@ impl KvCache {
             }
         }
         Ok(())
+    }
+
+    /// Stores the keys and values of all heads, `[tokens, heads × head_dim]`, from `position` on.
+    pub fn append(&mut self, exec: Exec, position: u64, key_and_value: [MatRef<'_>; 2]) {
+        let (width, next) = (self.shape.head_dim, position + key_and_value[0].rows() as u64);
+        for (head, pages) in self.heads.iter_mut().enumerate() {
+            let own = key_and_value.map(|all| all.slice_cols(head * width..(head + 1) * width));
+            pages.append(exec, self.shape, position, own);
+            pages.forget_before(first_visible(self.window, next));
+        }
+    }
+
+    /// Keeps all that is in the window now, until the next [`cut`](Self::cut).
+    pub fn hold(&mut self) {
+        self.heads.iter_mut().for_each(|head| head.is_held = true);
+    }
+
+    /// Keeps only the first `tokens`. What stays behind in the last page is never read, and is overwritten.
+    pub fn cut(&mut self, tokens: u64) {
+        for head in &mut self.heads {
+            let pages = (pages_of(0..tokens).end.saturating_sub(head.first) as usize).min(head.used.len());
+            head.spare.extend(head.used.drain(pages..).filter_map(Arc::into_inner));
+            head.is_held = false;
+            head.forget_before(first_visible(self.window, tokens));
+        }
     }
 
     pub fn reset(&mut self) {

@@ -55,12 +55,18 @@ impl AttentionState {
 
     /// A clone, or an error if there is no memory for one.
     pub fn try_clone(&self) -> Result<Self> {
-        let mut copy = Self { tokens: self.tokens, ..Self::zeros(self.heads, self.shape)? };
-        copy.sums.copy_from_slice(&self.sums);
-        if StateShape::is_compensated(self.tokens) {
-            copy.residues.copy_from_slice(&self.residues);
-        }
+        let mut copy = Self::zeros(self.heads, self.shape)?;
+        copy.copy_from(self);
         Ok(copy)
+    }
+
+    /// Becomes equal to a state of the same shape.
+    pub(crate) fn copy_from(&mut self, other: &Self) {
+        self.sums.copy_from_slice(&other.sums);
+        if StateShape::is_compensated(self.tokens.max(other.tokens)) {
+            self.residues.copy_from_slice(&other.residues);
+        }
+        self.tokens = other.tokens;
     }
 
     /// `[heads, key width, value width]`.

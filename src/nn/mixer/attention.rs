@@ -5,7 +5,7 @@ use crate::{
     Linear, Norm,
     exec::Exec,
     nn::{
-        Activations, Pointwise, Residual, Rope, Sequences,
+        Activations, Pointwise, Residual, Role, Rope, Sequences,
         project::{Projection, plain, project_each},
     },
     ops::SoftmaxAttention,
@@ -28,7 +28,9 @@ pub(crate) struct Attention {
 
 impl Attention {
     pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
-        let [mut q, mut k, v, gate] = project_each(exec, residual.input(), self.inputs());
+        let (only_keys, [q, k, v, gate]) = (sequences.role == Role::Keys, self.inputs());
+        let wanted = if only_keys { [None, k, v, None] } else { [q, k, v, gate] };
+        let [mut q, mut k, v, gate] = project_each(exec, residual.input(), wanted);
         if let Some([q_norm, k_norm]) = &self.qk_norms {
             q_norm.apply_in_place(exec, &mut q);
             k_norm.apply_in_place(exec, &mut k);
@@ -36,6 +38,10 @@ impl Attention {
 
         if let Some(rope) = &self.rope {
             rope.apply(exec, sequences, self.operator.head_dim, [&mut q, &mut k]);
+        }
+
+        if only_keys {
+            return sequences.cache_keys(exec, self.operator, [&k, &v]);
         }
 
         // out = softmax(q·kᵀ / √head_dim) · v, over the cached keys and values too
