@@ -244,7 +244,7 @@ pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Work
 
 /// Some queries on a full page of a head of 64, and the merging of their results.
 fn softmax(kernels: Kernels, queries: usize, half: bool) -> Workload {
-    let shape = PageShape { head_dim: 64, half };
+    let shape = PageShape { head_dim: 64, half, keys_only: false };
     let partials_len = queries * shape.partial_len();
     let [q, mut partials, mut totals, mut scratch] =
         [queries * shape.head_dim, partials_len, partials_len, shape.scratch_len(queries)].map(aligned);

@@ -38,7 +38,7 @@ pub(crate) struct SoftmaxAttention {
 
 impl SoftmaxAttention {
     fn page_shape(&self, precision: Precision) -> PageShape {
-        PageShape { head_dim: self.head_dim, half: precision == Precision::Fast }
+        PageShape { head_dim: self.head_dim, half: precision == Precision::Fast, keys_only: false }
     }
 
     pub fn new_cache(&self, precision: Precision) -> KvCache {

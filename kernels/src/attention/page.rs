@@ -1,7 +1,5 @@
 //! A page of one head's cached keys and values.
 
-use std::slice;
-
 use crate::{Buffer, PANEL, Storage, padded};
 
 /// Tokens in a page. Merging costs about 1% at this size, and copying a page on a fork is still cheap.
@@ -15,6 +13,8 @@ pub struct PageShape {
     pub head_dim: usize,
     /// Whether keys and values are rounded to f16. One that is too large or too small for that stays as it is.
     pub half: bool,
+    /// Whether each key is its own value, as in latent attention. The page then has only the keys.
+    pub keys_only: bool,
 }
 
 /// The values of a page, in either type. The type changes no result.
@@ -49,6 +49,15 @@ impl Place {
         self.start + column / PANEL * self.run_step + column % PANEL * self.step
     }
 
+    /// Fills `row` with what `convert` makes of each run.
+    fn read<T: Copy + Default>(self, page: &[T], row: &mut [f32], convert: impl Fn(&[T; PANEL]) -> [f32; PANEL]) {
+        for (run, values) in row.chunks_mut(PANEL).enumerate() {
+            let (mut whole, page) = ([T::default(); PANEL], &page[self.index(run * PANEL)..]);
+            whole.iter_mut().take(values.len()).enumerate().for_each(|(i, value)| *value = page[i * self.step]);
+            values.copy_from_slice(&convert(&whole)[..values.len()]);
+        }
+    }
+
     /// Stores what `convert` makes of each run of `row`.
     fn write<T: Copy>(self, page: &mut [T], row: &[f32], convert: impl Fn(&[f32; PANEL]) -> [T; PANEL]) {
         for (run, values) in row.chunks(PANEL).enumerate() {
@@ -62,7 +71,12 @@ impl Place {
 impl PageShape {
     /// The number of values in a page.
     pub fn values(self) -> usize {
-        PAGE_TOKENS * (self.head_dim + padded(self.head_dim))
+        PAGE_TOKENS * (self.head_dim + if self.keys_only { 0 } else { padded(self.head_dim) })
+    }
+
+    /// The values that it keeps of one token.
+    pub fn row_len(self) -> usize {
+        if self.keys_only { self.head_dim } else { 2 * self.head_dim }
     }
 
     /// The size of a new [`Page`].
@@ -78,16 +92,17 @@ impl PageShape {
         PAGE_TOKENS * self.head_dim + slot * PANEL
     }
 
-    /// Of a slot's key, and of its value.
-    fn places(self, slot: usize) -> [Place; 2] {
+    /// Of a slot's key, and of any value.
+    fn places(self, slot: usize) -> impl Iterator<Item = Place> {
         assert!(slot < PAGE_TOKENS);
         let key = Place { start: self.key_start(slot), step: PANEL, run_step: PANEL * PANEL };
-        [key, Place { start: self.value_start(slot), step: 1, run_step: PAGE_TOKENS * PANEL }]
+        let value = Place { start: self.value_start(slot), step: 1, run_step: PAGE_TOKENS * PANEL };
+        [key, value].into_iter().take(if self.keys_only { 1 } else { 2 })
     }
 
     /// Stores one token's key and value in a slot of a page of floats.
     pub fn write(self, page: &mut [f32], slot: usize, key_and_value: [&[f32]; 2]) {
-        for (place, row) in self.places(slot).into_iter().zip(key_and_value) {
+        for (place, row) in self.places(slot).zip(key_and_value) {
             assert_eq!(row.len(), self.head_dim);
             match self.half && fits_f16(row) {
                 true => place.write(page, row, |run| widen(&narrow(run))),
@@ -139,7 +154,7 @@ impl Page {
         match &mut self.0 {
             Values::F32(floats) => shape.write(floats, slot, key_and_value),
             Values::F16(halves) if key_and_value.into_iter().all(fits_f16) => {
-                for (place, row) in shape.places(slot).into_iter().zip(key_and_value) {
+                for (place, row) in shape.places(slot).zip(key_and_value) {
                     assert_eq!(row.len(), shape.head_dim);
                     place.write(halves, row, narrow);
                 }
@@ -153,16 +168,19 @@ impl Page {
         }
     }
 
-    /// Fills `row` with the key and then the value in a slot.
+    /// Fills `row` with the key and then any value in a slot.
     pub fn read(&self, shape: PageShape, slot: usize, row: &mut [f32]) {
-        for (place, row) in shape.places(slot).into_iter().zip(row.chunks_mut(shape.head_dim)) {
-            for (column, to) in row.iter_mut().enumerate() {
-                match self.view() {
-                    PageRef::F32(floats) => *to = floats[place.index(column)],
-                    PageRef::F16(halves) => {
-                        Storage::F16.decode(bytemuck::bytes_of(&halves[place.index(column)]), slice::from_mut(to));
-                    }
-                }
+        self.view().read(shape, slot, row);
+    }
+}
+
+impl PageRef<'_> {
+    /// As [`Page::read`].
+    pub fn read(self, shape: PageShape, slot: usize, row: &mut [f32]) {
+        for (place, row) in shape.places(slot).zip(row.chunks_mut(shape.head_dim)) {
+            match self {
+                Self::F32(floats) => place.read(floats, row, |run| *run),
+                Self::F16(halves) => place.read(halves, row, widen),
             }
         }
     }

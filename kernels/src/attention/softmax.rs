@@ -13,7 +13,7 @@ use crate::{
     gemm::multiply_panels,
     padded,
     row_sums::largest,
-    simd::{Dot, Simd, for_each_vector, with_dot},
+    simd::{Dot, Simd, for_each_vector, transpose, with_dot},
     tile::Panels,
 };
 
@@ -34,7 +34,8 @@ impl PageShape {
 
     /// The scratch that [`Kernels::attend_page`] needs.
     pub fn scratch_len(self, queries: usize) -> usize {
-        queries * SCORES_STRIDE + if self.half { STRIP * self.head_dim.max(PAGE_TOKENS) } else { 0 }
+        let widened = if self.half { STRIP * self.head_dim.max(PAGE_TOKENS) } else { 0 };
+        queries * SCORES_STRIDE + widened + if self.keys_only { STRIP * PAGE_TOKENS } else { 0 }
     }
 
     /// The attention's output, from a partial result that covers every visible key.
@@ -45,6 +46,7 @@ impl PageShape {
 }
 
 /// The panels of a page that lie `stride` values apart from `start` on.
+#[derive(Clone, Copy)]
 struct PagePart<'a> {
     page: PageRef<'a>,
     start: usize,
@@ -80,8 +82,40 @@ impl Kernels {
             scores[own.end..].fill(0.0);
             [partial[stride - PANEL], partial[stride - PANEL + 1]] = exponentiate(s, &mut scores[own]);
         });
+        let sums = MatMut::strided(partials, rows, width, stride);
+        if shape.keys_only {
+            return self.multiply_transposed(scores.as_ref(), keys, sums, strip);
+        }
         let values = PagePart { page, start: shape.value_start(slots.start), stride: PAGE_TOKENS * PANEL };
-        self.multiply_page(scores.as_ref(), values, MatMut::strided(partials, rows, width, stride), strip);
+        self.multiply_page(scores.as_ref(), values, sums, strip);
+    }
+
+    /// `scores = q·kᵀ`, for as many of the first keys in a page of floats as `scores` has columns.
+    pub fn score_keys(self, q: MatRef<'_>, page: &[f32], scores: MatMut<'_>) {
+        assert!(scores.rows() == q.rows() && scores.cols() <= PAGE_TOKENS);
+        multiply_panels(self, q, Panels { data: page, stride: q.cols() * PANEL }, scores);
+    }
+
+    /// `out = left · keysᵀ`. It lays out a strip of the keys' columns at a time as values.
+    fn multiply_transposed(self, left: MatRef<'_>, keys: PagePart<'_>, mut out: MatMut<'_>, scratch: &mut [f32]) {
+        let ((values, widened), panels) = (scratch.split_at_mut(STRIP * PAGE_TOKENS), left.cols().div_ceil(PANEL));
+        for first in (0..out.cols()).step_by(STRIP) {
+            let (start, cols, stride) = (keys.start + first * PANEL, STRIP.min(out.cols() - first), keys.stride);
+            let own = match keys.page {
+                PageRef::F32(floats) => Panels { data: &floats[start..], stride },
+                PageRef::F16(halves) => {
+                    let widened = &mut widened[..panels * cols * PANEL];
+                    dispatch_dot!(self, |d| widen(d, Panels { data: &halves[start..], stride }, cols * PANEL, widened));
+                    Panels { data: widened, stride: cols * PANEL }
+                }
+            };
+            dispatch!(self, |s| for panel in 0..panels {
+                let keys = &own.data[panel * own.stride..][..cols * PANEL];
+                lay_out_as_values(s, keys, &mut values[panel * PANEL * PANEL..]);
+            });
+            let values = Panels { data: &*values, stride: PAGE_TOKENS * PANEL };
+            multiply_panels(self, left, values, out.reborrow().slice_cols(first..first + cols));
+        }
     }
 
     /// `out = left · right`.
@@ -120,6 +154,26 @@ impl Kernels {
             total[at + 1] = total[at + 1] * old_factor + new[at + 1] * new_factor;
             merge_row(s, &mut total[..width], old_factor, &new[..width], new_factor);
         });
+    }
+}
+
+/// From `[column][PANEL tokens]` to the first tokens of `[column panel][PAGE_TOKENS][PANEL]`.
+#[inline(always)]
+fn lay_out_as_values<S: Simd>(s: S, keys: &[f32], values: &mut [f32]) {
+    for (block, keys) in keys.chunks(S::LANES * PANEL).enumerate() {
+        let column = block * S::LANES;
+        let values = &mut values[column / PANEL * PAGE_TOKENS * PANEL + column % PANEL..];
+        for first in (0..PANEL).step_by(S::LANES) {
+            let mut columns = [s.zero(); PANEL];
+            for (index, vector) in columns.iter_mut().enumerate().take(S::LANES) {
+                if let Some(tokens) = keys.get(index * PANEL..(index + 1) * PANEL) {
+                    *vector = s.load(&tokens[first..]);
+                }
+            }
+            for (token, &vector) in transpose(s, columns).iter().enumerate().take(S::LANES) {
+                s.store(&mut values[(first + token) * PANEL..], vector);
+            }
+        }
     }
 }
 

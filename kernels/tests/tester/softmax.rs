@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use linattn_kernels::{Kernels, MatRef, PAGE_TOKENS, Page, PageRef, PageShape, reference};
+use linattn_kernels::{Kernels, MatMut, MatRef, PAGE_TOKENS, Page, PageRef, PageShape, reference};
 
 use crate::{Matrix, assert_close, on_every_backend, size};
 
@@ -26,7 +26,8 @@ fn attend(kernels: Kernels, shape: PageShape, q: MatRef<'_>, pages: &[Page], vis
 #[test]
 fn pages_match_the_reference_and_each_query_stands_alone() {
     on_every_backend(60, |kernels, random| {
-        let shape = PageShape { head_dim: size(random, 140), half: random.pick(&[false, true]) };
+        let [half, keys_only] = [(); 2].map(|()| random.pick(&[false, true]));
+        let shape = PageShape { head_dim: size(random, 140), half, keys_only };
         let (tokens, window) = (random.between(1, 3 * PAGE_TOKENS), random.pick(&[1, 20, 150, 1000, 1000]));
         let (rows, spread) = (size(random, 20).min(tokens), random.pick(&[0.1, 1.0, 30.0]));
         let q = Matrix::random(random, rows, shape.head_dim, spread);
@@ -39,12 +40,12 @@ fn pages_match_the_reference_and_each_query_stands_alone() {
         }
         let mut cache = Vec::new();
         for token in 0..tokens {
-            let (page, row) = (&mut pages[token / PAGE_TOKENS], random.uniform(2 * shape.head_dim, 1.0));
+            let (page, row) = (&mut pages[token / PAGE_TOKENS], random.uniform(shape.row_len(), 1.0));
             page.write(shape, token % PAGE_TOKENS, [&row[..shape.head_dim], &row[shape.head_dim..]]);
             let mut stored = vec![0.0; row.len()];
             page.read(shape, token % PAGE_TOKENS, &mut stored);
             assert_close(&stored, &reference::widen(&row), if shape.half { 2.5e-4 } else { 0.0 });
-            cache.push(reference::widen(&stored));
+            cache.push(reference::widen(&stored.repeat(1 + usize::from(keys_only))));
         }
 
         let visible: Vec<_> = (tokens - rows + 1..=tokens).map(|end| end.saturating_sub(window)..end).collect();
@@ -58,8 +59,23 @@ fn pages_match_the_reference_and_each_query_stands_alone() {
 }
 
 #[test]
+fn scores_of_keys_match_the_reference() {
+    on_every_backend(20, |kernels, random| {
+        let shape = PageShape { head_dim: size(random, 140), half: false, keys_only: true };
+        let (rows, tokens) = (size(random, 20), size(random, PAGE_TOKENS));
+        let (q, keys) =
+            (Matrix::random(random, rows, shape.head_dim, 1.0), random.uniform(tokens * shape.head_dim, 1.0));
+        let (mut page, mut scores) = (vec![f32::NAN; shape.values()], vec![f32::NAN; rows * tokens]);
+        keys.chunks(shape.head_dim).enumerate().for_each(|(slot, key)| shape.write(&mut page, slot, [key, &[]]));
+        kernels.score_keys(q.view(), &page, MatMut::new(&mut scores, tokens));
+        let expected = (0..rows).flat_map(|row| reference::project(&q.wide_row(row), &reference::widen(&keys), None));
+        assert_close(&scores, &expected.collect::<Vec<_>>(), 2e-5);
+    });
+}
+
+#[test]
 fn rows_outside_the_range_of_f16_stay_as_they_are() {
-    let (shape, usual, rounded) = (PageShape { head_dim: 2, half: true }, [0.1, 0.0], 0.099_975_586);
+    let (shape, usual, rounded) = (PageShape { head_dim: 2, half: true, keys_only: false }, [0.1, 0.0], 0.099_975_586);
     for odd in [[1e9, 0.1], [-65_520.0, 1.0], [1e-7, -3e-6]] {
         let (mut page, mut rows) = (Page::new(shape), [[0.0; 4]; 3]);
         page.write(shape, 0, [&usual, &[0.0; 2]]);
