@@ -129,6 +129,10 @@ fn what_is_not_supported_is_refused_by_name() {
     assert_fails(changed(&|file| file.set("general.architecture", "gemma3")), &["model.gguf", "gemma3", "qwen35moe"]);
     assert_fails(changed(&|file| file.set("qwen35.attention.scale", 0.5f32)), &["qwen35.attention.scale"]);
     assert_fails(changed(&|file| file.set("qwen35.attention.causal", false)), &["qwen35.attention.causal"]);
+    assert_fails(changed(&|file| file.set("qwen35.attention.use_rope", false)), &["qwen35.attention.use_rope"]);
+    assert_fails(changed(&|file| file.set("qwen35.first_rotated_layer", 0u32)), &["qwen35.first_rotated_layer"]);
+    assert_fails(changed(&|file| file.set("qwen35.attention.sliding_window", 8u32)), &["sliding_window"]);
+    changed(&|file| file.set("qwen35.attention.sliding_window", 0u32).set("qwen35.attention.clamp_kqv", 0f32)).unwrap();
     assert_fails(changed(&|file| file.set("qwen35.rope.scaling.type", "longrope")), &["longrope"]);
     assert_fails(changed(&|file| file.remove("qwen35.ssm.group_count")), &["qwen35.ssm.group_count"]);
     assert_fails(changed(&|file| file.set("qwen35.attention.head_count", 0u32)), &["head_count"]);

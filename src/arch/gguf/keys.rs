@@ -6,6 +6,28 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result, weights::gguf::Metadata};
 
+/// Keys for which 0 or false says that the model lacks something. That is harmless where the architecture never has it.
+const OFF_AT_ZERO: [&str; 18] = [
+    "attention.clamp_kqv",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.max_alibi_bias",
+    "attention.sliding_window",
+    "attn_logit_softcapping",
+    "expert_count",
+    "expert_feed_forward_length",
+    "expert_group_count",
+    "expert_group_used_count",
+    "expert_shared_count",
+    "expert_shared_feed_forward_length",
+    "expert_used_count",
+    "final_logit_softcapping",
+    "rescale_every_n_layers",
+    "rope.dimension_count",
+    "rope.scaling.finetuned",
+    "ssm.dt_b_c_rms",
+];
+
 /// The keys under an architecture's name, and the fields that they have become.
 pub(super) struct Keys<'a> {
     pub metadata: &'a Metadata,
@@ -82,12 +104,14 @@ impl<'a> Keys<'a> {
         self.fields.insert(field.into(), value.into());
     }
 
-    /// Refuses any of the architecture's keys that is left and is switched on.
+    /// Refuses any of the architecture's keys that is left, unless it is known to change nothing at its value.
     pub fn finish(self) -> Result<Map<String, Value>> {
         let Self { metadata, architecture, read, fields } = self;
-        let is_harmless = |key: &str| match key.ends_with(".attention.causal") {
-            true => matches!(metadata.get(key), Ok(Some(true))),
-            false => matches!(metadata.get(key), Ok(Some(0usize))) || matches!(metadata.get(key), Ok(Some(false))),
+        let is_off =
+            |key| matches!(metadata.get(key), Ok(Some(0.0f64))) || matches!(metadata.get(key), Ok(Some(false)));
+        let is_harmless = |key| match str::split_once(key, '.').map_or(key, |(_, name)| name) {
+            "attention.causal" => matches!(metadata.get(key), Ok(Some(true))),
+            name => OFF_AT_ZERO.contains(&name) && is_off(key),
         };
         let is_ours = |key: &str| {
             key.split_once('.').is_some_and(|(own, rest)| own == architecture && !rest.starts_with("vision."))
