@@ -10,6 +10,9 @@ ARM_TARGET=aarch64-unknown-linux-gnu
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/linattn-ci
 CASES=${LINATTN_CASES:-../shared/cases}
 
+# The checks' models stay out of the user's weight cache. This one goes with the build.
+export LINATTN_WEIGHT_CACHE=$PWD/target/weight-cache
+
 # Nobody debugs these builds, and they are quicker without.
 export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 

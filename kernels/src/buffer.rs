@@ -12,7 +12,7 @@ use memmap2::{MmapMut, MmapRaw};
 const LINE: usize = 64;
 
 /// Bytes in a huge page of x86-64, and of Arm with its usual page size.
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Values that start on a cache line, so that no vector access straddles two. `T` is a number.
 #[derive(Debug)]

@@ -11,6 +11,8 @@ import linattn
 
 # No test may reach a host.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Nor fill the user's weight cache. Those that test it name a folder of their own.
+os.environ["LINATTN_WEIGHT_CACHE_GB"] = "0"
 
 
 @pytest.fixture(autouse=True)

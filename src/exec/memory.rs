@@ -1,6 +1,12 @@
 //! Allocations whose size the input decides. They give an error where the standard ones abort.
 
-use std::{hint::black_box, io, sync::LazyLock};
+use std::{
+    fs,
+    hint::black_box,
+    io,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use linattn_kernels::{Arena, Buffer};
 use sysinfo::System;
@@ -10,15 +16,43 @@ use crate::{Error, Result};
 /// Fewer bytes than this are not worth asking about.
 pub(crate) const SMALL: usize = 16 << 20;
 
-/// The bytes of memory and swap that the machine, or the process's container, has in all.
+/// The bytes of memory and swap that the process may have in all.
 static CAPACITY: LazyLock<u64> = LazyLock::new(|| {
+    let system = system();
+    within_limit(system.total_memory()).saturating_add(system.total_swap())
+});
+
+/// The bytes of memory that the process could have now, with all that holds files.
+pub(crate) fn available() -> u64 {
+    within_limit(system().available_memory())
+}
+
+fn system() -> System {
     let mut system = System::new();
     system.refresh_memory();
-    match system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) {
-        0 => u64::MAX,
-        memory => memory.saturating_add(system.total_swap()),
-    }
-});
+    system
+}
+
+/// `bytes` is 0 if it is not known.
+fn within_limit(bytes: u64) -> u64 {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limits = cgroup_limits(&groups, Path::new("/sys/fs/cgroup"));
+    limits.chain((bytes > 0).then_some(bytes)).min().unwrap_or(u64::MAX)
+}
+
+/// Those of the process's control groups and of all above them. sysinfo reads only the topmost, which a container has,
+/// and not those of a service or of a cluster's job.
+fn cgroup_limits<'a>(groups: &'a str, root: &'a Path) -> impl Iterator<Item = u64> + 'a {
+    let places = groups.lines().filter_map(move |line| match line.split_once(':')?.1.split_once(":/")? {
+        ("", group) => Some((root.into(), group, "memory.max")),
+        ("memory", group) => Some((root.join("memory"), group, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let files = places.flat_map(|(root, group, file): (PathBuf, _, _)| {
+        Path::new(group).ancestors().map(move |group| root.join(group).join(file))
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok())
+}
 
 pub(crate) fn exhausted(what: &str, bytes: u64) -> Error {
     io::Error::new(io::ErrorKind::OutOfMemory, format!("out of memory for {what} ({})", in_words(bytes))).into()
@@ -68,4 +102,21 @@ pub(crate) fn copy_in(arena: &mut Arena, what: &str, values: &[f32]) -> Result<B
     let mut copy = buffer_in(arena, what, values.len())?;
     copy.copy_from_slice(values);
     Ok(copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_of_a_group_and_of_its_parents_are_found() {
+        let root = tempfile::tempdir().unwrap();
+        let files = [("a/b/memory.max", "max"), ("a/memory.max", "30"), ("memory/c/memory.limit_in_bytes", "20")];
+        for (file, limit) in files.map(|(file, limit)| (root.path().join(file), limit)) {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{limit}\n")).unwrap();
+        }
+        let limits: Vec<_> = cgroup_limits("4:memory:/c\n3:cpu:/a\n0::/a/b\n", root.path()).collect();
+        assert_eq!(limits, [20, 30]);
+    }
 }

@@ -6,7 +6,6 @@ mod atomic;
 pub(crate) mod outputs;
 #[cfg(all(feature = "cli", feature = "text"))]
 pub(crate) mod stdin;
-#[cfg(feature = "cli")]
 pub(crate) mod watch;
 
 use std::{
@@ -15,11 +14,11 @@ use std::{
     path::Path,
 };
 
-pub(crate) use self::atomic::AtomicFile;
-#[cfg(any(feature = "cli", feature = "jobs"))]
-pub(crate) use self::atomic::FileId;
 #[cfg(any(feature = "jobs", all(feature = "cli", feature = "text")))]
-pub(crate) use self::{access::Access, atomic::resolve};
+pub(crate) use self::atomic::resolve;
+pub(crate) use self::{access::Access, atomic::AtomicFile};
+#[cfg(any(feature = "cli", feature = "jobs"))]
+pub(crate) use self::{atomic::FileId, watch::changed};
 use crate::{Error, Result};
 
 /// Opens a regular file, and gives its length. Sizes are checked against that length, which a
@@ -30,11 +29,6 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file").into());
     }
     Ok((File::open(path)?, metadata.len()))
-}
-
-#[cfg(any(feature = "cli", feature = "jobs"))]
-pub(crate) fn changed() -> Error {
-    io::Error::other("the file changed while it was being read; run again once it is complete").into()
 }
 
 /// Whether a file starts like one from `torch.save`: a zip archive or a bare pickle.

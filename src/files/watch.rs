@@ -7,23 +7,29 @@ use std::{
     time::SystemTime,
 };
 
-pub(crate) use super::changed;
-use crate::{Result, error::in_file, files};
+use crate::{Error, Result, error::in_file};
+
+pub(crate) fn changed() -> Error {
+    io::Error::other("the file changed while it was being read; run again once it is complete").into()
+}
 
 /// It follows the open file and not its name, since renaming another over it changes nothing for a reader.
 pub(crate) struct Watch {
-    path: PathBuf,
-    file: File,
+    pub path: PathBuf,
+    pub file: File,
     first_seen: (u64, Option<SystemTime>),
 }
 
 impl Watch {
     /// Comes before the first read.
+    #[cfg(feature = "cli")]
     pub fn start(path: &Path) -> Result<Self> {
-        in_file(path, || {
-            let (file, _) = files::open(path)?;
-            Ok(Self { path: path.into(), first_seen: size_and_time(&file)?, file })
-        })
+        in_file(path, || Self::of(path, super::open(path)?.0))
+    }
+
+    /// The same for a file that is open.
+    pub fn of(path: &Path, file: File) -> Result<Self> {
+        Ok(Self { path: path.into(), first_seen: size_and_time(&file)?, file })
     }
 
     /// Comes after a read, and before any error of that read, of which a change would be the cause.

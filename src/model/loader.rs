@@ -126,7 +126,7 @@ impl Loader {
             return Err(Error::invalid("a GGUF file has its own config, so it takes no other"));
         }
         let Gguf { metadata, files, tensors } = Gguf::open(path)?;
-        let tensors = Tensors::from_gguf(path, files, tensors);
+        let tensors = Tensors::from_gguf(path, files, tensors)?;
         Ok((LanguageConfig::from_gguf(&metadata, &tensors)?, tensors))
     }
 

@@ -4,14 +4,13 @@
 
 use std::collections::BTreeMap;
 
-use linattn_kernels::{Arena, Packed, Random, Storage};
+use linattn_kernels::{Random, Storage};
 
 use super::{
     Fingerprint, LoadOptions, Matrix, Quantization, Summary, Tensor, Tensors,
     matrix::transposed,
     names::{unnested, unwrapped},
-    pack::pack,
-    room,
+    store::Store,
 };
 use crate::{Error, Linear, Precision, Result, limits, nn::Convolution};
 
@@ -27,7 +26,7 @@ pub(crate) struct Weights<'a> {
     /// Makes up every weight in place of `tensors`: Xavier-uniform matrices, unit gains and no biases.
     random: Option<Random>,
     fingerprint: Fingerprint,
-    arena: Arena,
+    store: Store,
     /// The number of weights that have been packed, and that there are.
     progress: (u64, u64),
     pub summary: Summary,
@@ -61,7 +60,7 @@ impl<'a> Weights<'a> {
             gguf_name: None,
             random: None,
             fingerprint,
-            arena: Arena::default(),
+            store: Store::default(),
             progress: (0, 0),
             summary: Summary::new(),
         })
@@ -104,28 +103,26 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Fails, before anything is read, unless all that has not been skipped fits in memory.
+    /// Fails, before anything is read, unless all that has not been skipped fits in memory or can be paged.
     pub fn check_room(&mut self) -> Result<()> {
-        let mut bytes = 0u64;
-        for tensor in self.unused.values() {
-            bytes += tensor.bytes_as(self.storage_for(tensor.storage().unwrap_or(Storage::F32), tensor.row_len()));
-            self.progress.1 += tensor.len() as u64;
-        }
+        let held_as = |tensor: &Tensor| self.storage_for(tensor.storage().unwrap_or(Storage::F32), tensor.row_len());
+        let tensors: Vec<_> = self.unused.values().map(|&tensor| (tensor, held_as(tensor))).collect();
+        self.progress.1 = tensors.iter().map(|(tensor, _)| tensor.len() as u64).sum();
         limits::at_most("the number of weights", self.progress.1, limits::MAX_WEIGHTS)?;
-        room::check("the model's weights", bytes)?;
-        self.arena = Arena::new(usize::try_from(bytes).unwrap_or(0) / size_of::<f32>());
+        self.store = Store::new(&tensors, self.options, &self.fingerprint)?;
         Ok(())
     }
 
-    /// Fails unless every tensor has been taken or skipped.
+    /// Fails unless every tensor has been taken or skipped, from files that did not change meanwhile.
     pub fn finish(self) -> Result<Summary> {
         if !self.unused.is_empty() {
             return Err(Error::UnusedTensors {
                 names: self.unused.values().map(|tensor| tensor.name.clone()).collect(),
             });
         }
+        self.tensors.check_unchanged()?;
         let precision = self.options.precision.unwrap_or(self.summary.precision);
-        Ok(Summary { fingerprint: self.fingerprint.finish(), precision, ..self.summary })
+        Ok(Summary { fingerprint: self.store.finish(&self.fingerprint), precision, ..self.summary })
     }
 
     fn stored_name(&self, name: &str) -> String {
@@ -276,7 +273,7 @@ impl<'a> Weights<'a> {
     }
 
     fn pack_as(&mut self, storage: Storage, matrix: Matrix) -> Result<Linear> {
-        let weights: Packed = pack(&matrix, storage, &mut self.arena, &mut self.fingerprint)?;
+        let weights = self.store.get(&matrix, storage, &mut self.fingerprint)?;
         self.record(matrix.bias.as_deref().unwrap_or_default());
         self.summary.bytes_per_token += weights.bytes();
         *self.summary.storage.entry(storage.name()).or_default() += weights.bytes() as u64;

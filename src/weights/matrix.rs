@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::Tensor;
+use linattn_kernels::Storage;
+
+use super::{Fingerprint, Tensor};
 use crate::Result;
 
 /// Some rows of a stored tensor, in any order. Files merge and interleave projections in many ways, and picking rows
@@ -31,6 +33,14 @@ impl Matrix {
     /// The rows lie in one matrix of a stack.
     pub(super) fn factor(&self) -> Option<f32> {
         self.factors.get(self.rows[0] * self.factors.len() / (self.tensor.len() / self.inputs())).copied()
+    }
+
+    /// Tells it, packed as `storage`, from any other matrix of the same files.
+    pub(super) fn id(&self, storage: Storage) -> u64 {
+        let mut hash = Fingerprint::default();
+        [&self.tensor.name, storage.name()].iter().for_each(|name| hash.bytes(name.as_bytes()));
+        [&self.tensor.shape, &self.rows].iter().for_each(|sizes| hash.bytes(bytemuck::cast_slice(sizes)));
+        hash.finish() as u64
     }
 
     /// Adds one term to each output.

@@ -1,6 +1,7 @@
 //! Named tensors from safetensors and GGUF files, and the layers' parts that are made from them. It knows no architecture.
 
 pub(crate) mod adapter;
+pub(crate) mod cache;
 mod checkpoint;
 mod fingerprint;
 pub(crate) mod folder;
@@ -16,6 +17,7 @@ mod quantization;
 pub(crate) mod room;
 mod safetensors;
 mod shards;
+mod store;
 mod summary;
 mod tensor;
 mod tensors;

@@ -2,7 +2,7 @@
 
 use std::{fmt, panic::RefUnwindSafe, sync::Arc};
 
-use super::Quantization;
+use super::{Quantization, cache::WeightCache};
 use crate::Precision;
 
 /// Is told how many weights have been loaded, and how many there are.
@@ -21,4 +21,6 @@ pub(crate) struct LoadOptions {
     pub precision: Option<Precision>,
     pub quantize: Option<Quantization>,
     pub progress: Option<Progress>,
+    /// In place of the one that the environment names.
+    pub cache: Option<WeightCache>,
 }

@@ -3,34 +3,28 @@
 use linattn_kernels::{Arena, Kernels, PANEL, Packed, Storage, StripMut};
 use rayon::prelude::*;
 
-use super::{Fingerprint, Matrix, tensor::Data, threads::is_in_pool};
+use super::{Fingerprint, Matrix, threads::is_in_pool};
 use crate::{Error, Result, exec::memory};
 
 /// A strip of this size is still in cache when it is hashed and packed.
 const STRIP_BYTES: usize = 1 << 17;
 
-/// Packs `matrix` as `storage`, which is its own type or one that it can be rounded to, and adds it to `fingerprint`.
+/// Packs `matrix` as `storage`, which is its own type or one that it can be rounded to. A `fingerprint` by
+/// value gets the values. For any other, this gives the hash of the stored rows.
 pub(super) fn pack(
     matrix: &Matrix,
     storage: Storage,
     arena: &mut Arena,
     fingerprint: &mut Fingerprint,
-) -> Result<Packed> {
+) -> Result<(Packed, u128)> {
     let (outputs, inputs, stored) = (matrix.rows.len(), matrix.inputs(), matrix.tensor.storage()?);
     let no_room = || memory::exhausted("the weights", Packed::bytes_for(storage, outputs, inputs));
     let mut packed = Packed::zeros_in(arena, storage, outputs, inputs).ok_or_else(no_room)?;
-    if let Some(factor) = matrix.factor() {
-        packed.set_factor(factor);
-        fingerprint.words([factor.to_bits()]);
-    }
-    if let Data::Absent(_) = matrix.tensor.data {
-        return Ok(packed);
-    }
     let strip_rows = (STRIP_BYTES / stored.row_bytes(inputs)).max(1).next_multiple_of(PANEL);
     let strips = packed.strips_mut(strip_rows);
     let packer = || Packer { matrix, stored, storage, bytes: Vec::new(), rounded: Vec::new(), row: vec![0.0; inputs] };
 
-    if fingerprint.by_value {
+    let hash = if fingerprint.by_value {
         let (mut packer, mut values) = (packer(), vec![0.0; inputs]);
         fingerprint.length(outputs * inputs);
         for strip in strips {
@@ -39,6 +33,7 @@ pub(super) fn pack(
                 fingerprint.values(&values);
             }
         }
+        0
     } else {
         let share = |packer: &mut Packer<'_>, strip: StripMut<'_>| {
             let first = strip.outputs().start;
@@ -49,11 +44,9 @@ pub(super) fn pack(
         } else {
             strips.scan(packer(), |packer, strip| Some(share(packer, strip))).collect::<Result<_>>()?
         };
-        let hash = shares.into_iter().fold(0, u128::wrapping_add);
-        fingerprint.bytes(storage.name().as_bytes());
-        fingerprint.bytes(&hash.to_le_bytes());
-    }
-    Ok(packed)
+        shares.into_iter().fold(0, u128::wrapping_add)
+    };
+    Ok((packed, hash))
 }
 
 /// One thread's buffers.

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Result,
     error::{in_file, try_zeros},
-    files::{check_not_a_pointer, looks_like_pickle, open},
+    files::{check_not_a_pointer, looks_like_pickle, open, watch::Watch},
     limits,
 };
 
@@ -33,7 +33,7 @@ impl SafetensorsFile {
     pub fn open(path: &Path) -> Result<Self> {
         in_file(path, || {
             let (file, len) = open(path)?;
-            Self::new(Source::File(path.into(), file), len)
+            Self::new(Source::File(Watch::of(path, file)?), len)
         })
     }
 

@@ -1,6 +1,6 @@
 //! One tensor, whose values are read when they are asked for.
 
-use std::{fs::File, panic::RefUnwindSafe, path::PathBuf, sync::Arc};
+use std::{panic::RefUnwindSafe, sync::Arc};
 
 use linattn_kernels::{Random, Storage};
 use positioned_io::ReadAt;
@@ -9,18 +9,19 @@ use safetensors::Dtype;
 use crate::{
     Error, Result,
     error::{check_finite, in_file, try_zeros},
+    files::watch::Watch,
 };
 
 /// Bytes that many threads can read at once.
 pub(crate) enum Source {
-    File(PathBuf, File),
+    File(Watch),
     Memory(Vec<u8>),
 }
 
 impl Source {
     pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         match self {
-            Self::File(path, file) => in_file(path, || Ok(file.read_exact_at(offset, bytes)?)),
+            Self::File(Watch { path, file, .. }) => in_file(path, || Ok(file.read_exact_at(offset, bytes)?)),
             Self::Memory(all) => Ok(all.read_exact_at(offset, bytes)?),
         }
     }
@@ -28,7 +29,7 @@ impl Source {
     /// Runs `work`, naming the file, if this is one, in any error.
     pub fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match self {
-            Self::File(path, _) => in_file(path, work),
+            Self::File(Watch { path, .. }) => in_file(path, work),
             Self::Memory(_) => work(),
         }
     }
@@ -109,6 +110,12 @@ impl Tensor {
             .checked_div(self.row_len())
             .filter(|&rows| rows > 0)
             .map_or(0, |rows| rows as u64 * storage.row_bytes(self.row_len()) as u64)
+    }
+
+    /// The file that holds its values as they are, if one does.
+    pub(super) fn file(&self) -> Option<&Watch> {
+        let Data::Stored { source, .. } = &self.data else { return None };
+        if let Source::File(file) = &**source { Some(file) } else { None }
     }
 
     pub(super) fn naming_file<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {

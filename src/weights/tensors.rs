@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Error, Result,
     error::{check_finite, check_len, in_any_file, list},
+    files::watch::Watch,
     limits,
 };
 
@@ -26,6 +27,8 @@ use crate::{
 pub struct Tensors {
     /// What errors name: the one file, or the index of the shards.
     path: Option<PathBuf>,
+    /// What they were opened from.
+    sources: Vec<Arc<Source>>,
     pub(super) entries: BTreeMap<String, Tensor>,
 }
 
@@ -53,13 +56,14 @@ impl Tensors {
     }
 
     /// The tensors of a GGUF model, which `path` names.
-    pub(crate) fn from_gguf(path: &Path, files: Vec<(PathBuf, File)>, tensors: Vec<TensorInfo>) -> Self {
-        let sources: Vec<_> = files.into_iter().map(|(path, file)| Arc::new(Source::File(path, file))).collect();
+    pub(crate) fn from_gguf(path: &Path, files: Vec<(PathBuf, File)>, tensors: Vec<TensorInfo>) -> Result<Self> {
+        let source = |(path, file): (PathBuf, File)| Ok(Arc::new(Source::File(Watch::of(&path, file)?)));
+        let sources: Vec<_> = files.into_iter().map(source).collect::<Result<_>>()?;
         let entries = tensors.into_iter().map(|TensorInfo { name, shape, storage, file, offset }| {
             let data = Data::Stored { source: sources[file].clone(), offset, element: Element::Known(storage) };
             (name.clone(), Tensor { name, shape, data })
         });
-        Self { path: Some(path.into()), entries: entries.collect() }
+        Ok(Self { path: Some(path.into()), entries: entries.collect(), sources })
     }
 
     /// The same for a model that has not been downloaded.
@@ -68,7 +72,7 @@ impl Tensors {
         let entries = tensors.map(|TensorInfo { name, shape, storage, .. }| {
             (name.clone(), Tensor { name, shape, data: Data::Absent(storage) })
         });
-        Self { path: None, entries: entries.collect() }
+        Self { entries: entries.collect(), ..Self::new() }
     }
 
     fn add_file(&mut self, file: &SafetensorsFile) -> Result<()> {
@@ -86,7 +90,15 @@ impl Tensors {
                 return file.source.naming_file(|| Err(Error::format(reason)));
             }
         }
+        self.sources.push(file.source.clone());
         Ok(())
+    }
+
+    /// Fails if one of their files has been written to since it was opened.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        self.sources
+            .iter()
+            .try_for_each(|source| if let Source::File(file) = &**source { file.check() } else { Ok(()) })
     }
 
     /// Adds or replaces a tensor, in memory only. Its values must be finite.

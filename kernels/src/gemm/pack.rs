@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    packed::{Packed, Shape},
+    packed::{Packed, Shape, Words},
     quantized::{self, MAX_BLOCK_BYTES, recode},
 };
 use crate::{Kernels, MatMut, PANEL, Storage};
@@ -23,7 +23,7 @@ pub struct StripMut<'a> {
 
 impl Packed {
     /// Divides the weights into strips of `rows` outputs, a multiple of [`PANEL`], which different
-    /// threads may fill.
+    /// threads may fill. They must not be mapped.
     pub fn strips_mut(&mut self, rows: usize) -> impl Iterator<Item = StripMut<'_>> + Send {
         assert!(rows > 0 && rows.is_multiple_of(PANEL));
         let shape = self.shape;
@@ -31,7 +31,8 @@ impl Packed {
         let full_len = shape.panel_len(shape.depth_block.min(shape.inputs));
         let last_len = shape.panel_len(shape.inputs - count * shape.depth_block);
         let block_len = shape.outputs.div_ceil(PANEL) * full_len;
-        let (full, last) = self.data.split_at_mut(count * block_len);
+        let Words::Own(words) = &mut self.data else { panic!("mapped weights cannot be filled") };
+        let (full, last) = words.split_at_mut(count * block_len);
         let mut rest = Some(MatMut::strided(full, count, block_len, block_len));
         last.chunks_mut((rows / PANEL).saturating_mul(last_len)).enumerate().map_while(move |(i, last_block)| {
             let (full_blocks, after) = rest.take()?.split_cols(last_block.len() / last_len * full_len);

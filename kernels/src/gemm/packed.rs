@@ -6,10 +6,10 @@
 //! neighbouring outputs, and packed weights are the size of stored ones. Some quantised blocks are
 //! recoded first.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use crate::{
-    Arena, Buffer, PANEL, Storage,
+    Arena, Buffer, Mapping, PANEL, Storage,
     tile::{Panels, Word},
 };
 
@@ -25,9 +25,27 @@ pub(super) const WIDENED_DEPTH: usize = 256;
 /// That is the order in which a product reads them. Quantised weights are all one depth block.
 #[derive(Clone, Debug)]
 pub struct Packed {
-    pub(super) data: Buffer<u32>,
+    pub(super) data: Words,
     pub(super) shape: Shape,
     pub(super) factor: f32,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Words {
+    Own(Buffer<u32>),
+    Mapped(Mapping),
+}
+
+impl Deref for Words {
+    type Target = [u32];
+
+    #[inline]
+    fn deref(&self) -> &[u32] {
+        match self {
+            Self::Own(words) => words,
+            Self::Mapped(mapping) => bytemuck::cast_slice(mapping.bytes()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +57,17 @@ pub(super) struct Shape {
 }
 
 impl Shape {
+    /// With the usual depth blocks. `inputs` is one or more whole blocks of `storage`.
+    fn new(storage: Storage, outputs: usize, inputs: usize) -> Self {
+        assert!(inputs > 0 && inputs.is_multiple_of(storage.block_len()));
+        let depth_block = match storage {
+            Storage::F32 | Storage::Bf16 => DEPTH_BLOCK,
+            Storage::F16 => WIDENED_DEPTH,
+            _ => inputs,
+        };
+        Self { storage, outputs, inputs, depth_block }
+    }
+
     #[inline]
     pub fn depth_blocks(self) -> impl Iterator<Item = Range<usize>> {
         (0..self.inputs).step_by(self.depth_block).map(move |start| start..self.inputs.min(start + self.depth_block))
@@ -56,6 +85,9 @@ impl Shape {
 }
 
 impl Packed {
+    /// Packed weights are kept on disk, so any change to [`as_bytes`](Self::as_bytes) needs a new version.
+    pub const LAYOUT_VERSION: u32 = 1;
+
     /// Packs `weight`, which is `[outputs, inputs]`, in blocks of `depth_block` inputs.
     pub fn new(weight: &[f32], outputs: usize, inputs: usize, depth_block: usize) -> Self {
         Self::filled(bytemuck::cast_slice(weight), Shape { storage: Storage::F32, outputs, inputs, depth_block })
@@ -69,7 +101,7 @@ impl Packed {
 
     fn filled(rows: &[u8], shape: Shape) -> Self {
         assert!(shape.inputs > 0 && shape.depth_block > 0);
-        let data = Buffer::zeros(shape.outputs.div_ceil(PANEL) * shape.panel_len(shape.inputs));
+        let data = Words::Own(Buffer::zeros(shape.outputs.div_ceil(PANEL) * shape.panel_len(shape.inputs)));
         let mut packed = Self { data, shape, factor: 1.0 };
         packed.strips_mut(crate::padded(shape.outputs.max(1))).for_each(|strip| strip.fill(rows));
         packed
@@ -83,15 +115,29 @@ impl Packed {
 
     /// The same, beside other weights.
     pub fn zeros_in(arena: &mut Arena, storage: Storage, outputs: usize, inputs: usize) -> Option<Self> {
-        assert!(inputs > 0 && inputs.is_multiple_of(storage.block_len()));
-        let depth_block = match storage {
-            Storage::F32 | Storage::Bf16 => DEPTH_BLOCK,
-            Storage::F16 => WIDENED_DEPTH,
-            _ => inputs,
-        };
+        let shape = Shape::new(storage, outputs, inputs);
         let bytes = usize::try_from(Self::bytes_for(storage, outputs, inputs)).ok()?;
-        let data = arena.zeros(bytes / size_of::<u32>())?;
-        Some(Self { data, shape: Shape { storage, outputs, inputs, depth_block }, factor: 1.0 })
+        Some(Self { data: Words::Own(arena.zeros(bytes / size_of::<u32>())?), shape, factor: 1.0 })
+    }
+
+    /// Such weights, once filled, from a copy of their [`as_bytes`](Self::as_bytes) that starts on a cache line.
+    pub fn mapped(copy: Mapping, storage: Storage, outputs: usize, inputs: usize) -> Self {
+        assert_eq!(copy.bytes().len() as u64, Self::bytes_for(storage, outputs, inputs));
+        assert!(copy.bytes().as_ptr().addr().is_multiple_of(PANEL * size_of::<u32>()));
+        Self { data: Words::Mapped(copy), shape: Shape::new(storage, outputs, inputs), factor: 1.0 }
+    }
+
+    /// The panels, which are the same for every back end.
+    pub fn as_bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.data)
+    }
+
+    /// Says that they will soon be used, which matters if they are paged from a file.
+    #[inline]
+    pub fn read_ahead(&self) {
+        if let Words::Mapped(mapping) = &self.data {
+            mapping.read_ahead();
+        }
     }
 
     /// Multiplies all the weights, which are [`Storage::Nvfp4`], by `factor`. That type's own scales have too small a range.

@@ -161,6 +161,25 @@ fn chunked_scan() {
 }
 
 #[test]
+fn adding_a_chunk_gives_the_bits_of_updating_with_it() {
+    on_every_backend(40, |kernels, random| {
+        let mut whole = Case::random(random, &[80]);
+        (whole.mask, whole.k, whole.v) = {
+            let tokens = random.between(2, 80);
+            let StateShape { key_dim, value_dim } = whole.shape;
+            (None, Matrix::random(random, tokens, key_dim, 2.0), Matrix::random(random, tokens, value_dim, 1.0))
+        };
+        let (mut added, mut terms) = (whole.clone(), Case { seen: 0, ..whole.clone() });
+        terms.sums.fill(0.0);
+        terms.run(kernels, Kernel::Update);
+        whole.run(kernels, Kernel::Update);
+        let Case { shape, sums, residues, seen, .. } = &mut added;
+        kernels.add_chunk(&terms.sums, StateMut { shape: *shape, sums, residues, tokens: *seen });
+        assert_eq!(added.sums, whole.sums);
+    });
+}
+
+#[test]
 fn a_nan_reaches_no_earlier_token() {
     on_every_backend(30, |kernels, random| {
         let mut clean = Case::random(random, &CHUNKS);

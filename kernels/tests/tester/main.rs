@@ -5,7 +5,11 @@ mod attention;
 mod board;
 mod convolution;
 mod curve;
+#[cfg(unix)]
+mod guard;
+mod mapping;
 mod norm;
+mod peak;
 mod projection;
 mod quantized;
 mod row_sums;
@@ -34,7 +38,8 @@ fn size(random: &mut Random, max: usize) -> usize {
     random.pick(&[1, any, any, any, edge, edge]).min(max)
 }
 
-/// A misaligned, strided matrix set in NaNs, which expose reads and writes outside it.
+/// A misaligned, strided matrix set in NaNs, which expose reads and writes outside it. Half of them end with
+/// their buffer instead, at a [`guard`] page.
 #[derive(Clone)]
 struct Matrix {
     data: Vec<f32>,
@@ -47,7 +52,9 @@ struct Matrix {
 impl Matrix {
     fn random(random: &mut Random, rows: usize, cols: usize, limit: f32) -> Self {
         let (start, stride) = (random.between(0, 17), cols + random.pick(&[0, 0, 1, 19]));
-        let mut matrix = Self { data: vec![f32::NAN; start + rows * stride + 20], start, rows, cols, stride };
+        let ends_with_buffer = rows > 0 && start % 2 == 0;
+        let len = start + if ends_with_buffer { (rows - 1) * stride + cols } else { rows * stride + 20 };
+        let mut matrix = Self { data: vec![f32::NAN; len], start, rows, cols, stride };
         for row in 0..rows {
             matrix.view_mut().row(row).copy_from_slice(&random.uniform(cols, limit));
         }

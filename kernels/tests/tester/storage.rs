@@ -153,7 +153,7 @@ fn buffers_are_aligned_zeros_or_refused() {
 }
 
 /// FNV-1a.
-fn hash(bytes: &[u8]) -> u32 {
+pub fn hash(bytes: &[u8]) -> u32 {
     bytes.iter().fold(0x811c_9dc5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 

@@ -95,6 +95,7 @@ impl Experts {
         order.iter().zip(0..).for_each(|(&choice, row)| rows[choice as usize] = row);
 
         let groups = || order.chunk_by(|&a, &b| chosen[a as usize] == chosen[b as usize]);
+        groups().for_each(|group| self.experts[chosen[group[0] as usize] as usize].read_ahead());
         let flops = groups().map(|group| work(group.len(), self.experts[0].flops_per_token())).sum();
         let mut results = Scratch::new(chosen.len() * width);
         let mut rest = &mut results[..];

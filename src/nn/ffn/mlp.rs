@@ -35,6 +35,12 @@ impl Mlp {
         up
     }
 
+    /// Has the system fetch the weights, if they are paged.
+    pub(super) fn read_ahead(&self) {
+        let gate = if let Self::SwiGlu { gate, .. } = self { Some(gate) } else { None };
+        gate.into_iter().chain([self.up(), self.down()]).for_each(|layer| layer.weights.read_ahead());
+    }
+
     /// The hidden layer, ready for [`down`](Self::down).
     pub(super) fn hidden(&self, exec: Exec, x: Input<'_>) -> Activations {
         let projection = match self {

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use linattn_kernels::{
     GatedInputs, GatedRule, GatedState, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape,
     dplr_scratch_len, gated_scratch_len, reference,
@@ -153,6 +155,41 @@ impl Case {
 #[test]
 fn every_rule_matches_the_reference() {
     on_every_backend(120, |kernels, random| Case::random(random).check(kernels));
+}
+
+#[test]
+fn a_step_of_several_heads_matches_a_scan_of_each() {
+    on_every_backend(60, |kernels, random| {
+        // The case's tokens stand for heads.
+        let case = Case::without_rank_one(random);
+        let (heads, key_dim, value_dim) = (case.k.rows.min(5), case.k.cols, case.v.cols);
+        let inputs = |heads: Range<usize>| GatedInputs {
+            q: case.q.view().slice_cols(0..key_dim).slice_rows(heads.clone()),
+            k: case.k.view().slice_rows(heads.clone()),
+            v: case.v.view().slice_rows(heads.clone()),
+            decay: case.decay.as_ref().map(|decay| decay.view().slice_rows(heads.clone())),
+            beta: case.beta.as_ref().map(|beta| beta.view().slice_rows(heads)),
+        };
+        let before = Matrix::random(random, heads * key_dim, value_dim, 1.0);
+        let (mut states, mut out) = (before.clone(), Matrix::random(random, 1, heads * value_dim, 1.0));
+        let scratch = &mut vec![f32::NAN; gated_scratch_len(StateShape { key_dim, value_dim }, case.rule.chunk)];
+        let state = GatedState { initial: (!case.in_place).then(|| before.view()), state: states.view_mut() };
+        kernels.gated_step(case.rule, inputs(0..heads), state, HeadsMut::new(out.view_mut(), heads), scratch);
+        out.assert_surroundings_intact();
+        states.assert_surroundings_intact();
+
+        for head in 0..heads {
+            let [mut own_out, mut own_state] = [1, key_dim].map(|rows| Matrix::random(random, rows, value_dim, 1.0));
+            let initial = Some(before.view().slice_rows(head * key_dim..(head + 1) * key_dim));
+            let (state, to) =
+                (GatedState { initial, state: own_state.view_mut() }, HeadsMut::new(own_out.view_mut(), 1));
+            kernels.gated_scan(case.rule, inputs(head..head + 1), None, state, to, scratch);
+            assert_close(&out.view().row(0)[head * value_dim..][..value_dim], &own_out.wide_row(0), 1e-5);
+            for row in 0..key_dim {
+                assert_close(states.view().row(head * key_dim + row), &own_state.wide_row(row), 1e-5);
+            }
+        }
+    });
 }
 
 #[test]
