@@ -183,7 +183,7 @@ pub(crate) fn check_finite(what: &str, values: &[f32], offset: usize, shape: &[u
 }
 
 /// Makes `values` this long, or fails if the system has not that much memory.
-#[cfg(feature = "cli")]
+#[cfg(any(feature = "cli", feature = "text"))]
 pub(crate) fn try_resize<T: Clone + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
     values.try_reserve_exact(len.saturating_sub(values.len())).map_err(io::Error::from)?;
     values.resize(len, T::default());

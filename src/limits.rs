@@ -32,6 +32,8 @@ pub const MAX_STOPS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
 /// Alternatives whose log-probabilities are reported for a token.
 pub const MAX_ALTERNATIVES: usize = 100;
+/// Tokens that are drafted for one text at a time.
+pub const MAX_DRAFTS: usize = 32;
 /// Bytes in a JSON schema, without its white space.
 pub const MAX_SCHEMA_BYTES: u64 = 1 << 18;
 /// Levels of objects and lists in a schema.

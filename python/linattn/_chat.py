@@ -95,7 +95,7 @@ class ChatModel(BaseModel):
         if options.get("special"):
             raise ValueError("special does not apply to a conversation: what a message spells stays text")
         options.setdefault("max_tokens", sys.maxsize)
-        text, finish_reason = _linattn.chat(self._weights.text(), json.dumps(chat), native_options(options))
+        text, finish_reason = _linattn.chat(self._weights.generator(options), json.dumps(chat), native_options(options))
         message = json.loads(text)
         calls = [_call(call) for call in message.get("tool_calls", [])]
         return Reply(message.get("reasoning_content", ""), message["content"], calls, finish_reason, message)

@@ -85,9 +85,9 @@ def classifying(model: BaseModel, labels: Sequence[str] | None, options: JobOpti
 
 def generating(options: GenerateOptions) -> Settings:
     rest = dict(options)
-    own, streams = _take(rest, ["n", "logprobs", "record_settings", "special"]), _take(rest, ["streams"])
+    own, outer = _take(rest, ["n", "logprobs", "record_settings", "special"]), _take(rest, ["streams", "draft"])
     own |= {name: json.dumps(schema) for name, schema in _take(rest, ["schema"]).items()}
-    return _settings({"generate": {**own, "sampling": _take(rest, Options.__annotations__)}}, rest) | streams
+    return _settings({"generate": {**own, "sampling": _take(rest, Options.__annotations__)}}, rest) | outer
 
 
 def serving(name: str, context: int, streams: int, options: JobOptions) -> Settings:
@@ -100,7 +100,8 @@ def _to_json(value: object) -> str:
 
 
 def native(settings: Settings) -> _linattn.Job:
-    return _linattn.Job(_to_json(settings))
+    """Drafts are a setting of the model, and not of the job."""
+    return _linattn.Job(_to_json({name: value for name, value in settings.items() if name != "draft"}))
 
 
 def warn(message: str) -> None:
@@ -123,7 +124,7 @@ def run_on_list(model: BaseModel, settings: Settings, records: Iterable[Any]) ->
         return record if isinstance(record, str) else None
 
     lines = [_to_json(as_record(record)) for record in records]
-    return [json.loads(line) for line in native(settings).run_on_list(model._weights.text(), lines, warn)]
+    return [json.loads(line) for line in native(settings).run_on_list(model._weights.generator(settings), lines, warn)]
 
 
 def _results(model: BaseModel | None, settings: Settings, table: pa.Table) -> pa.Table:

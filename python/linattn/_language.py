@@ -241,9 +241,11 @@ class LanguageModel(ChatModel):
             seed: By default a fresh one.
             stop: One or more strings at which the text ends. They are left out of it.
             special: Reads the spelling of a special token in a text, such as `<|im_end|>`, as that token.
+            draft: The most tokens that are guessed ahead and checked in one pass, or "off". The default, "auto",
+                guesses while that pays. It never changes the text.
         """
         [start] = natives([self.new_state() if state is None else state])
-        return self._weights.text().generate(native_prompt(prompt), start, native_options(options))
+        return self._weights.generator(options).generate(native_prompt(prompt), start, native_options(options))
 
     @overload
     def generate(self, prompt: Prompt = "", *, state: State | None = None, **options: Unpack[Options]) -> str: ...
@@ -268,7 +270,8 @@ class LanguageModel(ChatModel):
         if is_one_prompt(prompts):
             raise TypeError("prompts must be a list of prompts, not one prompt")
         given = [native_prompt(prompt) for prompt in prompts]
-        results = self._weights.text().complete(given, native_options(options, logprobs), count("streams", streams))
+        text = self._weights.generator(options)
+        results = text.complete(given, native_options(options, logprobs), count("streams", streams))
         return [
             Completion(text, ids, reason, prompt_tokens, [own for own, _ in each], [dict(top) for _, top in each])
             for text, ids, reason, prompt_tokens, each in results

@@ -8,6 +8,7 @@ import os
 import threading
 from collections import deque
 from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -47,6 +48,10 @@ class Weights:
             path = _linattn.locate(self.source.model, self.source.tokenizer is None)
             self._text = _linattn.TextModel(self.native, path, self.source.tokenizer)
         return self._text
+
+    def generator(self, options: Mapping[str, object]) -> _linattn.TextModel:
+        """`text`, drafting as the options say."""
+        return self.text().with_draft(str(options.get("draft", "auto")))
 
     @functools.cached_property
     def fingerprints(self) -> Fingerprints:

@@ -56,7 +56,7 @@ def _run(model: LanguageModel, settings: _jobs.Settings, records: Any) -> Any:
     pinned = re.fullmatch(r"([^/]+/[^/]+)@([0-9a-f]{40})(.*)", model._weights.source.model)
     hub_model = pinned and {"name": pinned[1] + pinned[3], "commit": pinned[2]}
     job = _jobs.native(settings | {"protected": model._weights.files(), "hub_model": hub_model})
-    return Summary(*job.run(model._weights.text(), records, _jobs.warn))
+    return Summary(*job.run(model._weights.generator(settings), records, _jobs.warn))
 
 
 def classify(

@@ -98,6 +98,10 @@ impl TextModel {
             .map(|model| Self(model.with_interrupt(is_interrupted_lately)))
     }
 
+    fn with_draft(&self, draft: &str) -> PyResult<Self> {
+        Ok(Self(self.0.clone().with_draft(draft.parse().map_err(raise)?)))
+    }
+
     fn fingerprint(&self) -> String {
         format!("{:032x}", self.0.tokenizer_fingerprint())
     }

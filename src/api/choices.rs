@@ -40,6 +40,10 @@ impl Envelope {
             "completion_tokens": usage.generated,
             "total_tokens": usage.prompt + usage.generated,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": usage.accepted_drafts,
+                "rejected_prediction_tokens": usage.rejected_drafts,
+            },
         });
         let mut head = self.head.clone();
         head.as_object_mut().map(|fields| fields.shift_remove("usage"));

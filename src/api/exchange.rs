@@ -66,6 +66,8 @@ pub(crate) struct Usage {
     pub generated: usize,
     /// Those of the generated that are thinking.
     pub thinking: usize,
+    pub accepted_drafts: usize,
+    pub rejected_drafts: usize,
 }
 
 impl Exchange {
@@ -97,6 +99,8 @@ impl Exchange {
             cached: firsts().map(|done| done.cached_tokens).sum(),
             generated: self.turns.iter().filter_map(Turn::completion).map(|done| done.ids.len()).sum(),
             thinking: self.turns.iter().filter_map(Turn::completion).map(|done| done.thinking_tokens).sum(),
+            accepted_drafts: self.turns.iter().map(|turn| turn.drafts().accepted).sum(),
+            rejected_drafts: self.turns.iter().map(|turn| turn.drafts().rejected).sum(),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{
     BuiltIn,
     args::{EngineArgs, up_to},
     model_args::ModelArgs,
-    text::TokenizerArgs,
+    text::{DraftArgs, TokenizerArgs},
 };
 use crate::{
     Error, Result,
@@ -70,6 +70,8 @@ pub(super) struct ServeArgs {
     #[arg(long, value_name = "MIB", default_value_t = 16384, requires = "cache_dir")]
     cache_dir_size: u32,
     #[command(flatten)]
+    drafts: DraftArgs,
+    #[command(flatten)]
     engine: EngineArgs,
 }
 
@@ -85,7 +87,8 @@ pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
         return Err(Error::invalid("--cache-dir needs a --cache-size above 0"));
     }
     let server = Server::bind(&args.host, args.port, access)?;
-    let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
+    let (engine, model) =
+        (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?.with_draft(args.drafts.draft));
     let longest = model.model().context_length().unwrap_or(u64::MAX);
     let context = args.context.unwrap_or(longest.min(DEFAULT_CONTEXT) as usize);
     crate::limits::at_most("--context", context as u64, longest)?;

@@ -15,8 +15,8 @@ use super::{
 use crate::{
     Engine, Error, Result,
     text::{
-        Batcher, CallFormat, Completion, Conversation, FinishReason, Grammar, Purpose, Request, Sampling, THINKING,
-        TextModel, Update, json_rule,
+        Batcher, CallFormat, Completion, Conversation, DraftCounts, FinishReason, Grammar, Purpose, Request, Sampling,
+        THINKING, TextModel, Update, json_rule,
     },
 };
 
@@ -31,6 +31,7 @@ pub struct Turn {
     chat: Option<(Arc<LaidOut>, Parser)>,
     plain: Reply,
     completion: Option<Completion>,
+    drafts: DraftCounts,
 }
 
 /// What the template is given.
@@ -100,7 +101,7 @@ impl Turn {
     }
 
     pub(crate) fn plain(request: Request) -> Self {
-        Self { request, chat: None, plain: Reply::default(), completion: None }
+        Self { request, chat: None, plain: Reply::default(), completion: None, drafts: DraftCounts::default() }
     }
 
     /// Adds its generation to a batcher, and returns the number of that.
@@ -110,7 +111,7 @@ impl Turn {
 
     /// Takes an update of its generation. After the last, a batcher with a cache reads ahead for the next turn.
     pub fn take(&mut self, batcher: &mut Batcher, update: Update) -> Result<()> {
-        self.completion = update.end.transpose()?;
+        (self.completion, self.drafts) = (update.end.transpose()?, update.drafts);
         let finish = self.completion.as_ref().map(|done| match (&done.stop_string, done.finish_reason) {
             (Some(stop), _) => Finish::StopString(stop.clone()),
             (None, FinishReason::Length) => Finish::Length,
@@ -143,6 +144,11 @@ impl Turn {
     /// The tokens and the text as the model wrote them, once it has ended.
     pub fn completion(&self) -> Option<&Completion> {
         self.completion.as_ref()
+    }
+
+    /// What became of its drafts, once it has ended.
+    pub fn drafts(&self) -> DraftCounts {
+        self.drafts
     }
 }
 

@@ -55,6 +55,11 @@ impl LanguageModel {
         self.network.context_length
     }
 
+    /// Whether its files have a whole draft block, with which it can guess its own next tokens.
+    pub fn has_draft_block(&self) -> bool {
+        self.network.draft_block.is_some()
+    }
+
     /// The arithmetic that it runs in.
     pub fn precision(&self) -> Precision {
         self.network.weights.precision

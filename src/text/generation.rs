@@ -50,6 +50,7 @@ impl TextModel {
             Content::Chat(conversation) => self.encode_chat(conversation)?,
             Content::Ids(ids) => ids.clone(),
         };
+        self.prepare_for_drafts(state)?;
         self.read_ids(engine, &ids, state).map(|()| ids)
     }
 

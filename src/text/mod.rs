@@ -9,6 +9,8 @@ mod chat;
 #[cfg(feature = "text")]
 mod derived;
 #[cfg(feature = "text")]
+mod draft;
+#[cfg(feature = "text")]
 mod embed;
 #[cfg(feature = "text")]
 mod embedding_recipe;
@@ -48,6 +50,7 @@ pub(crate) use self::model::check_no_nul;
 pub use self::{
     batcher::{Batcher, Completion, FinishReason, Update},
     chat::Conversation,
+    draft::{BlockDrafter, Draft, DraftCounts, Drafter, Drafting},
     generation::Generation,
     grammar::Grammar,
     loader::TextLoader,

@@ -3,7 +3,7 @@
 use std::{fmt, slice, sync::Arc};
 
 use super::{
-    Sampling,
+    Draft, Sampling,
     derived::Derived,
     embedding_recipe::EmbeddingRecipe,
     tokenizer::{Settings, Tokenizer},
@@ -69,6 +69,7 @@ pub struct TextModel {
     pub(crate) derived: Arc<Derived>,
     chat_sampling: Sampling,
     pub(super) embedding: Arc<EmbeddingRecipe>,
+    pub(super) draft: Draft,
 }
 
 impl TextModel {
@@ -87,6 +88,7 @@ impl TextModel {
             derived: Arc::default(),
             chat_sampling,
             embedding: Arc::default(),
+            draft: Draft::default(),
         })
     }
 
@@ -97,6 +99,18 @@ impl TextModel {
     pub fn with_interrupt(self, should_stop: fn() -> bool) -> Self {
         self.tokenizer.interrupt.get_or_init(|| should_stop);
         self
+    }
+
+    /// Sets how many tokens are drafted in all that it generates. The default is [`Draft::Auto`].
+    #[must_use]
+    pub fn with_draft(self, draft: Draft) -> Self {
+        Self { draft, ..self }
+    }
+
+    /// Has the model's draft block follow a stream from now on, unless there are to be no drafts.
+    pub(super) fn prepare_for_drafts(&self, state: &mut State) -> Result<()> {
+        let network = &self.model.network;
+        network.set_drafting(network.streams(1, slice::from_mut(state))?[0], self.draft != Draft::Off)
     }
 
     /// The model, which also makes, saves and loads states.
@@ -162,7 +176,7 @@ impl TextModel {
     ///
     /// Each text is tokenised by itself, so cut a long one before a space or after a line.
     pub fn read(&self, engine: &Engine, text: &str, state: &mut State) -> Result<()> {
-        self.read_ids(engine, &self.encode_after(state.tokens(), text, false)?, state)
+        self.read_prompt(engine, &text.into(), state).map(drop)
     }
 
     /// The ids with which `text` continues a stream of this many `tokens`.

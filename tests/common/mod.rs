@@ -1,5 +1,7 @@
 #![allow(dead_code, unused_imports, reason = "each test file uses some of these")]
 
+#[cfg(feature = "text")]
+pub mod drafts;
 pub mod files;
 pub mod gguf;
 pub mod oracle;

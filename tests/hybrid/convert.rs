@@ -11,7 +11,7 @@ const RENAMES: &str = "model.layers=blk model.embed_tokens=token_embd model.norm
     self_attn.=attn_ linear_attn.in_proj_qkvz=ssm_in linear_attn.in_proj_ba=ssm_ba linear_attn.in_proj_qkv=attn_qkv \
     linear_attn.in_proj_z=attn_gate linear_attn.in_proj_b=ssm_beta linear_attn.in_proj_a=ssm_alpha \
     linear_attn.A_log=ssm_a linear_attn.dt_bias=ssm_dt.bias linear_attn.=ssm_ \
-    mlp.shared_expert_gate=ffn_gate_inp_shexp mlp.gate.=ffn_gate_inp. mlp.=ffn_ _proj=";
+    mlp.shared_expert_gate=ffn_gate_inp_shexp mlp.gate.=ffn_gate_inp. mlp.=ffn_ _proj= nextn.eh=nextn.eh_proj";
 
 fn gguf_name(name: &str) -> String {
     let rules = RENAMES.split_whitespace().filter_map(|rule| rule.split_once('='));

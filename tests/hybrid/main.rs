@@ -8,6 +8,8 @@ mod checkpoint;
 mod common;
 mod configs;
 mod convert;
+#[cfg(feature = "text")]
+mod drafts;
 mod family;
 mod forms;
 mod gguf;

@@ -7,6 +7,7 @@ mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 mod conversations;
+mod drafts;
 mod embedding;
 mod gguf;
 mod long;

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::job::{JobArgs, TextModelArgs, check_file_is_no_model};
+use super::{
+    job::{JobArgs, TextModelArgs, check_file_is_no_model},
+    sampling::DraftArgs,
+};
 use crate::{
     Result,
     cli::{BuiltIn, args::up_to},
@@ -25,6 +28,8 @@ pub(in crate::cli) struct BatchArgs {
     #[arg(long, value_name = "N", default_value_t = 32768, value_parser = up_to(usize::MAX))]
     context: usize,
     #[command(flatten)]
+    drafts: DraftArgs,
+    #[command(flatten)]
     job: JobArgs,
 }
 
@@ -32,6 +37,6 @@ pub(in crate::cli) fn batch(args: &BatchArgs, built_in: BuiltIn) -> Result<()> {
     let task = Task::Batch(Serving { name: args.model.model.name(), context: args.context });
     let job = Job { streams: args.streams, ..Job::new(task) };
     check_file_is_no_model("batch", &args.file, &job, &args.model.model)?;
-    let loaded = args.job.load(job, &args.file, &args.model, built_in)?;
+    let loaded = args.job.load(job, &args.file, &args.model, built_in)?.with_draft(args.drafts.draft);
     loaded.run("requests", |summary| format!(", failed {}", summary.failed))
 }

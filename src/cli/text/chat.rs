@@ -12,7 +12,11 @@ use std::{
 use clap::Args;
 use rustyline::{DefaultEditor, error::ReadlineError};
 
-use super::{TokenizerArgs, generate::without_commands, sampling::SamplingArgs};
+use super::{
+    TokenizerArgs,
+    generate::without_commands,
+    sampling::{DraftArgs, SamplingArgs},
+};
 use crate::{
     Error, Result,
     cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
@@ -40,6 +44,8 @@ pub(in crate::cli) struct ChatArgs {
     no_thinking: bool,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -125,7 +131,8 @@ pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
     if !args.model.is_given() && !args.tokenizer.is_given() {
         return Err(Error::invalid("the built-in model cannot chat; name one, as in `linattn chat Qwen/Qwen3.5-0.8B`"));
     }
-    let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?);
+    let (engine, model) =
+        (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?.with_draft(args.drafts.draft));
     let (empty, sampling) = (
         Chat { enable_thinking: args.no_thinking.then_some(false), ..Chat::default() },
         args.sampling.over(model.chat_sampling()),

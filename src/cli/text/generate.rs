@@ -10,7 +10,7 @@ use clap::Args;
 
 use super::{
     job::{JobArgs, RecordArgs, TextModelArgs},
-    sampling::{SamplingArgs, checked},
+    sampling::{DraftArgs, SamplingArgs, checked},
 };
 use crate::{
     Error, Result,
@@ -53,6 +53,8 @@ pub(in crate::cli) struct GenerateArgs {
     schema: Option<PathBuf>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
     #[command(flatten)]
     many: ManyTextsArgs,
     #[command(flatten)]
@@ -105,7 +107,8 @@ fn generate_many(args: &GenerateArgs, input: &Path, schema: Option<String>, buil
     let (sampling, special) = (args.sampling.options(), args.special);
     let job = args.records.job(Task::Generate(Generating { sampling, record_settings, schema, n, logprobs, special }));
     let job = Job { streams: streams.unwrap_or(job.streams), protected: Vec::from_iter(args.schema.clone()), ..job };
-    args.job.load(job, input, &args.model, built_in)?.run("prompts", |summary| match summary.failed {
+    let loaded = args.job.load(job, input, &args.model, built_in)?.with_draft(args.drafts.draft);
+    loaded.run("prompts", |summary| match summary.failed {
         0 => String::new(),
         cut => format!("; {cut} texts ran out of tokens before they met the schema, so raise --max-tokens"),
     })
@@ -129,7 +132,7 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
         (None, None) => read_text("standard input".as_ref(), || Ok(io::stdin()))?,
     };
     let prompt = if args.special { Prompt::with_markers(prompt) } else { prompt.into() };
-    let text = tokenizer.load(model_args, built_in)?;
+    let text = tokenizer.load(model_args, built_in)?.with_draft(args.drafts.draft);
     if stdin::has_unread_text(args.prompt_file.iter().chain(&args.state_in)) {
         return Err(Error::invalid(
             "there is a prompt, and a text on standard input too; make them one, or add </dev/null to leave the text",

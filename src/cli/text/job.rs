@@ -19,7 +19,7 @@ use crate::{
     },
     error::{Printable, in_file},
     jobs::{Event, Format, HubModel, Job, Shard, Summary, Task},
-    text::TextModel,
+    text::{Draft, TextModel},
     weights::gguf::is_gguf,
 };
 
@@ -123,6 +123,10 @@ impl JobArgs {
 }
 
 impl Loaded<'_> {
+    pub fn with_draft(self, draft: Draft) -> Self {
+        Self { model: self.model.with_draft(draft), ..self }
+    }
+
     /// Prints a summary that begins with how many of `what` it did, and goes on with `details`.
     pub fn run(&self, what: &str, details: impl FnOnce(&Summary) -> String) -> Result<()> {
         // Results on a terminal show the progress themselves.

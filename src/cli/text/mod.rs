@@ -13,5 +13,7 @@ mod tokenizer;
 pub(super) use batch::{BatchArgs, batch};
 pub(super) use chat::{ChatArgs, chat};
 pub(super) use generate::{GenerateArgs, generate};
+#[cfg(feature = "serve")]
+pub(super) use sampling::DraftArgs;
 pub(super) use tasks::{ClassifyArgs, EmbedArgs, ScoreArgs, classify, embed, score};
 pub(super) use tokenizer::{TokenFacts, TokenizerArgs};

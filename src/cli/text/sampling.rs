@@ -2,7 +2,10 @@
 
 use clap::Args;
 
-use crate::{jobs::SamplingOptions, text::Sampling};
+use crate::{
+    jobs::SamplingOptions,
+    text::{Draft, Sampling},
+};
 
 #[derive(Args)]
 pub(super) struct SamplingArgs {
@@ -39,6 +42,13 @@ pub(super) struct SamplingArgs {
     /// Make the text repeatable [default: a fresh seed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct DraftArgs {
+    /// Guess up to N tokens ahead, and check them in one pass. It never changes a text; auto guesses while that pays
+    #[arg(long, value_name = "off|auto|N", default_value = "auto")]
+    pub draft: Draft,
 }
 
 /// Makes a value that the library would refuse a usage error.

@@ -80,6 +80,14 @@ impl Guide {
         state.mask(logits).map(|()| kept.into_iter().for_each(|(id, logit)| logits[id] = logit))
     }
 
+    /// Tokens that spell what must come next. The model may yet spell it with others.
+    pub fn forced_tokens(&mut self) -> Vec<u32> {
+        match (&mut self.phase, &self.grammar) {
+            (Phase::Bound(state), Some(grammar)) => grammar.forced_tokens(state),
+            _ => self.forced.iter().copied().collect(),
+        }
+    }
+
     /// The token that takes the place of the one drawn after `text`, if any. A model that owes an answer to a grammar
     /// may end its thinking with valid calls. Otherwise its end only closes the thinking.
     pub fn overrule(&mut self, model: &TextModel, drew_end: bool, text: &str) -> Result<Option<u32>> {

@@ -1,12 +1,17 @@
 //! One generation in a batcher.
 
-use std::{fmt, mem};
+use std::mem;
 
 use linattn_kernels::Kernels;
 
-use super::{guide::Guide, transcript::Transcript};
+use super::{
+    drafts::Drafts,
+    guide::Guide,
+    transcript::Transcript,
+    update::{Completion, FinishReason, Update},
+};
 use crate::{
-    Error, Result, State,
+    Error, LanguageModel, Result, State,
     error::check_finite,
     text::{
         Conversation, Logprobs, Prompt, Sampling, TextModel,
@@ -15,70 +20,6 @@ use crate::{
         tokenizer::Detokenizer,
     },
 };
-
-/// Why a generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// At an end token or a stop string.
-    Stop,
-    /// At the limit of tokens, or at the end of the model's context.
-    Length,
-}
-
-impl fmt::Display for FinishReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Stop { "stop" } else { "length" })
-    }
-}
-
-/// A finished generation.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// Without the prompt, and without a stop string.
-    pub text: String,
-    /// The tokens that were drawn, without an end token.
-    pub ids: Vec<u32>,
-    /// One for each of `ids`, if [they were asked for](Sampling::with_logprobs).
-    pub logprobs: Vec<Logprobs>,
-    /// Why it ended.
-    pub finish_reason: FinishReason,
-    /// The stop string that ended it, if one did.
-    pub stop_string: Option<String>,
-    /// Those of the end token, if one ended it and they were asked for.
-    pub end_logprobs: Option<Logprobs>,
-    /// How many of `ids` are the model's thinking, in a conversation.
-    pub thinking_tokens: usize,
-    /// The length of the prompt.
-    pub prompt_tokens: usize,
-    /// How many of those did not have to be read, because a cache had their state.
-    pub cached_tokens: usize,
-}
-
-/// What one step did for one generation.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Update {
-    /// The generation's number, from [`Batcher::submit`](super::Batcher::submit).
-    pub job: u64,
-    /// The text that follows that of the earlier updates. It is whole characters, and may be empty.
-    pub text: String,
-    /// Of the token that was drawn, if they were asked for.
-    pub logprobs: Option<Logprobs>,
-    /// The result, in a generation's last update.
-    pub end: Option<Result<Completion>>,
-}
-
-impl Update {
-    pub(super) fn empty(job: u64) -> Self {
-        Self { job, text: String::new(), logprobs: None, end: None }
-    }
-
-    pub(super) fn failure(job: u64, error: Error) -> Self {
-        Self { end: Some(Err(error)), ..Self::empty(job) }
-    }
-}
 
 /// A checked prompt, and how to continue it.
 #[derive(Clone)]
@@ -131,6 +72,9 @@ pub(super) struct Job {
     pub purpose: Purpose,
     /// It only reads its prompt for the cache, when there is nothing else to do, and nobody hears of it.
     pub is_background: bool,
+    /// Where the batcher has the logits that follow all of `ids`, until it has drawn from them.
+    pub logits_row: Option<usize>,
+    pub drafts: Drafts,
     sampler: Sampler,
     guide: Guide,
     detokenizer: Detokenizer,
@@ -160,6 +104,8 @@ impl Job {
             pause: None,
             purpose,
             is_background: false,
+            logits_row: None,
+            drafts: Drafts::default(),
             logprobs: Vec::new(),
         })
     }
@@ -177,6 +123,25 @@ impl Job {
         self.read < self.prompt_tokens
     }
 
+    /// Whether all that it has to read is the token that it drew last.
+    pub fn is_decoding(&self) -> bool {
+        !self.is_reading_prompt() && self.unread() == 1
+    }
+
+    /// How many drafts could save it a pass, within its limit of tokens and the model's context.
+    pub fn room_for_drafts(&self, model: &LanguageModel, state: &State) -> usize {
+        let to_draw = self.sampler.settings.max_tokens - (self.ids.len() - self.prompt_tokens);
+        let to_read = model.context_length().map_or(u64::MAX, |limit| limit - state.tokens());
+        to_read.min(to_draw as u64) as usize - 1
+    }
+
+    /// Up to `most` tokens that spell what must come next.
+    pub fn forced_tokens(&mut self, most: usize) -> Vec<u32> {
+        let mut ids = self.guide.forced_tokens();
+        ids.truncate(most);
+        ids
+    }
+
     /// Draws the next token from the `logits` that follow all of `ids`.
     pub fn advance(&mut self, model: &TextModel, kernels: Kernels, state: &State, logits: &mut [f32]) -> Update {
         self.try_advance(model, kernels, state, logits).unwrap_or_else(|error| Update::failure(self.number, error))
@@ -189,7 +154,8 @@ impl Job {
         state: &State,
         logits: &mut [f32],
     ) -> Result<Update> {
-        let mut update = Update::empty(self.number);
+        let (mut update, row) = (Update::empty(self.number), self.logits_row.take());
+        let is_full = Some(state.tokens() - self.drafts.ahead as u64) == model.model().context_length();
         let (drawn, max_tokens) = (self.ids.len() - self.prompt_tokens, self.sampler.settings.max_tokens);
         if max_tokens == 0 {
             return self.finish(model, update, FinishReason::Length);
@@ -208,6 +174,9 @@ impl Job {
             (id, logit) = (forced, unspoilt.map_or(0.0, |logits| logits[forced as usize]));
         }
         let logprobs = distribution.map(|distribution| distribution.logprobs(id, logit));
+        if self.drafts.accept(id) {
+            (self.read, self.logits_row) = (self.read + 1, row.map(|row| row + 1));
+        }
         if ends.contains(&id) {
             let mut update = self.finish(model, update, FinishReason::Stop)?;
             update.end.iter_mut().flatten().for_each(|completion| completion.end_logprobs = logprobs.clone());
@@ -217,7 +186,6 @@ impl Job {
         self.ids.push(id);
         self.logprobs.extend(logprobs.clone());
         (update.logprobs, update.text) = (logprobs, self.write(model, id, has_markers)?);
-        let is_full = Some(state.tokens()) == model.model().context_length();
         if self.guide.is_complete() {
             return self.finish(model, update, FinishReason::Stop);
         }
@@ -256,6 +224,8 @@ impl Job {
         update.text += &self.transcript.push(&self.detokenizer.finish(&model.tokenizer)?, stops);
         update.text += self.transcript.rest();
         let Transcript { text, stop, .. } = mem::take(&mut self.transcript);
+        self.drafts.reject_rest();
+        update.drafts = self.drafts.counts;
         update.end = Some(Ok(Completion {
             text,
             ids: self.ids[self.prompt_tokens..].to_vec(),

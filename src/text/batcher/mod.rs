@@ -3,31 +3,33 @@
 //! A prompt is only ever cut at multiples of the chunk size, and a cache has only such prefixes. That is why a text
 //! depends neither on what shares its batch nor on what was cached.
 
+mod drafts;
 mod foresight;
 mod guide;
 mod job;
+mod pass;
 mod sharing;
 mod transcript;
+mod update;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     fmt,
-    sync::Mutex,
 };
 
 use job::Job;
-pub use job::{Completion, FinishReason, Update};
 pub(crate) use job::{Purpose, Request};
 use sharing::Beginnings;
+pub use update::{Completion, FinishReason, Update};
 
-use super::{Prompt, Sampling, TextModel, cache::PrefixCache};
-use crate::{Batch, Engine, Error, Output, Result, State, error::try_zeros, exec::FLOPS_PER_VALUE};
+use super::{
+    Prompt, Sampling, TextModel,
+    cache::PrefixCache,
+    draft::{Drafter, Policy},
+};
+use crate::{Engine, Error, Result, State};
 
 const DEFAULT_STREAMS: usize = 16;
-
-/// The tokens of a step: while only prompts are read, and while generations wait for each step.
-const READING_TOKENS: usize = 512;
-const MIXED_TOKENS: usize = 256;
 
 /// A prompt with this many new tokens takes so long that other work may be done beside it.
 const LONG_PROMPT_TOKENS: usize = 2048;
@@ -64,6 +66,9 @@ pub struct Batcher {
     /// How many tokens of prompts it has read, those that it foresaw too.
     pub(crate) prompt_tokens_read: usize,
     logits: Vec<f32>,
+    /// A user's own.
+    drafter: Option<Box<dyn Drafter>>,
+    policy: Policy,
 }
 
 impl Batcher {
@@ -82,6 +87,8 @@ impl Batcher {
             background: VecDeque::new(),
             prompt_tokens_read: 0,
             logits: Vec::new(),
+            drafter: None,
+            policy: Policy::default(),
         }
     }
 
@@ -149,25 +156,23 @@ impl Batcher {
         !(self.is_idle() && self.running.is_empty() && self.background.is_empty() && is_ready)
     }
 
-    /// Reads a piece of each new prompt, and draws a token for each generation that has read its own.
+    /// Reads a piece of each new prompt, and draws a token for each generation that has read its own. After a draft
+    /// has been accepted, a step does no more than draw the token after it, whose logits are there already.
     pub fn step(&mut self) -> Vec<Update> {
-        let mut updates = self.admit();
-        if self
-            .running
-            .iter()
-            .all(|(job, _)| job.is_reading_prompt() && job.prompt_tokens - job.cached_tokens > LONG_PROMPT_TOKENS)
-        {
-            self.cache.iter_mut().for_each(|cache| cache.spares.prepare());
-        }
-        let pieces = self.plan();
-        match self.read(&pieces) {
-            Ok(()) => updates.extend(self.draw(&pieces)),
-            // Memory is short. The newest generation gives way.
-            Err(error) => {
+        let mut updates = Vec::new();
+        if self.running.iter().all(|(job, _)| job.logits_row.is_none()) {
+            updates = self.admit();
+            let is_long = |job: &Job| job.prompt_tokens - job.cached_tokens > LONG_PROMPT_TOKENS;
+            if self.running.iter().all(|(job, _)| job.is_reading_prompt() && is_long(job)) {
+                self.cache.iter_mut().for_each(|cache| cache.spares.prepare());
+            }
+            // If memory is short, the newest generation gives way.
+            if let Err(error) = self.pass() {
                 let job = self.running.pop().map(|(job, _)| job).filter(|job| !job.is_background);
                 updates.extend(job.map(|job| Update::failure(job.number, error)));
             }
         }
+        updates.extend(self.draw());
         for update in &updates {
             let is_own =
                 |(job, _): &mut (Job, _)| update.end.is_some() && !job.is_background && job.number == update.job;
@@ -212,7 +217,8 @@ impl Batcher {
         let cached = self.cache.as_mut().and_then(|cache| cache.longest_prefix(&job.ids));
         job.cached_tokens = cached.as_ref().map_or(0, |state| state.tokens() as usize);
         let known = cached.or_else(|| self.beginnings.longest(&job.ids));
-        let state = known.map_or_else(|| self.model.model().new_state(), Ok)?;
+        let mut state = known.map_or_else(|| self.model.model().new_state(), Ok)?;
+        self.model.prepare_for_drafts(&mut state)?;
         job.read = state.tokens() as usize;
         self.starting.push((job, state));
         Ok(())
@@ -227,68 +233,6 @@ impl Batcher {
             };
         }
         self.running.push((job, state));
-    }
-
-    /// How many tokens each running job reads in this step. Short prompts go first, and every one gets a chunk.
-    fn plan(&self) -> Vec<usize> {
-        let jobs: Vec<_> = self.running.iter().map(|(job, _)| job).collect();
-        let (chunk, decoding) = (self.engine.chunk_size(), jobs.iter().filter(|job| !job.is_reading_prompt()).count());
-        let mut budget = if decoding == 0 { READING_TOKENS } else { MIXED_TOKENS.saturating_sub(decoding) };
-        let (mut order, mut pieces) = (Vec::from_iter(0..jobs.len()), vec![0; jobs.len()]);
-        order.sort_by_key(|&index| jobs[index].until_useful());
-        for index in order {
-            let job = jobs[index];
-            let until_snapshot = job.snapshots.last().map_or(job.unread(), |place| place - job.read);
-            pieces[index] = until_snapshot.min(job.until_useful()).min((budget / chunk).max(1) * chunk);
-            budget = budget.saturating_sub(if job.is_reading_prompt() { pieces[index] } else { 0 });
-        }
-        pieces
-    }
-
-    fn read(&mut self, pieces: &[usize]) -> Result<()> {
-        let (model, mut ids, mut offsets) = (self.model.model(), Vec::new(), vec![0]);
-        for ((job, _), piece) in self.running.iter().zip(pieces) {
-            ids.extend(&job.ids[job.read..][..*piece]);
-            offsets.push(ids.len());
-        }
-        // Most passes over a long prompt draw nothing, and need not read the head's weights.
-        let draws =
-            self.running.iter().zip(pieces).any(|((job, _), &piece)| piece == job.unread() && !job.is_background);
-        let (output, len) = match draws {
-            true => (Output::LastLogits, pieces.len() * model.vocab_size()),
-            false => (Output::Hidden, ids.len() * model.d_model()),
-        };
-        if self.logits.len() < len {
-            self.logits = try_zeros(len)?;
-        }
-        let mut states: Vec<_> = self.running.iter_mut().map(|(_, state)| state).collect();
-        if states.is_empty() {
-            return Ok(());
-        }
-        model.advance_into(&self.engine, Batch::packed(&ids, &offsets), output, &mut states, &mut self.logits[..len])
-    }
-
-    /// Moves each job on by its piece, and draws for those that have read all that they have.
-    fn draw(&mut self, pieces: &[usize]) -> Vec<Update> {
-        for ((job, state), piece) in self.running.iter_mut().zip(pieces) {
-            self.prompt_tokens_read += if job.is_reading_prompt() { *piece } else { 0 };
-            job.read += piece;
-            if job.snapshots.pop_if(|place| *place == job.read).is_some() {
-                self.cache.iter_mut().for_each(|cache| cache.insert(&job.ids[..job.read], state));
-            }
-        }
-        let (model, vocab_size, updates) = (&self.model, self.model.model().vocab_size(), Mutex::new(Vec::new()));
-        let rows = self.running.iter_mut().zip(self.logits.chunks_mut(vocab_size));
-        let ready: Vec<_> = rows.filter(|((job, _), _)| job.unread() == 0 && !job.is_background).collect();
-        self.engine.run(ready.len() * vocab_size * FLOPS_PER_VALUE, |exec| {
-            exec.for_each(ready, |exec, ((job, state), logits)| {
-                let update = job.advance(model, exec.kernels, state, logits);
-                updates.lock().expect("pushing never panics").push(update);
-            });
-        });
-        let mut updates = updates.into_inner().expect("pushing never panics");
-        updates.sort_by_key(|update| update.job);
-        updates
     }
 }
 

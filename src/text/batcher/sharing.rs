@@ -96,17 +96,15 @@ mod tests {
         for tail in tails {
             batcher.submit(&format!("{common}{tail}").into(), &sampling).unwrap();
         }
-        let (mut ends, mut read) = (Vec::new(), 0);
+        let mut ends = Vec::new();
         while !batcher.is_idle() {
-            assert!(batcher.admit().is_empty());
-            let pieces = batcher.running.iter().zip(batcher.plan());
-            read += pieces.filter(|((job, _), _)| job.is_reading_prompt()).map(|(_, piece)| piece).sum::<usize>();
             ends.extend(batcher.step().into_iter().filter_map(|update| Some((update.job, update.end?.unwrap()))));
             if cancels {
                 batcher.cancel(0);
             }
         }
         ends.sort_by_key(|(job, _)| *job);
+        let read = batcher.prompt_tokens_read;
         (ends.into_iter().map(|(_, completion)| Completion { cached_tokens: 0, ..completion }).collect(), read)
     }
 

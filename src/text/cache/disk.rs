@@ -1,4 +1,4 @@
-//! Snapshots in files, which a thread of their own writes. `docs/server.md` has the format.
+//! Snapshots in files, which a thread of their own writes.
 //!
 //! A file that cannot be read or written is only a miss.
 
@@ -15,12 +15,9 @@ use std::{
     time::SystemTime,
 };
 
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
-
-use super::Snapshot;
+use super::{Snapshot, file};
 use crate::{LanguageModel, Result, error::in_file, files::AtomicFile};
 
-const MAGIC: &[u8] = b"linattn-snapshot 1\n";
 const EXTENSION: &str = "linattn-snapshot";
 
 #[derive(Clone)]
@@ -63,14 +60,10 @@ impl Disk {
         let path = self.folder.file(key);
         let bytes = path.metadata().is_ok_and(|file| file.is_file() && file.len() <= self.folder.budget);
         let bytes = bytes.then(|| fs::read(&path).ok()).flatten()?;
-        let (checksum, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-        let (count, rest) = rest.split_first_chunk().filter(|_| xxh3_128(rest) == u128::from_le_bytes(*checksum))?;
-        let (ids, state) = rest.split_at_checked(usize::try_from(u64::from_le_bytes(*count)).ok()?.checked_mul(4)?)?;
-        let ids: Vec<_> = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
-        let state = self.folder.model.states_from_bytes(state).ok()?.pop()?;
+        let snapshot = file::decode(&self.folder.model, &bytes)?;
         // Files are dropped in the order of their times.
         File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
-        (state.tokens() == ids.len() as u64).then_some(Snapshot { ids, state })
+        Some(snapshot)
     }
 }
 
@@ -86,12 +79,8 @@ impl Folder {
         self.path.join(format!("{key:032x}.{EXTENSION}"))
     }
 
-    fn write(&self, key: u128, Snapshot { ids, state }: &Snapshot) -> Result<()> {
-        let count = (ids.len() as u64).to_le_bytes();
-        let ids: Vec<_> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        let (state, mut checksum) = (self.model.states_to_bytes(&[state])?, Xxh3::new());
-        [&count[..], &ids, &state].iter().for_each(|part| checksum.update(part));
-        let parts = [MAGIC, &checksum.digest128().to_le_bytes(), &count, &ids, &state];
+    fn write(&self, key: u128, snapshot: &Snapshot) -> Result<()> {
+        let parts = file::encode(&self.model, snapshot)?;
         // One that cannot fit would push out all the others first.
         if parts.iter().map(|part| part.len() as u64).sum::<u64>() > self.budget {
             return Ok(());

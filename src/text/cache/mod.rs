@@ -4,6 +4,8 @@
 
 #[cfg(feature = "serve")]
 mod disk;
+#[cfg(feature = "serve")]
+mod file;
 mod spares;
 
 use std::{
@@ -136,8 +138,8 @@ impl PrefixCache {
     pub fn insert(&mut self, ids: &[u32], state: &State) {
         let Some(key) = self.keys(ids).pop().filter(|key| !self.snapshots.contains_key(key)) else { return };
         // One that cannot fit would push out all the others first.
-        let pages = state.stream.caches().flat_map(|cache| cache.pages()).map(size_of_val).sum::<usize>();
-        let fits = self.state_bytes + (pages + size_of_val(ids)) as u64 <= self.budget;
+        let cached = pages(state).map(size_of_val).sum::<usize>();
+        let fits = self.state_bytes + (cached + size_of_val(ids)) as u64 <= self.budget;
         if let Some(state) = fits.then(|| self.spares.fork(state)).flatten() {
             let snapshot = Arc::new(Snapshot { ids: ids.into(), state });
             #[cfg(feature = "serve")]
@@ -165,7 +167,7 @@ impl PrefixCache {
     /// Counts a snapshot's memory in or out. Pages that snapshots share count once.
     fn count(&mut self, snapshot: &Snapshot, is_added: bool) {
         let mut bytes = self.state_bytes + size_of_val(&snapshot.ids[..]) as u64;
-        for page in snapshot.state.stream.caches().flat_map(|cache| cache.pages()) {
+        for page in pages(&snapshot.state) {
             let address = page.as_ptr().addr();
             let others = self.page_holders.remove(&address).unwrap_or(0) - usize::from(!is_added);
             self.page_holders
@@ -174,6 +176,12 @@ impl PrefixCache {
         }
         self.bytes = if is_added { self.bytes + bytes } else { self.bytes - bytes };
     }
+}
+
+/// The memory of a state's keys and values, with those of the draft block.
+fn pages(state: &State) -> impl Iterator<Item = &[u8]> {
+    let streams = std::iter::once(&state.stream).chain(state.stream.draft.as_deref());
+    streams.flat_map(|stream| stream.caches()).flat_map(|cache| cache.pages())
 }
 
 #[cfg(test)]

@@ -130,6 +130,15 @@ impl Grammar {
             .is_ok_and(|(mut state, len)| len == text.len() && state.matcher().is_accepting().unwrap_or(false))
     }
 
+    /// The longest tokens that spell the text which must follow a place, as far as they are whole.
+    pub(super) fn forced_tokens(&self, state: &mut GrammarState) -> Vec<u32> {
+        // Asking moves a matcher on, and a draft must leave no trace.
+        let (trie, forced) = (self.0.factory.tok_env().tok_trie(), state.matcher().clone().compute_ff_bytes());
+        let mut ids = trie.greedy_tokenize(&forced);
+        ids.pop_if(|last| trie.has_extensions(trie.token(*last)));
+        ids
+    }
+
     /// A place at the grammar's start, which has then read as much of `text` as fits. Returns that length too.
     pub(super) fn begin(&self, text: &str) -> Result<(GrammarState, usize)> {
         let mut matcher = self.0.start.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
