@@ -2,7 +2,7 @@
 
 use linattn::{
     LanguageModel,
-    text::{EncodeOptions, TextLoader, TextModel},
+    text::{Conversation, EncodeOptions, TextLoader, TextModel},
 };
 use serde_json::{Map, json};
 use tempfile::tempdir;
@@ -82,6 +82,7 @@ fn each_family_divides_words_in_its_own_way() {
         ("dbrx", "123 4 Ġ aB 'S Ġ e Ì ģ .Ċ"),
         ("smollm", "1 2 3 4 Ġ aB ' S Ġ e Ì ģ . Ċ"),
         ("gpt-2", "1234 Ġ aB ' S Ġ e Ì ģ . Ċ"),
+        ("falcon", "123 4 Ġ aB ' S Ġ e Ì ģ . Ċ"),
         ("pixtral", "1 2 3 4 Ġ a B 'S Ġ eÌ ģ .Ċ"),
     ] {
         assert_eq!(Vocabulary::byte_level(pre, &merges, &[]).spell("1234 aB'S e\u{301}.\n", false), expected, "{pre}");
@@ -92,6 +93,24 @@ fn each_family_divides_words_in_its_own_way() {
     let mut composing = Vocabulary::byte_level("qwen35", &[], &[]);
     composing.file.set("tokenizer.ggml.normalizer.nfc", true);
     assert_eq!(composing.spell("e\u{301}", false), "Ã ©");
+}
+
+#[test]
+fn rwkv_tokens_are_escaped_bytes_of_which_the_longest_wins() {
+    let texts = ["a", "b", "ab", r"\n", r"\n\n", r"\xc3", r"a\xc3\xa9", r"\xa9", r#"\'"\\"#];
+    let tokens = [("<s>", CONTROL)].into_iter().chain(texts.map(|text| (text, NORMAL))).chain([("[PAD10]", UNUSED)]);
+    let mut vocabulary = Vocabulary::new("rwkv", tokens.map(|(token, kind)| (token.into(), kind)).collect());
+    vocabulary.file.set("tokenizer.ggml.eos_token_id", 0u32).set("tokenizer.ggml.eot_token_id", 5u32);
+    vocabulary.file.set("tokenizer.chat_template", "rwkv-world");
+    let (model, text) = (vocabulary.load().unwrap(), "abaéé\n\n\n'\"\\");
+    assert_eq!(model.encode(text).unwrap(), [3, 7, 6, 8, 5, 4, 9]);
+    assert_eq!(model.decode(&[0, 3, 7, 6, 8, 5, 4, 9, 10]).unwrap(), text);
+    assert_eq!(vocabulary.spell("<s>b", true), "<s> b");
+    assert_eq!(model.end_token_ids(), [0, 5]);
+    let conversation = Conversation::new().with_message("system", "a").with_message("user", " b\n");
+    assert_eq!(model.apply_chat_template(&conversation).unwrap(), "System: a\n\nUser: b\n\nAssistant:");
+
+    assert_fails(Vocabulary::new("rwkv", vec![(r"\q".into(), NORMAL)]).load(), &["token 0", "escaped"]);
 }
 
 #[test]

@@ -10,12 +10,14 @@ const TAGGED: &str = "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n<
 const OBJECT: &str =
     "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Rome\", \"days\": 3}}\n</tool_call>";
 const NEMOTRON: &str = r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "Rome", "days": 3}}]</TOOLCALL>"#;
+const JAMBA: &str =
+    "<tool_calls>[\n    {\"name\": \"weather\", \"arguments\": {\"city\": \"Rome\", \"days\": 3}}\n]</tool_calls>";
 const LFM: &str = "<|tool_call_start|>[weather(city='Rome', days=3)]<|tool_call_end|>";
 const OLMO: &str = r#"<function_calls>weather(city="Rome", days=3)</function_calls>"#;
 const KIMI: &str = r#"<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{"city": "Rome", "days": 3}<|tool_call_end|><|tool_calls_section_end|>"#;
 
 /// Each call is also the sign of its format.
-const CALLS: [&str; 6] = [TAGGED, OBJECT, NEMOTRON, LFM, OLMO, KIMI];
+const CALLS: [&str; 7] = [TAGGED, OBJECT, JAMBA, NEMOTRON, LFM, OLMO, KIMI];
 
 /// The thinking, the text, and the calls with their names. A reader who follows the pieces must get the same.
 fn parse(template: &str, is_thinking: bool, pieces: &[&str], finish: Finish) -> ([String; 3], Finish) {
@@ -73,6 +75,9 @@ fn every_format_gives_its_calls_beside_text_and_after_open_thinking() {
     }
     let two = LFM.replace(")]", "), weather('Rome', 3,)]");
     assert_parts(LFM, false, &two, ["", "", &ROME.repeat(2)]);
+    // Falcon-H1's template asks for this.
+    let in_python = "<tool_call>\n{'arguments': {'city': 'Rome', 'days': 3}, 'name': 'weather'}\n</tool_call>";
+    assert_parts(OBJECT, false, in_python, ["", "", ROME]);
 }
 
 #[test]

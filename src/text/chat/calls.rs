@@ -62,8 +62,8 @@ const AS_IN_PYTHON: CallSyntax = CallSyntax::Named(NamedCall {
 });
 
 /// The first whose sign a template has is its format. The last is that of all others.
-pub(crate) static CALL_FORMATS: [CallFormat; 6] = [
-    // Qwen3.5 and later, Qwen3-Coder, Nemotron 3
+pub(crate) static CALL_FORMATS: [CallFormat; 7] = [
+    // Qwen3.5 and later, Qwen3-Coder, Nemotron 3, LFM3
     CallFormat {
         sign: "<parameter=",
         group: ["<tool_call>", "</tool_call>"],
@@ -87,6 +87,14 @@ pub(crate) static CALL_FORMATS: [CallFormat; 6] = [
         group: ["<TOOLCALL>", "</TOOLCALL>"],
         padding: ["[", "]"],
         separator: Some(", "),
+        call: CallSyntax::Object,
+    },
+    // Jamba 1.5 to 1.7
+    CallFormat {
+        sign: "<tool_calls>",
+        group: ["<tool_calls>", "</tool_calls>"],
+        padding: ["[\n    ", "\n]"],
+        separator: Some(",\n    "),
         call: CallSyntax::Object,
     },
     // LFM2
@@ -119,7 +127,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 6] = [
             end: "<|tool_call_end|>",
         }),
     },
-    // Qwen3, Granite 4
+    // Qwen3, Granite 4, Falcon-H1
     CallFormat {
         sign: "",
         group: ["<tool_call>", "</tool_call>"],

@@ -17,6 +17,7 @@ use super::{
     declared::{Choice, Declared},
     failed,
     settings::AUTOMATON_BYTES,
+    world,
 };
 use crate::{
     Error, Result,
@@ -52,7 +53,7 @@ const TEKKEN: &str = concat!(
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-const FAMILIES: [Family; 7] = [
+const FAMILIES: &[Family] = &[
     Family { names: &["qwen35"], patterns: &[QWEN35], whole_words_and_start: false },
     Family { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], whole_words_and_start: false },
     Family {
@@ -63,6 +64,7 @@ const FAMILIES: [Family; 7] = [
     Family { names: &["dbrx", "smaug-bpe"], patterns: &[GPT4], whole_words_and_start: false },
     Family { names: &["smollm", "refact", "starcoder"], patterns: &[r"\p{N}", GPT2], whole_words_and_start: false },
     Family { names: &["gpt-2", "granite-docling", "mpt", "olmo"], patterns: &[GPT2], whole_words_and_start: false },
+    Family { names: &["falcon"], patterns: &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"], whole_words_and_start: false },
     Family { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words_and_start: true },
 ];
 
@@ -83,10 +85,11 @@ impl Tokenizer {
         let tokenizer = match metadata.get::<String>("tokenizer.ggml.model")?.as_deref() {
             Some("gpt2") => byte_level(metadata),
             Some("llama") => sentence_piece(metadata),
+            Some("rwkv") => longest_match(metadata),
             None | Some("none" | "no_vocab") => {
                 Err(Error::format("the file has no tokenizer, so it takes only token ids unless you name one"))
             }
-            Some(other) => Err(unsupported("tokenizer", other, &["gpt2", "llama"])),
+            Some(other) => Err(unsupported("tokenizer", other, &["gpt2", "llama", "rwkv"])),
         };
         Ok(tokenizer?.read_from_gguf(metadata))
     }
@@ -100,13 +103,17 @@ fn unsupported(what: &str, name: &str, supported: &[&str]) -> Error {
 fn byte_level(metadata: &Metadata) -> Result<Tokenizer> {
     let name = metadata.get::<String>("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".into());
     let Some(family) = FAMILIES.iter().find(|family| family.names.contains(&name.as_str())) else {
-        return Err(unsupported("pre-tokenizer", &name, &FAMILIES.map(|family| family.names).concat()));
+        return Err(unsupported(
+            "pre-tokenizer",
+            &name,
+            &FAMILIES.iter().flat_map(|family| family.names).copied().collect::<Vec<_>>(),
+        ));
     };
     let mut tokens = read_tokens(metadata)?;
     let declared =
         declare(metadata, &mut tokens, Defaults { adds_start: family.whole_words_and_start, bos: None, eos: None })?;
     let merges = metadata.require::<&Strings>("tokenizer.ggml.merges")?;
-    let mut pipeline = pipeline(Bpe::listed(tokens, merges.iter(), family.whole_words_and_start)?)?;
+    let mut pipeline = bpe_pipeline(Bpe::listed(tokens, merges.iter(), family.whole_words_and_start)?)?;
 
     let (mut steps, bytes) = (Vec::<PreTokenizerWrapper>::new(), ByteLevel::new(false, false, false));
     for &pattern in family.patterns {
@@ -127,7 +134,7 @@ fn sentence_piece(metadata: &Metadata) -> Result<Tokenizer> {
     let scores =
         for_each_token("tokenizer.ggml.scores", metadata.get("tokenizer.ggml.scores")?, 0.0, tokens.kinds.len())?;
     let unknown = token_id(metadata, "unknown", &tokens)?.unwrap_or(0);
-    let mut pipeline = pipeline(Bpe::scored(tokens, &scores, unknown))?;
+    let mut pipeline = bpe_pipeline(Bpe::scored(tokens, &scores, unknown))?;
 
     let mut encoding: Vec<NormalizerWrapper> = vec![Replace::new(" ", SPACE).map_err(failed)?.into()];
     let mut decoding: Vec<DecoderWrapper> =
@@ -139,6 +146,17 @@ fn sentence_piece(metadata: &Metadata) -> Result<Tokenizer> {
     pipeline.with_normalizer(Some(normalizers::Sequence::new(encoding))).map_err(failed)?;
     pipeline.with_decoder(Some(decoders::sequence::Sequence::new(decoding)));
     Ok(Tokenizer::new(pipeline, declared, metadata.get("tokenizer.chat_template")?))
+}
+
+fn longest_match(metadata: &Metadata) -> Result<Tokenizer> {
+    let mut tokens = read_tokens(metadata)?;
+    let declared = declare(metadata, &mut tokens, Defaults { adds_start: false, bos: None, eos: None })?;
+    let mut pipeline = pipeline(added_tokens(&tokens)?, Vocabulary::World(world::unescape(&tokens)?.into()))?;
+    pipeline.with_decoder(Some(ByteLevel::new(false, false, false)));
+    let template = metadata.get::<String>("tokenizer.chat_template")?;
+    // Older converters wrote only the name of a template that llama.cpp has built in.
+    let template = template.map(|own| if own == "rwkv-world" { world::CHAT_TEMPLATE.into() } else { own });
+    Ok(Tokenizer::new(pipeline, declared, template))
 }
 
 fn read_tokens(metadata: &Metadata) -> Result<Tokens> {
@@ -202,14 +220,21 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
     })
 }
 
-fn pipeline(bpe: Bpe) -> Result<Pipeline> {
-    let added = bpe.tokens.kinds.iter().zip(0..).filter(|(kind, _)| matches!(kind, Kind::Control | Kind::UserDefined));
-    let bytes = added.clone().map(|(_, id)| AUTOMATON_BYTES * (bpe.tokens.spelling(id).len() as u64 + 4));
+fn added_tokens(tokens: &Tokens) -> Result<Vec<AddedToken>> {
+    let added = tokens.kinds.iter().zip(0..).filter(|(kind, _)| matches!(kind, Kind::Control | Kind::UserDefined));
+    let bytes = added.clone().map(|(_, id)| AUTOMATON_BYTES * (tokens.spelling(id).len() as u64 + 4));
     room::check("the tokenizer's added tokens", bytes.sum())?;
-    let added: Vec<_> = added
-        .map(|(&kind, id)| AddedToken::from(bpe.tokens.spelling(id), kind == Kind::Control).normalized(false))
-        .collect();
-    let mut pipeline = Pipeline::new(Vocabulary::Gguf(bpe.into()));
+    Ok(added
+        .map(|(&kind, id)| AddedToken::from(tokens.spelling(id), kind == Kind::Control).normalized(false))
+        .collect())
+}
+
+fn bpe_pipeline(bpe: Bpe) -> Result<Pipeline> {
+    pipeline(added_tokens(&bpe.tokens)?, Vocabulary::Gguf(bpe.into()))
+}
+
+fn pipeline(added: Vec<AddedToken>, vocabulary: Vocabulary) -> Result<Pipeline> {
+    let mut pipeline = Pipeline::new(vocabulary);
     pipeline.add_tokens(added).map_err(failed)?;
     Ok(pipeline)
 }

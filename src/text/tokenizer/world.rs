@@ -20,6 +20,32 @@ use crate::{Error, Result, limits, weights::room};
 const END_OF_TEXT: u32 = 0;
 const END_OF_TEXT_SPELLING: &str = "<|rwkv_tokenizer_end_of_text|>";
 
+/// The form of conversation that the World models were trained on.
+pub(super) const CHAT_TEMPLATE: &str = concat!(
+    "{% for message in messages if message.role != 'tool' %}",
+    "{{ message.role | capitalize }}: {{ message.content | trim }}{{ '\\n\\n' }}{% endfor %}",
+    "{% if add_generation_prompt %}Assistant:{% endif %}",
+);
+
+/// From a GGUF file's tokens, whose texts are written as the inside of a Python literal of bytes.
+pub(super) fn unescape(escaped: &Tokens) -> Result<LongestMatch> {
+    // A token has its bytes, its spelling and a place in two lists.
+    room::check("the vocabulary", (0..escaped.len()).map(|id| 128 + 4 * escaped.spelling(id).len() as u64).sum())?;
+    let (mut spellings, mut sorted) = (Vec::new(), Vec::new());
+    for (id, &kind) in (0..).zip(&escaped.kinds) {
+        let mut spelling = String::from(escaped.spelling(id));
+        if kind == Kind::Normal {
+            let bytes = python_literal(&format!("b'{spelling}'")).filter(|bytes| !bytes.is_empty());
+            let bytes = bytes.ok_or_else(|| Error::format(format!("token {id} is not a string of escaped bytes")))?;
+            spelling = bytes.iter().copied().map(char_of).collect();
+            sorted.push((bytes, id));
+        }
+        spellings.push(spelling);
+    }
+    sorted.sort_unstable();
+    Ok(LongestMatch { tokens: Tokens::new(spellings.iter().map(String::as_bytes), escaped.kinds.clone()), sorted })
+}
+
 /// From the text of the vocabulary's file, and the `tokenizer_config.json` beside it, which may add markers.
 pub(super) fn read(vocabulary: &str, config: &Settings) -> Result<Tokenizer> {
     // A line of eight bytes makes an entry of forty, in a list that doubles as it grows.
