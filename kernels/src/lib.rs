@@ -27,6 +27,7 @@ pub mod reference;
 mod rotate;
 mod row_sums;
 mod runs;
+mod selective_scan;
 mod simd;
 mod storage;
 mod tile;
@@ -48,6 +49,7 @@ pub use norm::NormParams;
 pub use random::Random;
 pub use row_sums::Divisor;
 pub use runs::{STRIP, even_runs, row_runs, rows_for_cache};
+pub use selective_scan::SelectiveInputs;
 pub use storage::Storage;
 pub use view::{HeadsMut, MatMut, MatRef};
 

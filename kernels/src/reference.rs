@@ -174,6 +174,14 @@ pub fn dplr_update(state: &mut [f64], [k, v]: [&[f64]; 2], decay: &[f64], [a, b]
     gated_update(state, b, &read, &[], None);
 }
 
+/// Mamba-1's update of an `[N, channels]` state, whose `rates` have the same shape.
+pub fn selective_update(state: &mut [f64], b: &[f64], x: &[f64], dt: &[f64], rates: &[f64]) {
+    for (at, (value, rate)) in state.iter_mut().zip(rates).enumerate() {
+        let (row, channel) = (at / x.len(), at % x.len());
+        *value = (dt[channel] * rate).exp() * *value + b[row] * dt[channel] * x[channel];
+    }
+}
+
 /// `scale · Sᵀq` for a `[K, V]` state.
 pub fn gated_query(state: &[f64], q: &[f64], scale: f64) -> Vec<f64> {
     let mut out = vec![0.0; state.len() / q.len()];

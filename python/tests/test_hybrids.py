@@ -31,6 +31,18 @@ NEMOTRON = DENSE | {"mamba_num_heads": 6, "mamba_head_dim": 8, "n_groups": 3, "s
 NEMOTRON |= {"n_routed_experts": 8, "moe_intermediate_size": 12, "moe_shared_expert_intermediate_size": 20}
 ROUTING = {"n_group": 4, "topk_group": 2, "moe_latent_size": 16, "routed_scaling_factor": 2.5, "mlp_bias": True}
 OLMO = DENSE | QWEN | {"pad_token_id": 0, "eos_token_id": 1}
+LFM2 = DENSE | {"full_attn_idxs": [1], "block_multiple_of": 16}
+LFM2_MOE = DENSE | {"layer_types": ["conv", "full_attention"], "num_experts": 6, "moe_intermediate_size": 12}
+LFM3 = DENSE | {"num_hidden_layers": 5, "sliding_window": 9, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.3, "factor": 2.0}
+LFM3_ROPES = {"rope_parameters": {"full_attention": YARN, "sliding_attention": PROPORTIONAL}}
+MAMBA1 = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "head_dim"]) | {"state_size": 11}
+JAMBA = DENSE | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 5, "mamba_d_conv": 3}
+BAMBA = DENSE | {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 20, "mamba_chunk_size": 32}
+FALCON = BAMBA | {"mamba_d_ssm": 48, "embedding_multiplier": 3.0, "lm_head_multiplier": 0.4, "key_multiplier": 0.6}
+FALCON |= {"attention_in_multiplier": 1.3, "attention_out_multiplier": 0.7, "mlp_multipliers": [0.9, 0.6]}
+FALCON |= {"ssm_in_multiplier": 1.2, "ssm_out_multiplier": 0.45, "ssm_multipliers": [0.7, 1.1, 0.6, 1.5, 0.85]}
+BIASES = dict.fromkeys(["attention_bias", "mlp_bias", "mamba_proj_bias"], True)
 
 MODELS = [
     ("qwen3_5_text", DENSE | QWEN | {"tie_word_embeddings": True}),
@@ -51,6 +63,21 @@ MODELS = [
     ("nemotron_h", NEMOTRON | ROUTING | {"layers_block_type": ["full_attention", "moe", "linear_attention", "mlp"]}),
     ("olmo_hybrid", OLMO),
     ("olmo_hybrid", OLMO | {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False}),
+    ("lfm2", LFM2 | {"block_ffn_dim_multiplier": 1.5, "conv_bias": True, "conv_L_cache": 5}),
+    ("lfm2", LFM2 | {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False, "rope_parameters": YARN}),
+    ("lfm2_moe", LFM2_MOE | {"num_dense_layers": 1, "routed_scaling_factor": 2.5}),
+    ("lfm2_moe", LFM2_MOE | {"num_dense_layers": 0, "use_expert_bias": False, "norm_topk_prob": False}),
+    ("lfm3", LFM3 | {"attention_bias": True}),
+    ("lfm3", LFM3 | LFM3_ROPES | {"use_sandwich_norm": False, "use_attention_gate": False}),
+    ("mamba", MAMBA1 | {"use_bias": True, "use_conv_bias": False, "expand": 3, "time_step_rank": 5}),
+    ("falcon_mamba", MAMBA1 | {"mixer_rms_eps": 0.1, "tie_word_embeddings": False}),
+    ("jamba", JAMBA | {"expert_layer_offset": 0, "mamba_proj_bias": True}),
+    ("jamba", JAMBA | {"num_experts": 1, "attn_layer_offset": 0, "mamba_expand": 1, "tie_word_embeddings": True}),
+    ("bamba", BAMBA | BIASES | {"attn_layer_indices": [1]}),
+    ("bamba", BAMBA | {"attn_layer_indices": [0], "rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
+    ("falcon_h1", FALCON | BIASES | {"projectors_bias": True, "mamba_rms_norm": True}),
+    ("falcon_h1", FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "time_step_limit": (0.01, 0.9)}),
+    ("falcon_h1", FALCON | {"mamba_d_ssm": None, "tie_word_embeddings": True}),
 ]
 IDS = np.random.default_rng(0).integers(50, size=(2, 150))
 
@@ -59,7 +86,7 @@ def save(folder, model_type, fields):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | fields))
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    routing_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    routing_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("_bias")]
     for parameter in [*model.parameters(), *routing_biases]:
         # Norms and biases start as constants, which would hide a mistake in them.
         if parameter.ndim == 1:

@@ -26,7 +26,11 @@ pub(super) fn check_layout(layout: HeadLayout) -> Result<HeadLayout> {
 
 /// `−exp(A_log)` of the module `at`, for each head. A GGUF file has the result.
 pub(super) fn decay_rates(weights: &mut Weights<'_>, at: &str, heads: usize) -> Result<Vec<f32>> {
-    let stored = weights.tensor(&format!("{at}.A_log"), &[heads])?;
+    decay_rates_of_shape(weights, at, &[heads])
+}
+
+pub(super) fn decay_rates_of_shape(weights: &mut Weights<'_>, at: &str, shape: &[usize]) -> Result<Vec<f32>> {
+    let stored = weights.tensor(&format!("{at}.A_log"), shape)?;
     Ok(if weights.is_gguf() { stored } else { stored.iter().map(|rate| -rate.exp().min(f32::MAX)).collect() })
 }
 
@@ -52,6 +56,13 @@ pub(super) fn read_operator(
     fields.ignore(&["attention_bias"]);
     let kv_heads = Size::of("num_key_value_heads", fields.size("num_key_value_heads", kv_heads)?);
     operator(Size::of("num_attention_heads", heads), kv_heads, fields.size("head_dim", head_dim)?)
+}
+
+/// [`read_operator`] with the defaults of Jamba, Bamba and Falcon-H1: 32 heads that share 8, or none for a null.
+pub(super) fn read_grouped_operator(fields: &mut Fields, d_model: usize) -> Result<SoftmaxAttention> {
+    let heads = fields.size("num_attention_heads", 32)?;
+    let kv_heads = if fields.peek("num_key_value_heads").is_some_and(|own| own.is_null()) { heads } else { 8 };
+    read_operator(fields, heads, kv_heads, d_model / heads)
 }
 
 /// The matrices of q, k and v in the module `at`, of these heights. A GGUF file may have them as one.

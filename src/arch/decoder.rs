@@ -1,6 +1,6 @@
 //! What the architecture of a language model provides.
 
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Fields;
 use crate::{
@@ -88,7 +88,19 @@ pub(super) fn layer_types(
     n_layers: usize,
     is_full: impl Fn(usize) -> bool,
 ) -> Result<Vec<LayerType>> {
-    let default = |layer| if is_full(layer) { LayerType::FullAttention } else { LayerType::LinearAttention };
+    listed_layers(
+        fields,
+        n_layers,
+        |layer| if is_full(layer) { LayerType::FullAttention } else { LayerType::LinearAttention },
+    )
+}
+
+/// The field `layer_types`, for any kinds of layers.
+pub(super) fn listed_layers<T: DeserializeOwned>(
+    fields: &mut Fields,
+    n_layers: usize,
+    default: impl Fn(usize) -> T,
+) -> Result<Vec<T>> {
     let types: Vec<_> = fields.take("layer_types")?.flatten().unwrap_or_else(|| (0..n_layers).map(default).collect());
     if types.len() != n_layers {
         return Err(Error::invalid(format!("layer_types has {} entries for {n_layers} layers", types.len())));

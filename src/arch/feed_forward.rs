@@ -16,7 +16,9 @@ pub(super) fn pack_swiglu(weights: &mut Weights<'_>, [gate, up, down]: [Matrix; 
 
 /// The SwiGLU layer in the module `at`.
 pub(super) fn swiglu(weights: &mut Weights<'_>, at: &str, d_model: usize, d_ff: usize) -> Result<Mlp> {
-    let [gate, up, down] = ["gate", "up", "down"].map(|name| format!("{at}.{name}_proj"));
+    let names =
+        if weights.has(&format!("{at}.w2")) { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
+    let [gate, up, down] = names.map(|name| format!("{at}.{name}"));
     // Early releases of fla stored the gate and then `up` as one matrix.
     let [gate, up] = match !weights.has(&up) && weights.shape(&format!("{gate}.weight")) == Some(&[2 * d_ff, d_model]) {
         true => weights.matrix(&gate, [2 * d_ff, d_model])?.split([d_ff; 2]),
@@ -137,7 +139,7 @@ impl ExpertsConfig {
             router: Router { gate, top_k: routed.top_k, scoring: Scoring::Softmax, renormalize },
             experts,
             latent: None,
-            shared: swiglu(weights, &format!("{at}.shared_expert"), d_model, shared_d_ff)?,
+            shared: Some(swiglu(weights, &format!("{at}.shared_expert"), d_model, shared_d_ff)?),
             shared_gate: Some(weights.unquantized_linear(&format!("{at}.shared_expert_gate"), [1, d_model])?),
         })))
     }

@@ -12,6 +12,13 @@ fn is_off(value: &Value) -> bool {
     matches!(value, Value::Null | Value::Bool(false)) || value.as_object().is_some_and(Map::is_empty)
 }
 
+fn check_factor(name: &str, factor: f64) -> Result<f64> {
+    match factor {
+        1e-6..=1e6 => Ok(factor),
+        other => Err(Error::invalid(format!("{name} must lie between 1e-6 and 1e6, but is {other}"))),
+    }
+}
+
 /// The bytes of each value, by its field.
 pub(super) type Settings = BTreeMap<&'static str, Vec<u8>>;
 
@@ -57,6 +64,20 @@ impl Fields {
     pub fn rename(&mut self, old: &str, new: &str) {
         if let Some(value) = self.unread.remove(old) {
             self.unread.entry(new).or_insert(value);
+        }
+    }
+
+    /// Reads the field `old` as `new`, even if that is there too.
+    pub fn prefer(&mut self, old: &str, new: &str) {
+        if let Some(value) = self.unread.remove(old) {
+            self.unread.insert(new.into(), value);
+        }
+    }
+
+    /// Gives a field this value, unless it has one. It is for an architecture's own default of what shared code reads.
+    pub fn provide(&mut self, name: &str, value: impl Into<Value>) {
+        if self.peek(name).is_none_or(Value::is_null) {
+            self.unread.insert(name.into(), value.into());
         }
     }
 
@@ -134,6 +155,14 @@ impl Fields {
         Ok(self.record(name, value, default, &(value as u64).to_le_bytes()))
     }
 
+    /// A [`size`](Self::size) for which "auto" means the default.
+    pub fn size_or_auto(&mut self, name: &'static str, default: usize) -> Result<usize> {
+        if self.peek(name).is_some_and(|size| size == "auto") {
+            self.ignore(&[name]);
+        }
+        self.size(name, default)
+    }
+
     /// A [`size`](Self::size) for which null and 0 mean that there is none.
     pub fn optional_size(&mut self, name: &'static str, default: Option<usize>) -> Result<Option<usize>> {
         let value = self.take::<Option<usize>>(name)?.unwrap_or(default).unwrap_or(0);
@@ -144,10 +173,16 @@ impl Fields {
 
     /// A positive number of moderate size, which is 1 by default.
     pub fn factor(&mut self, name: &'static str) -> Result<f64> {
-        match self.number(name, 1.0)? {
-            factor @ 1e-6..=1e6 => Ok(factor),
-            other => Err(Error::invalid(format!("{name} must lie between 1e-6 and 1e6, but is {other}"))),
-        }
+        self.number(name, 1.0).and_then(|factor| check_factor(name, factor))
+    }
+
+    /// A list of `N` such factors.
+    pub fn factors<const N: usize>(&mut self, name: &'static str) -> Result<[f32; N]> {
+        let listed = self.take::<Option<Vec<f64>>>(name)?.flatten().unwrap_or_else(|| vec![1.0; N]);
+        let wrong = |listed: Vec<_>| Error::invalid(format!("{name} must have {N} values, but has {}", listed.len()));
+        let factors: [f64; N] = listed.try_into().map_err(wrong)?;
+        factors.iter().try_for_each(|&factor| check_factor(name, factor).map(drop))?;
+        Ok(self.record(name, factors, [1.0; N], &factors.map(f64::to_le_bytes).concat()).map(|factor| factor as f32))
     }
 
     pub fn number(&mut self, name: &'static str, default: f64) -> Result<f64> {

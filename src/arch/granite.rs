@@ -7,7 +7,7 @@ use super::{
     Adjustments, Blocks, Decoder, Fields, Size, attention,
     decoder::{LayerType, layer_count, layer_types},
     feed_forward::{self, RoutedExperts},
-    mamba2::{MambaFields, MambaLayer},
+    mamba2::MambaLayer,
     rope,
 };
 use crate::{
@@ -58,7 +58,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
             ..Adjustments::PLAIN
         },
         layer_types: layer_types(fields, n_layers, |_| false)?,
-        mamba: mamba(fields, d_model, eps)?,
+        mamba: MambaLayer::read_prefixed(fields, d_model, None, eps)?,
         softmax: SoftmaxAttention { scale: fields.factor("attention_multiplier")? as f32, ..softmax },
         rope: has_rope.then_some(rope),
         shared_d_ff: fields.size("shared_intermediate_size", 1024)?,
@@ -74,21 +74,6 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         context_length: granite.layer_types.contains(&LayerType::FullAttention).then_some(context_length),
         blocks: Box::new(granite),
     })
-}
-
-fn mamba(fields: &mut Fields, d_model: usize, eps: f32) -> Result<MambaLayer> {
-    if fields.peek("mamba_d_head").is_some_and(|width| width == "auto") {
-        fields.ignore(&["mamba_d_head"]);
-    }
-    let heads = fields.size("mamba_n_heads", 128)?;
-    let names = MambaFields {
-        heads: Size::of("mamba_n_heads", heads),
-        head_dim: Size::of("mamba_d_head", fields.size("mamba_expand", 2)? * d_model / heads),
-        groups: Size::of("mamba_n_groups", 1),
-        state_size: Size::of("mamba_d_state", 256),
-        taps: Size::of("mamba_d_conv", 4),
-    };
-    names.read(fields, d_model, eps)
 }
 
 impl Blocks for Granite {
@@ -132,7 +117,13 @@ impl Granite {
         };
         let gate = weights.unquantized_linear(&router, [experts.count, self.d_model])?;
         let router = Router { gate, top_k: experts.top_k, scoring: Scoring::Softmax, renormalize: true };
-        Ok(Ffn::Experts(Box::new(Experts { router, experts: all, latent: None, shared, shared_gate: None })))
+        Ok(Ffn::Experts(Box::new(Experts {
+            router,
+            experts: all,
+            latent: None,
+            shared: Some(shared),
+            shared_gate: None,
+        })))
     }
 
     fn shared_mlp(&self, weights: &mut Weights<'_>, layer: &str) -> Result<Mlp> {

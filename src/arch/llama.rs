@@ -2,7 +2,7 @@
 
 use super::{Blocks, Decoder, Fields, attention, decoder::layer_count, feed_forward::swiglu, rope};
 use crate::{
-    Error, Norm, Result,
+    Norm, Result,
     nn::{Block, Rope},
     ops::SoftmaxAttention,
     weights::Weights,
@@ -39,15 +39,7 @@ impl Blocks for Llama {
     fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
         // Old checkpoints saved the frequencies, which follow from the config.
         weights.skip(None, |name| name.ends_with("rotary_emb.inv_freq"));
-        // A GGUF file has Llama 3's scaling as a divisor for each frequency.
-        if weights.has("rope_freqs") {
-            let divisors = weights.gain("rope_freqs", self.rope.frequencies.len())?;
-            if divisors.iter().any(|&divisor| divisor < f32::MIN_POSITIVE) {
-                return Err(Error::format("tensor \"rope_freqs.weight\" must be positive"));
-            }
-            self.rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
-        }
-        Ok(())
+        rope::apply_stored_divisors(&mut self.rope, weights)
     }
 
     fn block(&self, weights: &mut Weights<'_>, layer: &str, _: usize) -> Result<Block> {

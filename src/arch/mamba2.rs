@@ -6,7 +6,10 @@ use serde::Deserialize;
 use super::{Blocks, Decoder, Fields, Size, attention, decoder::layer_count};
 use crate::{
     Error, Norm, Result,
-    nn::{Block, Branch, Mixer, NormOn, Pointwise, QkvConvolution, mixer::Mamba2},
+    nn::{
+        Block, Branch, Mixer, NormOn, Pointwise, QkvConvolution,
+        mixer::{GateNorm, Mamba2},
+    },
     ops::HeadLayout,
     weights::Weights,
 };
@@ -18,6 +21,16 @@ pub(super) struct MambaLayer {
     taps: usize,
     dt_limits: [f32; 2],
     eps: f32,
+    pub norm: Option<GateNorm>,
+    pub multipliers: Multipliers,
+}
+
+/// What the results of the projections are multiplied by.
+#[derive(Clone, Copy)]
+pub(super) struct Multipliers {
+    /// Of z, x, B, C and dt.
+    pub inputs: [f32; 5],
+    pub output: f32,
 }
 
 /// What a config calls each size of the layer, and its default.
@@ -87,7 +100,8 @@ impl MambaFields {
         attention::check_groups(Size { value: heads, ..self.heads }, Size { value: groups, ..self.groups })?;
         let shape = StateShape { key_dim: size(self.state_size)?, value_dim: size(self.head_dim)? };
         let layout = attention::check_layout(HeadLayout::new([groups, groups, heads], shape))?;
-        Ok(MambaLayer { d_model, layout, taps, dt_limits: time_step_limits(fields)?, eps })
+        let (norm, multipliers) = (Some(GateNorm::After), Multipliers { inputs: [1.0; 5], output: 1.0 });
+        Ok(MambaLayer { d_model, layout, taps, dt_limits: time_step_limits(fields)?, eps, norm, multipliers })
     }
 }
 
@@ -121,25 +135,47 @@ fn time_step_limits(fields: &mut Fields) -> Result<[f32; 2]> {
 }
 
 impl MambaLayer {
+    /// From fields that start with `mamba_`. Without a `width` for all heads together, `mamba_expand` gives it.
+    pub fn read_prefixed(fields: &mut Fields, d_model: usize, width: Option<usize>, eps: f32) -> Result<Self> {
+        if fields.peek("mamba_d_head").is_some_and(|width| width == "auto") {
+            fields.ignore(&["mamba_d_head"]);
+        }
+        let (heads, expanded) = (fields.size("mamba_n_heads", 128)?, fields.size("mamba_expand", 2)? * d_model);
+        let names = MambaFields {
+            heads: Size::of("mamba_n_heads", heads),
+            head_dim: Size::of("mamba_d_head", width.unwrap_or(expanded) / heads),
+            groups: Size::of("mamba_n_groups", 1),
+            state_size: Size::of("mamba_d_state", 256),
+            taps: Size::of("mamba_d_conv", 4),
+        };
+        names.read(fields, d_model, eps)
+    }
+
     /// The layer in the module `at`.
     pub fn build(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
-        let Self { d_model, layout, taps, dt_limits, eps } = *self;
+        let Self { d_model, layout, taps, dt_limits, eps, norm, multipliers } = *self;
+        let [z_factor, v_factor, k_factor, q_factor, dt_factor] = multipliers.inputs;
         let (heads, keys, values) = (layout.value_heads, layout.key_width(), layout.value_width());
         let merged = weights.matrix(&format!("{at}.in_proj"), [2 * (values + keys) + heads, d_model])?;
         let [z, v, k, q, mut dt] = merged.split([values, values, keys, keys, heads]);
-        dt.add_bias(weights.read(&format!("{at}.dt_bias"), &[heads])?);
+        // This bias is added after the multiplier.
+        dt.add_bias(weights.read(&format!("{at}.dt_bias"), &[heads])?.iter().map(|bias| bias / dt_factor).collect());
         let [v_filters, k_filters, q_filters] =
             weights.convolutions(&format!("{at}.conv1d"), [values, keys, keys], taps)?;
         // A GGUF file has a row for each group.
         let groups = if weights.is_gguf() { &[layout.key_heads, values / layout.key_heads][..] } else { &[values] };
-        let gain = weights.tensor(&format!("{at}.norm.weight"), groups)?;
+        let norm = norm.map(|place| -> Result<_> {
+            let gain = weights.tensor(&format!("{at}.norm.weight"), groups)?;
+            Ok((place, Norm::rms(&gain, eps)?.in_groups(layout.key_heads)))
+        });
+        let norm = norm.transpose()?;
         Ok(Mixer::Mamba2(Box::new(Mamba2 {
             layout,
-            q_proj: weights.pack(q)?,
-            k_proj: weights.pack(k)?,
-            v_proj: weights.pack(v)?,
-            z_proj: weights.pack(z)?,
-            dt_proj: weights.pack(dt)?,
+            q_proj: weights.pack(q)?.times(q_factor),
+            k_proj: weights.pack(k)?.times(k_factor),
+            v_proj: weights.pack(v)?.times(v_factor),
+            z_proj: weights.pack(z)?.times(z_factor),
+            dt_proj: weights.pack(dt)?.times(dt_factor),
             conv: QkvConvolution {
                 filters: Some([q_filters, k_filters, v_filters]),
                 activations: [Pointwise::SILU; 3],
@@ -147,8 +183,8 @@ impl MambaLayer {
             dt_limits,
             decay_rates: attention::decay_rates(weights, at, heads)?,
             skip: weights.tensor(&format!("{at}.D"), &[heads])?,
-            norm: Norm::rms(&gain, eps)?.in_groups(layout.key_heads),
-            o_proj: weights.linear(&format!("{at}.out_proj"), [d_model, values])?,
+            norm,
+            o_proj: weights.linear(&format!("{at}.out_proj"), [d_model, values])?.times(multipliers.output),
         })))
     }
 }

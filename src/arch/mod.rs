@@ -3,9 +3,11 @@
 //! A language model's architecture reads its fields into a [`Decoder`], and has a line in `model_types.rs`.
 
 mod attention;
+mod bamba;
 mod config;
 mod decoder;
 mod draft;
+mod falcon_h1;
 mod feed_forward;
 mod fields;
 mod fingerprint;
@@ -15,10 +17,14 @@ mod gguf;
 mod granite;
 mod harmless;
 mod head;
+mod jamba;
 mod json;
 mod language;
+mod lfm;
+mod lfm3;
 mod linattn;
 mod llama;
+mod mamba;
 mod mamba2;
 mod model_types;
 mod nemotron_h;

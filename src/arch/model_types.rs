@@ -1,9 +1,9 @@
 //! Which architecture reads which `model_type`.
 
 use super::{
-    Config, Decoder, Fields, fla, granite,
+    Config, Decoder, Fields, bamba, falcon_h1, fla, granite, jamba,
     json::{Kind, parse},
-    llama, mamba2, nemotron_h, olmo_hybrid, qwen3_5,
+    lfm, lfm3, llama, mamba, mamba2, nemotron_h, olmo_hybrid, qwen3_5,
 };
 use crate::{Error, Result};
 
@@ -23,7 +23,15 @@ pub(super) const ARCHITECTURES: &[(&str, Read)] = &[
     ("qwen3_5_moe", qwen3_5::read_moe),
     ("qwen3_5_moe_text", qwen3_5::read_moe),
     ("qwen3_next", qwen3_5::read_next),
+    ("lfm2", lfm::read_dense),
+    ("lfm2_moe", lfm::read_moe),
+    ("lfm3", lfm3::read),
+    ("mamba", mamba::read),
+    ("falcon_mamba", mamba::read_falcon),
+    ("jamba", jamba::read),
     ("mamba2", mamba2::read),
+    ("bamba", bamba::read),
+    ("falcon_h1", falcon_h1::read),
     ("granitemoehybrid", granite::read),
     ("nemotron_h", nemotron_h::read),
     ("olmo_hybrid", olmo_hybrid::read),

@@ -56,10 +56,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         [("mamba_n_groups", "n_groups"), ("mamba_d_conv", "conv_kernel"), ("mamba_dt_limit", "time_step_limit")]
     {
         // As in transformers, the old name wins.
-        if fields.peek(old).is_some() {
-            fields.ignore(&[new]);
-        }
-        fields.rename(old, new);
+        fields.prefer(old, new);
     }
     // They concern kernels, training and the draft layers. transformers reads none of the last two rows.
     #[rustfmt::skip]
@@ -181,12 +178,12 @@ impl Moe {
             router: Router {
                 gate,
                 top_k: routed.top_k,
-                scoring: Scoring::Sigmoid { bias, groups, top_groups, scale },
+                scoring: Scoring::Sigmoid { bias, groups, top_groups, scale, eps: 1e-20 },
                 renormalize,
             },
             latent: self.latent_width.map(latent).transpose()?,
             experts: routed.squared_relu(weights, &format!("{at}.experts"), self.latent_width.unwrap_or(d_model))?,
-            shared: squared_relu(weights, &format!("{at}.shared_experts"), d_model, self.shared_d_ff)?,
+            shared: Some(squared_relu(weights, &format!("{at}.shared_experts"), d_model, self.shared_d_ff)?),
             shared_gate: None,
         })))
     }

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::Fields;
-use crate::{Error, Result, nn::Rope};
+use crate::{Error, Result, nn::Rope, weights::Weights};
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -113,6 +113,18 @@ pub(super) fn read(fields: &mut Fields, head_dim: usize, share: Option<f64>, con
         [&always[..], &bands, &[trained, attention_factor, mscale, mscale_all_dim, beta_fast, beta_slow]].concat();
     fields.remember("rope", settings.into_iter().flat_map(|value| value.unwrap_or(-1.0).to_le_bytes()));
     Ok(Positions { rope, context_length })
+}
+
+/// A GGUF file may have a divisor for each frequency: Llama 3's scaling, or a huge one for a pair that does not turn.
+pub(super) fn apply_stored_divisors(rope: &mut Rope, weights: &mut Weights<'_>) -> Result<()> {
+    if weights.has("rope_freqs") {
+        let divisors = weights.gain("rope_freqs", rope.frequencies.len())?;
+        if divisors.iter().any(|&divisor| divisor < f32::MIN_POSITIVE) {
+            return Err(Error::format("tensor \"rope_freqs.weight\" must be positive"));
+        }
+        rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
+    Ok(())
 }
 
 fn required(name: &str, value: Option<f64>) -> Result<f64> {

@@ -161,9 +161,9 @@ fn layer_kinds(model: &Network) -> BTreeMap<&'static str, usize> {
     kinds
 }
 
-/// Those of the first layer.
+/// Those of the first layer that has heads.
 fn heads(model: &Network) -> usize {
-    model.first_mixer().layout().query_heads
+    model.head_layout().query_heads
 }
 
 fn mode(model: &Network) -> String {

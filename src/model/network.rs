@@ -79,6 +79,13 @@ impl Network {
         self.mixers().next().expect("every model mixes tokens")
     }
 
+    /// That of the first mixer with keys, if any has them.
+    #[cfg(feature = "cli")]
+    pub fn head_layout(&self) -> crate::ops::HeadLayout {
+        let mut layouts = self.mixers().map(Mixer::layout);
+        layouts.find(|layout| layout.shape.key_dim > 0).unwrap_or_else(|| self.first_mixer().layout())
+    }
+
     pub fn width(&self) -> usize {
         self.input.d_model
     }

@@ -1,7 +1,9 @@
 use linattn_kernels::Arena;
 use serde::Deserialize;
 
-use super::{Convolution, Ffn, LayerState, Mixer, Norm, Residual, Role, Sequences, elementwise::add_scaled};
+use super::{
+    Convolution, Ffn, Input, LayerState, Mixer, Norm, Residual, Role, Sequences, Target, elementwise::add_scaled,
+};
 use crate::{
     AttentionState, Precision, Result,
     exec::{Exec, Scratch, memory},
@@ -24,6 +26,8 @@ pub enum Placement {
 pub(crate) enum NormOn {
     /// `x + f(n(x))`.
     Input,
+    /// `x + f(n(x)) + g(m(x))`, for two branches in a row that both have this, as in Falcon-H1.
+    SharedInput,
     /// `x + n(f(x))`, as in OLMo.
     Output,
     /// `n(x + f(x))`.
@@ -52,6 +56,8 @@ pub(crate) struct Branch {
     pub layer: Layer,
     /// Without one there is no residual connection either, and the branch is the only one of its model.
     pub norm: Option<(NormOn, Norm)>,
+    /// A second norm m beside one on [`NormOn::Input`], for `x + m(f(n(x)))`.
+    pub output_norm: Option<Norm>,
 }
 
 #[derive(Clone, Debug)]
@@ -85,11 +91,11 @@ impl From<Ffn> for Layer {
 
 impl Branch {
     pub fn new(norm_on: NormOn, norm: Norm, layer: impl Into<Layer>) -> Self {
-        Self { layer: layer.into(), norm: Some((norm_on, norm)) }
+        Self { layer: layer.into(), norm: Some((norm_on, norm)), output_norm: None }
     }
 
     pub fn bare(mixer: Mixer) -> Self {
-        Self { layer: mixer.into(), norm: None }
+        Self { layer: mixer.into(), norm: None, output_norm: None }
     }
 
     pub fn mixer(&self) -> Option<&Mixer> {
@@ -152,7 +158,7 @@ impl Branch {
     pub fn forward(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32], sequences: &mut Sequences) {
         let Some((norm_on, norm)) = &self.norm else {
             let x = x.expect("a bare mixer is a model's first layer");
-            return self.layer.forward(exec, Residual::Apart { x, y }, sequences);
+            return self.layer.forward(exec, Residual::Apart { x: x.into(), y: Target::Overwrite(y) }, sequences);
         };
         if let Some(x) = x {
             y.copy_from_slice(x);
@@ -160,13 +166,21 @@ impl Branch {
         let has_output = sequences.role != Role::Keys;
         match norm_on {
             _ if !has_output && self.mixer().is_none() => {}
-            NormOn::Input => self.layer.forward(exec, Residual::InPlace { x: y, norm: Some(norm) }, sequences),
-            NormOn::Output if has_output => {
-                let mut branch = Scratch::new(y.len());
-                self.layer.forward(exec, Residual::Apart { x: y, y: &mut branch }, sequences);
-                norm.apply_in_place(exec, &mut branch);
-                exec.map_rows(y, 1, |at, y| add_scaled(y, 1.0, &branch[at]));
-            }
+            NormOn::Input => match &self.output_norm {
+                None => self.layer.forward(exec, Residual::InPlace { x: y, norm: Some(norm) }, sequences),
+                Some(after) => self.add_normed(exec, Some(norm), after, y, sequences),
+            },
+            NormOn::SharedInput => match sequences.shared_input.take() {
+                None => {
+                    sequences.shared_input = Some(Scratch::copy_of(y));
+                    self.layer.forward(exec, Residual::InPlace { x: y, norm: Some(norm) }, sequences);
+                }
+                Some(x) => {
+                    let x = Input::normed(&x, Some(norm));
+                    self.layer.forward(exec, Residual::Apart { x, y: Target::Add(y) }, sequences);
+                }
+            },
+            NormOn::Output if has_output => self.add_normed(exec, None, norm, y, sequences),
             NormOn::Output | NormOn::Sum => {
                 self.layer.forward(exec, Residual::InPlace { x: y, norm: None }, sequences);
                 if has_output {
@@ -174,6 +188,15 @@ impl Branch {
                 }
             }
         }
+    }
+
+    /// `x += after(layer(before(x)))`.
+    fn add_normed(&self, exec: Exec, before: Option<&Norm>, after: &Norm, x: &mut [f32], sequences: &mut Sequences) {
+        let mut branch = Scratch::new(x.len());
+        let apart = Residual::Apart { x: Input::normed(x, before), y: Target::Overwrite(&mut branch) };
+        self.layer.forward(exec, apart, sequences);
+        after.apply_in_place(exec, &mut branch);
+        exec.map_rows(x, 1, |at, x| add_scaled(x, 1.0, &branch[at]));
     }
 }
 

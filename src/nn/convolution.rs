@@ -97,7 +97,7 @@ impl Convolution {
     }
 }
 
-fn split_cols(both: [MatMut<'_>; 2], at: usize) -> ([MatMut<'_>; 2], [MatMut<'_>; 2]) {
+pub(super) fn split_cols(both: [MatMut<'_>; 2], at: usize) -> ([MatMut<'_>; 2], [MatMut<'_>; 2]) {
     let [first, second] = both.map(|matrix| matrix.split_cols(at));
     ([first.0, second.0], [first.1, second.1])
 }

@@ -5,6 +5,7 @@ use linattn_kernels::{DEPTH_BLOCK, Epilogue, MatMut, MatRef, Packed, Rounding};
 
 use super::{
     Input, Pointwise, Target,
+    elementwise::add_scaled,
     project::{Projection, plain, project, project_each, work},
 };
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
 pub struct Linear {
     pub(crate) weights: Packed,
     pub(crate) bias: Option<Vec<f32>>,
+    /// What the result is multiplied by, with its bias.
+    pub(crate) factor: f32,
 }
 
 impl Linear {
@@ -27,7 +30,11 @@ impl Linear {
     pub fn new(weight: &[f32], [outputs, inputs]: [usize; 2], bias: Option<&[f32]>) -> Result<Self> {
         Self::check(weight.len(), [outputs, inputs], bias)?;
         check_finite("the weight", weight, 0, &[outputs, inputs])?;
-        Ok(Self { weights: Packed::new(weight, outputs, inputs, DEPTH_BLOCK), bias: bias.map(<[f32]>::to_vec) })
+        Ok(Self {
+            weights: Packed::new(weight, outputs, inputs, DEPTH_BLOCK),
+            bias: bias.map(<[f32]>::to_vec),
+            factor: 1.0,
+        })
     }
 
     /// As [`new`](Self::new), for weights that stay bf16 in memory. Arithmetic is still `f32`.
@@ -39,7 +46,7 @@ impl Linear {
             }
         }
         let weights = Packed::from_bf16(weight.reinterpret_cast(), outputs, inputs, DEPTH_BLOCK);
-        Ok(Self { weights, bias: bias.map(<[f32]>::to_vec) })
+        Ok(Self { weights, bias: bias.map(<[f32]>::to_vec), factor: 1.0 })
     }
 
     fn check(weights: usize, [outputs, inputs]: [usize; 2], bias: Option<&[f32]>) -> Result<()> {
@@ -74,6 +81,11 @@ impl Linear {
         check_len("the output", y.len(), &[rows, self.outputs()])?;
         let flops = work(rows, self.flops_per_row());
         engine.try_run(flops, engine.may_interrupt(flops, 0), |exec| self.write(exec, x, Target::Overwrite(y)))
+    }
+
+    /// Multiplies its result. In the weights, the factor would round them again.
+    pub(crate) fn times(self, factor: f32) -> Self {
+        Self { factor: self.factor * factor, ..self }
     }
 
     pub(crate) fn flops_per_row(&self) -> usize {
@@ -111,8 +123,23 @@ impl Linear {
         x: Input<'_>,
         first_output: usize,
         epilogue: Epilogue<'_>,
-        y: MatMut<'_>,
+        mut y: MatMut<'_>,
     ) {
+        if self.factor == 1.0 {
+            return self.write_unscaled(exec, x, first_output, epilogue, y);
+        }
+        let (width, mut unscaled) = (y.cols(), Scratch::new(y.rows() * y.cols()));
+        self.write_unscaled(exec, x, first_output, Epilogue::default(), MatMut::new(&mut unscaled, width));
+        for (row, unscaled) in unscaled.chunks(width).enumerate() {
+            if !epilogue.accumulate {
+                y.row(row).fill(0.0);
+            }
+            add_scaled(y.row(row), self.factor, unscaled);
+        }
+        exec.kernels.activate(epilogue.activation, y);
+    }
+
+    fn write_unscaled(&self, exec: Exec, x: Input<'_>, first_output: usize, epilogue: Epilogue<'_>, y: MatMut<'_>) {
         let (weights, epilogue) = (&self.weights, Epilogue { bias: self.bias.as_deref(), ..epilogue });
         match x.rounded.filter(|rounded| Some(rounded.rounding()) == self.rounding(exec)) {
             Some(x) => exec.kernels.project_rounded(x, weights, first_output, epilogue, y),

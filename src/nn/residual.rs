@@ -14,22 +14,22 @@ pub(crate) enum Target<'a> {
 pub(super) enum Residual<'a> {
     /// `x += layer(norm(x))`.
     InPlace { x: &'a mut [f32], norm: Option<&'a Norm> },
-    /// `y = layer(x)`.
-    Apart { x: &'a [f32], y: &'a mut [f32] },
+    /// `layer(x)` goes to `y`.
+    Apart { x: Input<'a>, y: Target<'a> },
 }
 
 impl<'a> Residual<'a> {
     pub fn input(&self) -> Input<'_> {
         match self {
             Self::InPlace { x, norm } => Input::normed(x, *norm),
-            Self::Apart { x, .. } => Input::from(*x),
+            Self::Apart { x, .. } => *x,
         }
     }
 
     pub fn output(self) -> Target<'a> {
         match self {
             Self::InPlace { x, .. } => Target::Add(x),
-            Self::Apart { y, .. } => Target::Overwrite(y),
+            Self::Apart { y, .. } => y,
         }
     }
 }

@@ -31,6 +31,8 @@ pub(crate) struct Sequences<'a, 's> {
     pub role: Role,
     /// The first layer's values, which RWKV-7's later layers blend into theirs.
     pub first_values: Option<Scratch>,
+    /// The residual stream before the first of two branches that share it, until the second has run.
+    pub(super) shared_input: Option<Scratch>,
     /// Those of the last rotary embedding, which the next layer's is likely to equal.
     pub(super) angles: Option<Angles>,
 }
@@ -99,7 +101,16 @@ impl<const N: usize> Share<'_, '_, N> {
 
 impl<'a, 's> Sequences<'a, 's> {
     pub fn new(count: usize, offsets: Offsets<'a>, streams: Option<&'a mut [&'s mut Stream]>) -> Self {
-        Self { count, offsets, streams, layer: 0, role: Role::Both, first_values: None, angles: None }
+        Self {
+            count,
+            offsets,
+            streams,
+            layer: 0,
+            role: Role::Both,
+            first_values: None,
+            shared_input: None,
+            angles: None,
+        }
     }
 
     pub fn rows_of(&self, sequence: usize) -> Range<usize> {

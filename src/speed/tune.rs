@@ -42,7 +42,7 @@ impl<'a> Search<'a> {
         let usual = (MODEL_FLOPS / network.flops_per_token).clamp(64, 1024) as u64;
         let usual = usual.min(network.context_length.unwrap_or(u64::MAX)) as usize;
         let workload = Workload::of_model(network, sequences, tokens.unwrap_or(usual))?;
-        Ok(Self { workload, kind: Kind::GatedDelta, head_size: network.first_mixer().layout().shape.key_dim })
+        Ok(Self { workload, kind: Kind::GatedDelta, head_size: network.head_layout().shape.key_dim.max(1) })
     }
 
     /// `begin` is given the name of each step.

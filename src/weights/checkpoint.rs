@@ -48,14 +48,13 @@ impl<'a> Weights<'a> {
                 return Err(Error::format(format!("tensors {:?} and {stored:?} are the same weight", twin.name)));
             }
         }
+        let is_filter = |name: &str| name.ends_with("conv1d.weight") || name.ends_with(".conv.weight");
         fingerprint.by_value &= options.quantize.is_none();
         Ok(Self {
             tensors,
             options,
             prefix,
-            is_mlx: unused
-                .iter()
-                .any(|(name, it)| name.ends_with("conv1d.weight") && matches!(it.shape[..], [_, taps, 1] if taps > 1)),
+            is_mlx: unused.iter().any(|(name, it)| is_filter(name) && matches!(it.shape[..], [_, taps, 1] if taps > 1)),
             unused,
             gguf_name: None,
             random: None,
@@ -282,6 +281,6 @@ impl<'a> Weights<'a> {
         }
         self.progress.0 += (weights.outputs() * weights.inputs()) as u64;
         self.options.progress.iter().for_each(|report| report.0(self.progress.0, self.progress.1));
-        Ok(Linear { weights, bias: matrix.bias })
+        Ok(Linear { weights, bias: matrix.bias, factor: 1.0 })
     }
 }

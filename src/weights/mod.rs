@@ -26,8 +26,14 @@ pub(crate) mod threads;
 #[cfg(feature = "hub")]
 pub(crate) use self::shards::shard_names;
 pub(crate) use self::{
-    checkpoint::Weights, fingerprint::Fingerprint, matrix::Matrix, names::unnested, options::LoadOptions,
-    safetensors::SafetensorsFile, summary::Summary, tensor::Tensor,
+    checkpoint::Weights,
+    fingerprint::Fingerprint,
+    matrix::{Matrix, transposed},
+    names::unnested,
+    options::LoadOptions,
+    safetensors::SafetensorsFile,
+    summary::Summary,
+    tensor::Tensor,
 };
 pub use self::{quantization::Quantization, tensors::Tensors};
 #[cfg(feature = "cli")]

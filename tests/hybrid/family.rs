@@ -3,7 +3,7 @@
 use linattn::LanguageModel;
 use serde_json::{Value, json};
 
-use crate::checkpoint::*;
+use crate::{checkpoint::*, wider::WIDER};
 
 /// Granite and Nemotron-H come with and without experts.
 pub const FAMILY: [&str; 9] =
@@ -12,8 +12,13 @@ pub const FAMILY: [&str; 9] =
 /// Heads, their width, groups and the state's size.
 pub const MAMBA: [usize; 4] = [6, 8, 2, 24];
 
-pub fn family() -> [LanguageModel; 9] {
-    FAMILY.map(|name| member(name).load().unwrap())
+/// With the types in `wider.rs`.
+pub fn family_names() -> impl Iterator<Item = &'static str> {
+    FAMILY.into_iter().chain(WIDER)
+}
+
+pub fn family() -> impl Iterator<Item = LanguageModel> {
+    family_names().map(|name| member(name).load().unwrap())
 }
 
 pub fn member(name: &str) -> Checkpoint {
@@ -25,21 +30,22 @@ pub fn member(name: &str) -> Checkpoint {
         "olmo_hybrid" => new.olmo(),
         "kda" => new.kda(),
         "retnet" => new.retnet(),
-        _ => new.rwkv7(),
+        "rwkv7" => new.rwkv7(),
+        _ => new.wider(name),
     }
 }
 
-fn attention_fields() -> Value {
+pub fn attention_fields() -> Value {
     json!({"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_DIM})
 }
 
 impl Checkpoint {
-    fn norms(&mut self, at: &str, names: &[&str]) {
+    pub fn norms(&mut self, at: &str, names: &[&str]) {
         names.iter().for_each(|name| self.add(&format!("{at}.{name}.weight"), &[WIDTH]));
     }
 
     /// `fields` are what the config calls the sizes.
-    fn mamba_layer(&mut self, at: &str, fields: [&str; 4]) {
+    pub fn mamba_layer(&mut self, at: &str, fields: [&str; 4]) {
         let [heads, head_dim, groups, state] = MAMBA;
         let (inner, channels) = (heads * head_dim, heads * head_dim + 2 * groups * state);
         self.matrices(at, &[("in_proj", inner + channels + heads, WIDTH), ("out_proj", WIDTH, inner)]);
@@ -50,7 +56,7 @@ impl Checkpoint {
         fields.into_iter().zip(MAMBA).for_each(|(field, size)| self.config[field] = size.into());
     }
 
-    fn backbone(&mut self, layers: usize) {
+    pub fn backbone(&mut self, layers: usize) {
         self.add("backbone.embeddings.weight", &[VOCAB, WIDTH]);
         self.norms("backbone", &["norm_f"]);
         (0..layers).for_each(|layer| self.norms(&format!("backbone.layers.{layer}"), &["norm"]));

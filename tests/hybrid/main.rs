@@ -21,6 +21,8 @@ mod outputs;
 mod program;
 mod quantize;
 mod streams;
+mod wider;
+mod wider_gguf;
 
 use linattn::{Batch, Engine, LanguageModel, Output};
 

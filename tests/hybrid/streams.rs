@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     checkpoint::{Checkpoint, MODEL_TYPES, VOCAB, all_models, ids, models},
     common::{assert_close, assert_fails, assert_same_bits},
-    family::{FAMILY, member},
+    family::{FAMILY, family_names, member},
     logits, one_thread,
 };
 
@@ -132,7 +132,7 @@ fn saved_states_resume_bit_for_bit_and_convert_between_precisions() {
 
 #[test]
 fn every_architecture_resumes_from_a_file_when_quantised_too() {
-    for (name, quantize) in FAMILY.into_iter().flat_map(|name| [(name, None), (name, Some(Quantization::Q8_0))]) {
+    for (name, quantize) in family_names().flat_map(|name| [(name, None), (name, Some(Quantization::Q8_0))]) {
         let model = member(name).load_with(quantize.into_iter().fold(Loader::new(), Loader::quantize)).unwrap();
         assert_eq!(model.precision() == Precision::Fast, quantize.is_some(), "{name}");
         let loaded = model.states_from_bytes(&model.states_to_bytes(&streams(&model)).unwrap()).unwrap();

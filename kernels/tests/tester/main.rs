@@ -13,6 +13,7 @@ mod peak;
 mod projection;
 mod quantized;
 mod row_sums;
+mod selective_scan;
 mod softmax;
 mod storage;
 

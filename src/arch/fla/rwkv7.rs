@@ -86,14 +86,25 @@ fn heads(fields: &mut Fields, d_model: usize) -> Result<HeadLayout> {
 }
 
 impl Blocks for Rwkv {
+    fn prepare(&mut self, weights: &mut Weights<'_>) -> Result<()> {
+        if weights.is_gguf() {
+            // The first layer blends no values, but llama.cpp wants the tensors.
+            weights.skip(None, |name| {
+                ["0", "1", "2"].map(|part| format!("blk.0.time_mix_v{part}.weight")).contains(&name.into())
+            });
+        }
+        Ok(())
+    }
+
     fn block(&self, weights: &mut Weights<'_>, layer: &str, index: usize) -> Result<Block> {
         let Self { d_model, d_ff, .. } = *self;
         let mixer = self.time_mixing(weights, &format!("{layer}.attn"), index == 0)?;
         let shift = TokenShift::new([weights.tensor(&format!("{layer}.ffn.x_k"), &[d_model])?]);
         let up = weights.linear(&format!("{layer}.ffn.key"), [d_ff, d_model])?;
         let mlp = Mlp::SquaredRelu { up, down: weights.linear(&format!("{layer}.ffn.value"), [d_model, d_ff])? };
+        let ffn_norm = if weights.is_gguf() { "attn_norm_2" } else { "ffn_norm" };
         let mut norm = |name| self.norm(weights, &format!("{layer}.{name}"));
-        Ok(Block::pre_norm(norm("attn_norm")?, mixer, norm("ffn_norm")?, Ffn::Shifted((shift, mlp).into())))
+        Ok(Block::pre_norm(norm("attn_norm")?, mixer, norm(ffn_norm)?, Ffn::Shifted((shift, mlp).into())))
     }
 
     fn norm(&self, weights: &mut Weights<'_>, module: &str) -> Result<Norm> {
@@ -101,7 +112,8 @@ impl Blocks for Rwkv {
     }
 
     fn adjustments(&self, weights: &mut Weights<'_>, root: &str) -> Result<Adjustments> {
-        let norm = self.normalizes_embeddings.then(|| self.norm(weights, &format!("{root}layers.0.pre_norm")));
+        let module = if weights.is_gguf() { "token_embd_norm".into() } else { format!("{root}layers.0.pre_norm") };
+        let norm = self.normalizes_embeddings.then(|| self.norm(weights, &module));
         Ok(Adjustments { embedding_norm: norm.transpose()?, ..Adjustments::PLAIN })
     }
 }
@@ -114,6 +126,12 @@ impl Rwkv {
     fn time_mixing(&self, weights: &mut Weights<'_>, at: &str, is_first: bool) -> Result<Mixer> {
         let Self { d_model, layout, ranks: [w_rank, v_rank, a_rank, g_rank], .. } = *self;
         let (heads, key_dim, values) = (layout.value_heads, layout.shape.key_dim, layout.value_width());
+        // A GGUF file has `r_k` flat, and llama.cpp has one eps for every group norm.
+        let (r_k_shape, group_eps) = if weights.is_gguf() {
+            (&[d_model][..], 64e-5)
+        } else {
+            (&[heads, key_dim][..], key_dim as f32 * self.eps)
+        };
         let mut lora = |name: &str, rank: Option<usize>, activation, outputs| -> Result<_> {
             let down = format!("{at}.{name}_lora.lora.0");
             let stored = weights.shape(&format!("{down}.weight")).and_then(|shape| shape.first().copied());
@@ -133,14 +151,14 @@ impl Rwkv {
             v_proj: weights.linear(&format!("{at}.v_proj"), [values, d_model])?,
             k_k: weights.tensor(&format!("{at}.k_k"), &[d_model])?,
             k_a: weights.tensor(&format!("{at}.k_a"), &[d_model])?,
-            r_k: weights.tensor(&format!("{at}.r_k"), &[heads, key_dim])?,
+            r_k: weights.tensor(&format!("{at}.r_k"), r_k_shape)?,
             key_divisor: self.key_divisor,
-            norm: layer_norm(weights, &format!("{at}.g_norm"), values, key_dim as f32 * self.eps)?.in_groups(heads),
+            norm: layer_norm(weights, &format!("{at}.g_norm"), values, group_eps)?.in_groups(heads),
             o_proj: weights.linear(&format!("{at}.o_proj"), [d_model, values])?,
         })))
     }
 
-    /// Early releases of fla stored the six mixes as one tensor.
+    /// GGUF files and early releases of fla have the six mixes as one tensor.
     fn shift(&self, weights: &mut Weights<'_>, at: &str) -> Result<TokenShift<6>> {
         let (width, joined, mut all) = (self.d_model, format!("{at}.x_x"), Vec::new());
         if weights.shape(&joined).is_some() {

@@ -32,13 +32,15 @@ const OFF_AT_ZERO: [&str; 18] = [
 pub(super) struct Keys<'a> {
     pub metadata: &'a Metadata,
     pub architecture: &'a str,
+    /// The architecture's usual one, unless the keys show another.
+    pub model_type: &'static str,
     read: BTreeSet<String>,
     fields: Map<String, Value>,
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(metadata: &'a Metadata, architecture: &'a str) -> Self {
-        Self { metadata, architecture, read: BTreeSet::new(), fields: Map::new() }
+    pub fn new(metadata: &'a Metadata, architecture: &'a str, model_type: &'static str) -> Self {
+        Self { metadata, architecture, model_type, read: BTreeSet::new(), fields: Map::new() }
     }
 
     /// The whole name of a key, which now counts as read.
@@ -106,7 +108,7 @@ impl<'a> Keys<'a> {
 
     /// Refuses any of the architecture's keys that is left, unless it is known to change nothing at its value.
     pub fn finish(self) -> Result<Map<String, Value>> {
-        let Self { metadata, architecture, read, fields } = self;
+        let Self { metadata, architecture, read, fields, .. } = self;
         let is_off =
             |key| matches!(metadata.get(key), Ok(Some(0.0f64))) || matches!(metadata.get(key), Ok(Some(false)));
         let is_harmless = |key| match str::split_once(key, '.').map_or(key, |(_, name)| name) {

@@ -1,11 +1,15 @@
 //! Puts a GGUF file into the words of transformers, so that one architecture reads both a folder and its conversion.
 
 mod keys;
+mod lfm;
 mod names;
+mod shared;
+mod state_space;
 
 use keys::Keys;
 pub(super) use names::{is_past_block, tensor_name};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+use shared::{attention, eps, mamba_layer_types, recurrent_layer, rope};
 
 use crate::{Error, Result, Tensors, limits, weights::gguf::Metadata};
 
@@ -13,7 +17,7 @@ use crate::{Error, Result, Tensors, limits, weights::gguf::Metadata};
 type Read = fn(&mut Keys<'_>, usize) -> Result<()>;
 
 /// llama.cpp's name for each architecture, and its `model_type`.
-const ARCHITECTURES: [(&str, &str, Read); 8] = [
+const ARCHITECTURES: &[(&str, &str, Read)] = &[
     ("qwen35", "qwen3_5", qwen),
     ("qwen35moe", "qwen3_5_moe", qwen),
     ("qwen3next", "qwen3_next", qwen),
@@ -21,6 +25,13 @@ const ARCHITECTURES: [(&str, &str, Read); 8] = [
     ("mamba2", "mamba2", mamba2),
     ("nemotron_h", "nemotron_h", nemotron),
     ("nemotron_h_moe", "nemotron_h", nemotron),
+    ("lfm2", "lfm2", lfm::lfm2),
+    ("lfm2moe", "lfm2_moe", lfm::lfm2_moe),
+    ("lfm3", "lfm3", lfm::lfm3),
+    ("falcon-h1", "falcon_h1", state_space::falcon_h1),
+    ("mamba", "mamba", state_space::mamba),
+    ("jamba", "jamba", state_space::jamba),
+    ("rwkv7", "rwkv7", state_space::rwkv7),
     ("llama", "llama", llama),
 ];
 
@@ -28,12 +39,13 @@ const ARCHITECTURES: [(&str, &str, Read); 8] = [
 pub(super) fn config(metadata: &Metadata, tensors: &Tensors) -> Result<(&'static str, Map<String, Value>)> {
     let found: String = metadata.require("general.architecture")?;
     let Some(&(architecture, model_type, read)) = ARCHITECTURES.iter().find(|(known, ..)| *known == found) else {
-        let known = ARCHITECTURES.map(|(known, ..)| known).join(", ");
+        let known = ARCHITECTURES.iter().map(|&(known, ..)| known).collect::<Vec<_>>().join(", ");
         return Err(Error::format(format!("the architecture {found:?} is not supported; these are: {known}")));
     };
-    let mut keys = Keys::new(metadata, architecture);
+    let mut keys = Keys::new(metadata, architecture, model_type);
     let blocks = decoder(&mut keys, tensors)?;
     read(&mut keys, blocks)?;
+    let model_type = keys.model_type;
     keys.finish().map(|fields| (model_type, fields))
 }
 
@@ -70,58 +82,6 @@ fn decoder(keys: &mut Keys<'_>, tensors: &Tensors) -> Result<usize> {
     keys.set("intermediate_size", d_ff);
 
     keys.copy("embedding_length", "hidden_size").map(|_| blocks)
-}
-
-/// Some files have only the second key.
-fn eps(keys: &mut Keys<'_>, field: &str) -> Result<()> {
-    let (own, other) = (keys.key("attention.layer_norm_rms_epsilon"), keys.number("attention.layer_norm_epsilon")?);
-    let eps: f64 = keys.metadata.get(&own)?.or(other).map_or_else(|| keys.metadata.require(&own), Ok)?;
-    keys.set(field, eps);
-    Ok(())
-}
-
-/// The sizes of the softmax layers. Returns the width of a head.
-fn attention(keys: &mut Keys<'_>) -> Result<usize> {
-    let d_model = keys.copy("embedding_length", "hidden_size")?;
-    let heads = keys.copy("attention.head_count", "num_attention_heads")?;
-    let kv_heads = keys.size("attention.head_count_kv")?.unwrap_or(heads);
-    let head_dim = keys.size("attention.key_length")?.unwrap_or(d_model / heads);
-    if keys.size("attention.value_length")?.is_some_and(|width| width != head_dim) {
-        return Err(Error::format("attention.value_length differs from key_length, which is not supported"));
-    }
-    keys.set("num_key_value_heads", kv_heads);
-    keys.set("head_dim", head_dim);
-    Ok(head_dim)
-}
-
-fn rope(keys: &mut Keys<'_>, head_dim: usize) -> Result<()> {
-    let width = keys.size("rope.dimension_count")?.unwrap_or(head_dim);
-    // The half keeps the share from rounding down when it is multiplied again.
-    let share = if width == head_dim { 1.0 } else { (width as f64 + 0.5) / head_dim as f64 };
-    let factor =
-        keys.number("rope.scaling.factor")?.or(keys.number("rope.scale_linear")?).filter(|&factor| factor != 0.0);
-    let rope_type = match keys.metadata.get::<String>(&keys.key("rope.scaling.type"))?.as_deref() {
-        None if factor.is_some() => "linear".into(),
-        None | Some("none") => "default".into(),
-        Some(other) => String::from(other),
-    };
-    let parameters = json!({
-        "rope_type": rope_type,
-        "rope_theta": keys.number("rope.freq_base")?,
-        "partial_rotary_factor": share,
-        "factor": factor.unwrap_or(1.0),
-        "original_max_position_embeddings": keys.size("rope.scaling.original_context_length")?,
-        "attention_factor": keys.number("rope.scaling.yarn_attn_factor")?,
-        "beta_fast": keys.number("rope.scaling.yarn_beta_fast")?,
-        "beta_slow": keys.number("rope.scaling.yarn_beta_slow")?,
-    });
-    keys.set("rope_parameters", parameters);
-    // The sections matter only to images.
-    for name in ["rope.dimension_sections", "mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"] {
-        keys.key(name);
-    }
-    keys.key("rope.scaling.finetuned");
-    Ok(())
 }
 
 fn llama(keys: &mut Keys<'_>, _: usize) -> Result<()> {
@@ -162,16 +122,6 @@ fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     Ok(())
 }
 
-/// Copies a recurrent layer's sizes to the fields of its value heads, their width, its key heads, their width, and taps.
-fn recurrent_layer(keys: &mut Keys<'_>, [heads, head_dim, groups, state_size, taps]: [&str; 5]) -> Result<()> {
-    keys.copy("ssm.conv_kernel", taps)?;
-    keys.copy("ssm.state_size", state_size)?;
-    keys.copy("ssm.group_count", groups)?;
-    let (heads, width) = (keys.copy("ssm.time_step_rank", heads)?, keys.copy("ssm.inner_size", head_dim)?);
-    keys.set(head_dim, width / heads);
-    Ok(())
-}
-
 fn mamba2(keys: &mut Keys<'_>, _: usize) -> Result<()> {
     eps(keys, "layer_norm_epsilon")?;
     recurrent_layer(keys, ["num_heads", "head_dim", "n_groups", "state_size", "conv_kernel"])
@@ -181,13 +131,16 @@ fn granite(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     eps(keys, "rms_norm_eps")?;
     let head_dim = attention(keys)?;
     rope(keys, head_dim)?;
+    mamba_layer_types(keys, blocks)?;
+    recurrent_layer(keys, ["mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"])?;
     // This key switches the positions on.
     let has_rope = keys.metadata.get(&keys.key("rope.scaling.finetuned"))?.unwrap_or(true);
+    // Bamba's files have this architecture too. Only it turns a part of each head.
+    if has_rope && keys.size("rope.dimension_count")?.is_some_and(|width| width < head_dim) {
+        keys.model_type = "bamba";
+        return Ok(());
+    }
     keys.set("position_embedding_type", if has_rope { "rope" } else { "nope" });
-    let name = |is_attention| if is_attention { "attention" } else { "mamba" };
-    let layer_types: Vec<_> = keys.applies("attention.head_count_kv", blocks)?.into_iter().map(name).collect();
-    keys.set("layer_types", layer_types);
-    recurrent_layer(keys, ["mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"])?;
 
     keys.copy_factor("attention.scale", "attention_multiplier", (head_dim as f64).sqrt().recip())?;
     keys.copy_factor("embedding_scale", "embedding_multiplier", 1.0)?;

@@ -45,6 +45,39 @@ const BLOCK_TENSORS: &[(&str, &str)] = &[
     ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
     ("mlp.fc1_latent_proj", "ffn_latent_down"),
     ("mlp.fc2_latent_proj", "ffn_latent_up"),
+    // Mamba-1 and Jamba.
+    ("mamba.x_proj", "ssm_x"),
+    ("mamba.dt_proj", "ssm_dt"),
+    ("mamba.dt_layernorm", "ssm_dt_norm"),
+    ("mamba.b_layernorm", "ssm_b_norm"),
+    ("mamba.c_layernorm", "ssm_c_norm"),
+    ("pre_ff_layernorm", "ffn_norm"),
+    ("mlp.router", "ffn_gate_inp"),
+    // LFM.
+    ("operator_norm", "attn_norm"),
+    ("post_operator_norm", "post_attention_norm"),
+    ("post_ffn_norm", "post_ffw_norm"),
+    ("conv.in_proj", "shortconv.in_proj"),
+    ("conv.conv", "shortconv.conv"),
+    ("conv.out_proj", "shortconv.out_proj"),
+    ("self_attn.gate_proj", "attn_gate"),
+    ("mlp.expert_bias", "exp_probs_b.bias"),
+];
+
+/// The same for RWKV-7, but for its low-rank projections.
+const RWKV_TENSORS: &[(&str, &str)] = &[
+    ("attn.x_x", "time_mix_lerp_fused.weight"),
+    ("attn.r_proj", "time_mix_receptance"),
+    ("attn.k_proj", "time_mix_key"),
+    ("attn.v_proj", "time_mix_value"),
+    ("attn.o_proj", "time_mix_output"),
+    ("attn.g_norm", "time_mix_ln"),
+    ("attn.k_k", "time_mix_k_k.weight"),
+    ("attn.k_a", "time_mix_k_a.weight"),
+    ("attn.r_k", "time_mix_r_k.weight"),
+    ("ffn.x_k", "channel_mix_lerp_k.weight"),
+    ("ffn.key", "channel_mix_key"),
+    ("ffn.value", "channel_mix_value"),
 ];
 
 const OUTER_TENSORS: &[(&str, &str)] = &[
@@ -52,6 +85,8 @@ const OUTER_TENSORS: &[(&str, &str)] = &[
     ("model.embeddings", "token_embd"),
     ("model.norm", "output_norm"),
     ("model.norm_f", "output_norm"),
+    ("model.final_layernorm", "output_norm"),
+    ("model.embedding_norm", "output_norm"),
     ("lm_head", "output"),
 ];
 
@@ -68,9 +103,21 @@ pub(in crate::arch) fn tensor_name(name: &str) -> String {
         found.map_or(name.into(), |(_, theirs)| format!("{theirs}{}", &name[module.len()..]))
     };
     match name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
-        Some((block, rest)) => format!("blk.{block}.{}", translate(BLOCK_TENSORS, rest)),
+        Some((block, rest)) if rest.starts_with("attn.") || rest.starts_with("ffn.") => {
+            format!("blk.{block}.{}", rwkv_low_rank(rest).unwrap_or_else(|| translate(RWKV_TENSORS, rest)))
+        }
+        Some((block, rest)) => {
+            format!("blk.{block}.{}", translate(BLOCK_TENSORS, &rest.replace("feed_forward.", "mlp.")))
+        }
         None => translate(OUTER_TENSORS, name),
     }
+}
+
+/// A GGUF file numbers the bias and the two matrices of each.
+fn rwkv_low_rank(name: &str) -> Option<String> {
+    let (letter, part) = name.strip_prefix("attn.")?.split_once("_lora.lora.")?;
+    let number = ["2.bias", "0.weight", "2.weight"].iter().position(|&own| own == part)?;
+    Some(format!("time_mix_{letter}{number}.weight"))
 }
 
 /// Whether a tensor belongs to a draft block, which follows the model's own `blocks`.

@@ -61,7 +61,10 @@ pub(super) fn linear(linear: &Linear, x: &Rows) -> Rows {
         let outputs = first..linear.outputs().min(first + OUTPUTS);
         let bias = linear.bias.as_ref().map(|bias| widen(&bias[outputs.clone()]));
         let weight: Vec<_> = outputs.flat_map(|output| weight_row(linear, output)).collect();
-        x.iter().flat_map(|x| reference::project(x, &weight, bias.as_deref())).collect()
+        x.iter()
+            .flat_map(|x| reference::project(x, &weight, bias.as_deref()))
+            .map(|y| y * f64::from(linear.factor))
+            .collect()
     };
     let parts: Vec<_> = (0..linear.outputs()).into_par_iter().step_by(OUTPUTS).map(part).collect();
     let of_row =
@@ -109,7 +112,7 @@ pub(super) fn experts(weights: &Experts, x: &Rows) -> Rows {
             sum[token].iter_mut().zip(result).for_each(|(sum, result)| *sum += weight * result);
         }
     }
-    let mut shared = mlp(&weights.shared, x);
+    let mut shared = weights.shared.as_ref().map_or_else(|| map(x, |_, _| 0.0), |shared| mlp(shared, x));
     for (row, gate) in shared.iter_mut().zip(weights.shared_gate.iter().flat_map(|gate| linear(gate, x))) {
         row.iter_mut().for_each(|value| *value *= reference::sigmoid(gate[0]));
     }
@@ -128,7 +131,7 @@ fn route(router: &Router, logits: &[f64]) -> Vec<(usize, f64)> {
             let total = reference::log_sum_exp(logits);
             (logits.iter().map(|logit| (logit - total).exp()).collect(), best_first(logits), 1.0)
         }
-        Scoring::Sigmoid { bias, groups, top_groups, scale } => {
+        Scoring::Sigmoid { bias, groups, top_groups, scale, .. } => {
             let weights: Vec<_> = logits.iter().copied().map(reference::sigmoid).collect();
             let scores: Vec<_> = weights.iter().zip(widen(bias)).map(|(weight, bias)| weight + bias).collect();
             let best_two = |group: &[f64]| best_first(group).iter().take(2).map(|&expert| group[expert]).sum();
@@ -140,6 +143,7 @@ fn route(router: &Router, logits: &[f64]) -> Vec<(usize, f64)> {
         }
     };
     order.truncate(router.top_k);
-    let total = if router.renormalize { order.iter().map(|&expert| weights[expert]).sum::<f64>() + 1e-20 } else { 1.0 };
+    let eps = if let Scoring::Sigmoid { eps, .. } = router.scoring { f64::from(eps) } else { 0.0 };
+    let total = if router.renormalize { order.iter().map(|&expert| weights[expert]).sum::<f64>() + eps } else { 1.0 };
     order.into_iter().map(|expert| (expert, scale * weights[expert] / total)).collect()
 }

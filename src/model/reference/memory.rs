@@ -25,8 +25,10 @@ pub(super) struct Memory {
 impl Memory {
     pub fn new(branch: &Branch, state: &LayerState, tokens: u64) -> Self {
         let per_head = |all: Vec<f64>| match branch.mixer() {
-            Some(mixer) => all.chunks(all.len() / mixer.layout().value_heads).map(<[f64]>::to_vec).collect(),
-            None => Vec::new(),
+            Some(mixer) if !all.is_empty() => {
+                all.chunks(all.len() / mixer.layout().value_heads).map(<[f64]>::to_vec).collect()
+            }
+            _ => Vec::new(),
         };
         match state {
             LayerState::Stateless => Self::default(),
@@ -67,7 +69,7 @@ impl Memory {
     }
 
     /// The layer's convolution number `index`.
-    fn convolve(&mut self, index: usize, filters: &Convolution, mut rows: Rows) -> Rows {
+    pub fn convolve(&mut self, index: usize, filters: &Convolution, mut rows: Rows) -> Rows {
         let (taps, bias, history) = (widen(&filters.taps), widen(&filters.bias), &mut self.histories[index]);
         for row in &mut rows {
             history.push(mem::take(row));

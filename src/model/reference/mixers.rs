@@ -15,7 +15,7 @@ use crate::{
     GatedAttention, Linear, LinearAttention, Mode, Norm,
     nn::{
         Mixer, Pointwise, Rope,
-        mixer::{Attention, DeltaNet, FeatureLayer, GatedDeltaNet, Gla, Kda, LinearMixer, Mamba2, Retention, Rwkv7},
+        mixer::{Attention, DeltaNet, FeatureLayer, GatedDeltaNet, Gla, Kda, LinearMixer, Retention, Rwkv7},
     },
 };
 
@@ -29,6 +29,8 @@ impl Memory {
             Mixer::GatedDeltaNet(mixer) => self.gated_delta_net(mixer, x),
             Mixer::Kda(mixer) => self.kda(mixer, x),
             Mixer::Retention(mixer) => self.retention(mixer, x, position),
+            Mixer::ShortConv(mixer) => self.short_conv(mixer, x),
+            Mixer::Mamba(mixer) => self.mamba(mixer, x),
             Mixer::Mamba2(mixer) => self.mamba2(mixer, x),
             Mixer::Rwkv7(mixer) => self.rwkv7(mixer, x, first_values),
             Mixer::Softmax(mixer) => self.softmax_attention(mixer, x, position),
@@ -108,17 +110,6 @@ impl Memory {
         linear(&mixer.o_proj, &gated_norm(&mixer.norm, &out, mixer.g_proj.as_ref(), Pointwise::SILU, x))
     }
 
-    fn mamba2(&mut self, mixer: &Mamba2, x: &Rows) -> Rows {
-        let (width, [shortest, longest]) = (mixer.layout.shape.value_dim, mixer.dt_limits.map(f64::from));
-        let [q, k, v] = self.qkv([&mixer.q_proj, &mixer.k_proj, &mixer.v_proj], &mixer.conv, x);
-        let dt = map(&linear(&mixer.dt_proj, x), |_, dt| reference::softplus(dt).clamp(shortest, longest));
-        let decay = map(&dt, |head, dt| dt * f64::from(mixer.decay_rates[head]));
-        let written = combine(&v, &map_heads(&dt, 1, |dt| dt.repeat(width)), |v, dt| v * dt);
-        let out = self.gated_attention(Mamba2::operator(), mixer.layout, [&q, &k, &written], [Some(&decay), None]);
-        let out = combine(&out, &map(&v, |column, v| v * f64::from(mixer.skip[column / width])), |out, v| out + v);
-        linear(&mixer.o_proj, &norm(&mixer.norm, &gate(out, Some(&mixer.z_proj), Pointwise::SILU, x)))
-    }
-
     fn rwkv7(&mut self, mixer: &Rwkv7, x: &Rows, first_values: &mut Option<Rows>) -> Rows {
         let product = |a: &Rows, b: &Rows| combine(a, b, |a, b| a * b);
         let scaled = |x: &Rows, factors: &[f32]| map(x, |column, x| x * f64::from(factors[column]));
@@ -181,9 +172,11 @@ fn rotate(rope: &Rope, x: &Rows, head_dim: usize, position: u64) -> Rows {
     x.iter().zip(position..).map(turn).collect()
 }
 
-/// `out · activation(projection(x))`, if there is a projection.
+/// `out · activation(projection(x))`, if there is a projection. Neighbouring columns may share a value of it.
 fn gate(out: Rows, projection: Option<&Linear>, activation: Pointwise, x: &Rows) -> Rows {
-    projection.iter().fold(out, |out, weights| combine(&out, &pointwise(activation, &linear(weights, x)), |a, b| a * b))
+    let (Some(weights), Some(first)) = (projection, out.first()) else { return out };
+    let gates = pointwise(activation, &linear(weights, x));
+    combine(&out, &map_heads(&gates, 1, |gate| gate.repeat(first.len() / weights.outputs())), |a, b| a * b)
 }
 
 fn gated_norm(weights: &Norm, out: &Rows, projection: Option<&Linear>, activation: Pointwise, x: &Rows) -> Rows {

@@ -4,6 +4,7 @@ mod ends;
 mod layers;
 mod memory;
 mod mixers;
+mod state_space;
 
 use linattn_kernels::reference::widen;
 
@@ -86,7 +87,7 @@ impl Network {
     }
 
     fn reference_layers(&self, mut x: Rows, position: u64, memories: &mut [Memory]) -> Rows {
-        let mut first_values = None;
+        let (mut first_values, mut shared_input) = (None, None);
         for (branch, memory) in self.branches().zip(memories) {
             let mut f = |x: &Rows| match &branch.layer {
                 Layer::Mixer(mixer) => memory.mix(mixer, x, position, &mut first_values),
@@ -94,7 +95,14 @@ impl Network {
             };
             x = match &branch.norm {
                 None => f(&x),
-                Some((NormOn::Input, weights)) => combine(&x, &f(&norm(weights, &x)), |x, y| x + y),
+                Some((NormOn::Input, weights)) => {
+                    let y = branch.output_norm.iter().fold(f(&norm(weights, &x)), |y, after| norm(after, &y));
+                    combine(&x, &y, |x, y| x + y)
+                }
+                Some((NormOn::SharedInput, weights)) => {
+                    let input = shared_input.take().unwrap_or_else(|| shared_input.insert(x.clone()).clone());
+                    combine(&x, &f(&norm(weights, &input)), |x, y| x + y)
+                }
                 Some((NormOn::Output, weights)) => combine(&x, &norm(weights, &f(&x)), |x, y| x + y),
                 Some((NormOn::Sum, weights)) => norm(weights, &combine(&x, &f(&x), |x, y| x + y)),
             };

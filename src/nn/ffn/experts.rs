@@ -1,4 +1,4 @@
-//! A sparse mixture of experts, with one more that all tokens share.
+//! A sparse mixture of experts, perhaps with one more that all tokens share.
 
 use super::{Mlp, Router, router::Routes};
 use crate::{
@@ -19,20 +19,27 @@ pub(crate) struct Experts {
     pub experts: Vec<Mlp>,
     /// If the experts are narrower than the model: the projections before them, and after their sum.
     pub latent: Option<[Linear; 2]>,
-    pub shared: Mlp,
+    pub shared: Option<Mlp>,
     /// Without it, the shared expert has a weight of 1.
     pub shared_gate: Option<Linear>,
 }
 
 impl Experts {
+    /// Without a shared expert.
+    pub fn unshared(router: Router, experts: Vec<Mlp>) -> Self {
+        Self { router, experts, latent: None, shared: None, shared_gate: None }
+    }
+
     pub fn flops_per_token(&self) -> usize {
         let around = [&self.router.gate].into_iter().chain(&self.shared_gate).chain(self.latent.iter().flatten());
-        let experts = self.router.top_k * self.experts[0].flops_per_token() + self.shared.flops_per_token();
+        let experts = self.router.top_k * self.experts[0].flops_per_token()
+            + self.shared.as_ref().map_or(0, Mlp::flops_per_token);
         around.map(Linear::flops_per_row).sum::<usize>() + experts
     }
 
     pub fn scratch_per_token(&self) -> usize {
-        (self.router.top_k + 2) * self.router.gate.inputs() + self.experts.len() + self.shared.down().inputs()
+        let hidden = self.shared.as_ref().unwrap_or(&self.experts[0]).down().inputs();
+        (self.router.top_k + 2) * self.router.gate.inputs() + self.experts.len() + hidden
     }
 
     pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>) {
@@ -59,11 +66,12 @@ impl Experts {
             self.add_experts(exec, &x, &routes, y);
         }
 
+        let Some(shared_expert) = &self.shared else { return };
         if self.shared_gate.is_none() {
-            return self.shared.forward(exec, (&x).into(), Target::Add(y));
+            return shared_expert.forward(exec, (&x).into(), Target::Add(y));
         }
         let mut shared = Scratch::new(x.len());
-        self.shared.forward(exec, (&x).into(), Target::Overwrite(&mut shared));
+        shared_expert.forward(exec, (&x).into(), Target::Overwrite(&mut shared));
         exec.map_rows(y, width, |tokens, y| {
             tokens
                 .zip(y.chunks_mut(width))

@@ -67,3 +67,9 @@ impl From<Mlp> for Ffn {
         Self::Dense(mlp.into())
     }
 }
+
+impl From<Experts> for Ffn {
+    fn from(experts: Experts) -> Self {
+        Self::Experts(experts.into())
+    }
+}

@@ -20,8 +20,8 @@ pub(crate) enum Scoring {
     /// The weights are `softmax(logits)`, and the highest are chosen.
     Softmax,
     /// The weights are `scale · sigmoid(logits)`. The highest `sigmoid(logits) + bias` are chosen, from the `top_groups`
-    /// of `groups` whose two best experts sum highest.
-    Sigmoid { bias: Vec<f32>, groups: usize, top_groups: usize, scale: f32 },
+    /// of `groups` whose two best experts sum highest. Renormalising adds `eps` to the sum.
+    Sigmoid { bias: Vec<f32>, groups: usize, top_groups: usize, scale: f32, eps: f32 },
 }
 
 /// Each token's `top_k` experts and their weights. Choice number `top_k × token + rank` has one of each.
@@ -74,7 +74,7 @@ impl Router {
                     1.0,
                 )
             }
-            Scoring::Sigmoid { bias, groups, top_groups, scale } => {
+            Scoring::Sigmoid { bias, groups, top_groups, scale, eps } => {
                 let mut ranks = Scratch::copy_of(scores);
                 ranks.iter_mut().zip(bias).for_each(|(rank, bias)| *rank += bias);
                 if top_groups < groups {
@@ -82,7 +82,7 @@ impl Router {
                 }
                 keep_best(&ranks, chosen);
                 weights.iter_mut().zip(chosen).for_each(|(weight, expert)| *weight = scores[*expert as usize]);
-                (if self.renormalize { weights.iter().sum::<f32>() + 1e-20 } else { 1.0 }, *scale)
+                (if self.renormalize { weights.iter().sum::<f32>() + eps } else { 1.0 }, *scale)
             }
         };
         weights.iter_mut().for_each(|weight| *weight = *weight / total * scale);

@@ -18,7 +18,7 @@ pub(crate) struct Attention {
     pub q_proj: Linear,
     pub k_proj: Linear,
     pub v_proj: Linear,
-    /// The output gate.
+    /// The output gate, with a value for each column or for each head.
     pub gate_proj: Option<Linear>,
     /// Of q and of k, each as wide as one head or as all of them.
     pub qk_norms: Option<[Norm; 2]>,
@@ -49,9 +49,19 @@ impl Attention {
 
         // out = out · sigmoid(gate)
         let out = Activations::new(out, self.operator.query_width(), self.o_proj.rounding(exec)).finish(exec, &|out| {
-            if self.gate_proj.is_some() {
-                let gate = out.of(&gate);
-                exec.kernels.multiply(out.values.reborrow(), gate);
+            match self.gate_proj.as_ref().map(Linear::outputs) {
+                Some(heads) if heads < self.operator.query_width() => {
+                    for (row, gates) in gate[out.rows().start * heads..out.rows().end * heads].chunks(heads).enumerate()
+                    {
+                        let heads = out.values.row(row).chunks_mut(self.operator.head_dim).zip(gates);
+                        heads.for_each(|(head, gate)| head.iter_mut().for_each(|value| *value *= gate));
+                    }
+                }
+                Some(_) => {
+                    let gate = out.of(&gate);
+                    exec.kernels.multiply(out.values.reborrow(), gate);
+                }
+                None => {}
             }
         });
         self.o_proj.write(exec, &out, residual.output());

@@ -13,7 +13,7 @@ use crate::{
         project::{Projection, plain, project_each},
         sequences::Gated,
     },
-    ops::HeadLayout,
+    ops::{HeadLayout, Patch},
 };
 
 #[derive(Clone, Debug)]
@@ -34,8 +34,15 @@ pub(crate) struct Mamba2 {
     /// D, for each value head.
     pub skip: Vec<f32>,
     /// In a group for each key head.
-    pub norm: Norm,
+    pub norm: Option<(GateNorm, Norm)>,
     pub o_proj: Linear,
+}
+
+/// When the output is normalised: before or after its gate.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum GateNorm {
+    Before,
+    After,
 }
 
 impl Mamba2 {
@@ -69,16 +76,27 @@ impl Mamba2 {
         });
         let inputs = Gated { decay: Some(&decay), ..Gated::new(Self::operator(), self.layout, [&q, &k, &written]) };
 
-        // out = rms_norm((out + D·v) · silu(z))
+        // out = rms_norm((out + D·v) · silu(z)), or rms_norm(out + D·v) · silu(z)
+        let gate = |out: &mut Patch<'_>| {
+            let z = out.of(&z);
+            Pointwise::SILU.gate(exec, out.values.reborrow(), z);
+        };
         let out = sequences.gated_attention(exec, inputs, None, &|out| {
-            let (v, z, skip) = (out.of(&v), out.of(&z), &self.skip[out.cols().start / head_dim..]);
+            let (v, skip) = (out.of(&v), &self.skip[out.cols().start / head_dim..]);
             for row in 0..v.rows() {
                 let heads = out.values.row(row).chunks_mut(head_dim).zip(v.row(row).chunks(head_dim));
                 heads.zip(skip).for_each(|((out, v), &skip)| add_scaled(out, skip, v));
             }
-            Pointwise::SILU.gate(exec, out.values.reborrow(), z);
+            if !matches!(self.norm, Some((GateNorm::Before, _))) {
+                gate(out);
+            }
         });
-        self.o_proj.write(exec, Input::normed(&out, Some(&self.norm)), residual.output());
+        let normed = Input::normed(&out, self.norm.as_ref().map(|(_, norm)| norm));
+        if let Some((GateNorm::Before, _)) = self.norm {
+            let gated = normed.prepare(exec, heads * head_dim, None).finish(exec, &gate);
+            return self.o_proj.write(exec, &gated, residual.output());
+        }
+        self.o_proj.write(exec, normed, residual.output());
     }
 
     fn inputs(&self) -> [Option<Projection<'_>>; 5] {

@@ -8,9 +8,11 @@ mod gated_delta_net;
 mod gla;
 mod kda;
 mod linear;
+mod mamba;
 mod mamba2;
 mod retention;
 mod rwkv7;
+mod short_conv;
 
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::{Beta, DeltaNet};
@@ -19,9 +21,11 @@ pub(crate) use gla::Gla;
 pub(crate) use kda::Kda;
 use linattn_kernels::StateShape;
 pub(crate) use linear::{FeatureLayer, LinearMixer, QkFeatures};
-pub(crate) use mamba2::Mamba2;
+pub(crate) use mamba::{Mamba, SelectiveScan};
+pub(crate) use mamba2::{GateNorm, Mamba2};
 pub(crate) use retention::Retention;
 pub(crate) use rwkv7::Rwkv7;
+pub(crate) use short_conv::ShortConv;
 
 use super::{Convolution, Norm, Pointwise, Residual, Sequences, project::Projection};
 use crate::{
@@ -38,6 +42,8 @@ pub(crate) enum Mixer {
     GatedDeltaNet(Box<GatedDeltaNet>),
     Kda(Box<Kda>),
     Retention(Box<Retention>),
+    ShortConv(Box<ShortConv>),
+    Mamba(Box<Mamba>),
     Mamba2(Box<Mamba2>),
     Rwkv7(Box<Rwkv7>),
     Softmax(Box<Attention>),
@@ -53,6 +59,8 @@ macro_rules! each_kind {
             Mixer::GatedDeltaNet($kind) => $body,
             Mixer::Kda($kind) => $body,
             Mixer::Retention($kind) => $body,
+            Mixer::ShortConv($kind) => $body,
+            Mixer::Mamba($kind) => $body,
             Mixer::Mamba2($kind) => $body,
             Mixer::Rwkv7($kind) => $body,
             Mixer::Softmax($kind) => $body,
@@ -79,6 +87,8 @@ impl Mixer {
             Self::GatedDeltaNet(_) => "Gated DeltaNet",
             Self::Kda(_) => "Kimi delta attention",
             Self::Retention(_) => "retention",
+            Self::ShortConv(_) => "short convolution",
+            Self::Mamba(_) => "Mamba-1",
             Self::Mamba2(_) => "Mamba-2",
             Self::Rwkv7(_) => "RWKV-7",
             Self::Softmax(_) => "softmax attention",
@@ -93,6 +103,8 @@ impl Mixer {
             Self::GatedDeltaNet(mixer) => mixer.layout,
             Self::Kda(mixer) => mixer.layout,
             Self::Retention(mixer) => mixer.layout,
+            Self::ShortConv(mixer) => mixer.layout(),
+            Self::Mamba(mixer) => mixer.layout,
             Self::Mamba2(mixer) => mixer.layout,
             Self::Rwkv7(mixer) => mixer.layout,
             Self::Softmax(mixer) => {
@@ -109,7 +121,7 @@ impl Mixer {
     pub fn scratch_per_token(&self) -> usize {
         let layout = self.layout();
         let qkv_and_output = layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width();
-        qkv_and_output * if matches!(self, Self::Rwkv7(_)) { 5 } else { 2 }
+        qkv_and_output * if matches!(self, Self::Rwkv7(_) | Self::Mamba(_)) { 5 } else { 2 }
     }
 
     /// In the order of their histories in a state.
@@ -120,6 +132,8 @@ impl Mixer {
             Self::GatedDeltaNet(mixer) => mixer.conv.as_slice(),
             Self::Kda(mixer) => mixer.conv.as_slice(),
             Self::Retention(mixer) => mixer.conv.as_slice(),
+            Self::ShortConv(mixer) => std::slice::from_ref(&mixer.conv),
+            Self::Mamba(mixer) => std::slice::from_ref(&mixer.conv),
             Self::Mamba2(mixer) => mixer.conv.as_slice(),
             Self::Rwkv7(mixer) => std::slice::from_ref(&mixer.shift.difference),
             Self::Linear(_) | Self::Softmax(_) => &[],
