@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::simd;
+use crate::{MatrixUnit, matrix_unit::Unit, simd};
 
 /// An instruction set that the kernels can run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +62,8 @@ pub enum DotProduct {
     AvxVnni,
     /// `vpmaddubsw` on 256 bits.
     Avx2,
+    /// Arm's `smmla` for pairs of rows, and `sdot` for a lone one.
+    Smmla,
     /// Arm's `sdot`.
     Sdot,
     /// Arm's widening multiplication.
@@ -74,8 +76,16 @@ pub enum DotProduct {
 
 impl DotProduct {
     /// Every form, fastest first, whether or not this CPU has it.
-    pub const ALL: &[Self] =
-        &[Self::Avx512Vnni, Self::AvxVnni, Self::Avx2, Self::Sdot, Self::Neon, Self::Portable, Self::Scalar];
+    pub const ALL: &[Self] = &[
+        Self::Avx512Vnni,
+        Self::AvxVnni,
+        Self::Avx2,
+        Self::Smmla,
+        Self::Sdot,
+        Self::Neon,
+        Self::Portable,
+        Self::Scalar,
+    ];
 
     /// The form's name, in lower case.
     pub fn name(self) -> &'static str {
@@ -83,6 +93,7 @@ impl DotProduct {
             Self::Avx512Vnni => "avx512-vnni",
             Self::AvxVnni => "avx-vnni",
             Self::Avx2 => "avx2",
+            Self::Smmla => "smmla",
             Self::Sdot => "sdot",
             Self::Neon => "neon",
             Self::Portable => "portable",
@@ -93,7 +104,7 @@ impl DotProduct {
 
 /// The kernels of one back end. Holding a value proves that the CPU can run them.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernels(pub(crate) Token, pub(crate) DotToken);
+pub struct Kernels(pub(crate) Token, pub(crate) DotToken, pub(crate) Option<Unit>);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
@@ -116,6 +127,8 @@ pub(crate) enum DotToken {
     #[cfg(target_arch = "x86_64")]
     Avx2(simd::Avx2<false>),
     #[cfg(target_arch = "aarch64")]
+    Smmla(simd::Arm<true, true>),
+    #[cfg(target_arch = "aarch64")]
     Sdot(simd::Arm<true>),
     #[cfg(target_arch = "aarch64")]
     Neon(simd::Arm<false>),
@@ -126,7 +139,8 @@ pub(crate) enum DotToken {
 impl Kernels {
     /// The kernels of `backend`, with its fastest dot product, if this CPU has it.
     pub fn new(backend: Backend) -> Option<Self> {
-        DotProduct::ALL.iter().find_map(|&dot| Self::with_dot_product(backend, dot))
+        let mut forms = DotProduct::ALL.iter().filter(|&&dot| dot != DotProduct::Smmla || simd::blocks::ARE_QUICKER);
+        forms.find_map(|&dot| Self::with_dot_product(backend, dot))
     }
 
     /// The kernels of `backend` with the form `dot`, if they go together and this CPU has both.
@@ -138,6 +152,8 @@ impl Kernels {
             (Backend::Avx2, DotProduct::AvxVnni) => simd::Avx2::try_new().map(DotToken::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             (Backend::Avx512 | Backend::Avx2, DotProduct::Avx2) => simd::Avx2::try_new().map(DotToken::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            (Backend::Neon, DotProduct::Smmla) => simd::Arm::try_new().map(DotToken::Smmla),
             #[cfg(target_arch = "aarch64")]
             (Backend::Neon, DotProduct::Sdot) => simd::Arm::try_new().map(DotToken::Sdot),
             #[cfg(target_arch = "aarch64")]
@@ -157,7 +173,20 @@ impl Kernels {
             Backend::Scalar => Some(Token::Scalar(simd::Scalar)),
             _ => None,
         }
-        .map(|token| Self(token, dot))
+        .map(|token| Self(token, dot, None))
+    }
+
+    /// These kernels, with `unit` for their rounded products, if the CPU has it and their tiles span whole panels.
+    ///
+    /// Quantised weights give the same bits with it as without.
+    pub fn with_matrix_unit(self, unit: MatrixUnit) -> Option<Self> {
+        let unit = Unit::try_new(unit).filter(|_| self.rounded_strip().is_multiple_of(crate::PANEL))?;
+        Some(Self(self.0, self.1, Some(unit)))
+    }
+
+    /// Which matrix unit these use, if any.
+    pub fn matrix_unit(self) -> Option<MatrixUnit> {
+        self.2.map(Unit::kind)
     }
 
     /// The kernels of each back end that this CPU has, fastest first.
@@ -193,6 +222,8 @@ impl Kernels {
             DotToken::AvxVnni(_) => DotProduct::AvxVnni,
             #[cfg(target_arch = "x86_64")]
             DotToken::Avx2(_) => DotProduct::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Smmla(_) => DotProduct::Smmla,
             #[cfg(target_arch = "aarch64")]
             DotToken::Sdot(_) => DotProduct::Sdot,
             #[cfg(target_arch = "aarch64")]
@@ -232,6 +263,8 @@ macro_rules! dispatch_dot {
             DotToken::AvxVnni($dot) => $body,
             #[cfg(target_arch = "x86_64")]
             DotToken::Avx2($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            DotToken::Smmla($dot) => $body,
             #[cfg(target_arch = "aarch64")]
             DotToken::Sdot($dot) => $body,
             #[cfg(target_arch = "aarch64")]

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use crate::{
     MatRef, PANEL,
-    simd::{Simd, vectorize},
+    simd::{Simd, blocks, vectorize},
 };
 
 /// `R` rows of `N` vectors.
@@ -76,8 +76,6 @@ impl Word for u32 {
 }
 
 /// `left · right`, where `left` is `[rows, depth]` or, if `TRANSPOSED`, `[depth, rows]`.
-///
-/// If both hold pairs, the vectors' multiply-add must be the dot product of pairs.
 #[derive(Clone, Copy)]
 pub(crate) struct Product<'a, const TRANSPOSED: bool = false, Left = f32, Right = f32> {
     pub left: MatRef<'a, Left>,
@@ -133,18 +131,52 @@ impl<const TRANSPOSED: bool, Left: Word, Right: Word> Product<'_, TRANSPOSED, Le
                     // SAFETY: the first assertion and `depth` keep this inside the matrix `left`, whose words have 32 bits.
                     let factor = s.splat(unsafe { a.add(r * row_step).cast::<f32>().read() });
                     for n in 0..N {
-                        sums[r][n] = s.mul_add(factor, operands[n], sums[r][n]);
+                        sums[r][n] = match Left::IS_PAIR {
+                            true => s.dot_pairs(factor, operands[n], sums[r][n]),
+                            false => s.mul_add(factor, operands[n], sums[r][n]),
+                        };
                     }
                 }
                 a = a.wrapping_add(depth_step);
                 b = b.wrapping_add(if Self::WIDENS && !$odd { 0 } else { PANEL });
             };
         }
-        for _ in 0..depth / STEPS_PER_LINE {
-            for step in 0..STEPS_PER_LINE {
-                step!(step % 2 == 1);
+        macro_rules! two_steps_in_blocks {
+            () => {
+                let mut rows = [s.zero(); R];
+                for r in 0..R / 2 {
+                    // SAFETY: as for a single step, since two are left.
+                    let words = |r: usize| unsafe { a.add(r * row_step).cast::<[u32; 2]>().read() };
+                    rows[r] = blocks::from_halves(s, words(2 * r), words(2 * r + 1));
+                }
+                for n in 0..N {
+                    let offset = panel_offset::<S>(right.stride, 0, n);
+                    // SAFETY: likewise.
+                    let words = |step: usize| unsafe { b.add(offset + step * PANEL).cast::<S::V>().read_unaligned() };
+                    let columns = s.interleave(words(0), words(1));
+                    for r in 0..R {
+                        sums[r][n] = s.dot_pair_blocks(rows[r / 2], columns[r % 2], sums[r][n]);
+                    }
+                }
+                (a, b) = (a.wrapping_add(2), b.wrapping_add(2 * PANEL));
+            };
+        }
+        if const { S::HAS_BLOCKS && Left::IS_PAIR && R.is_multiple_of(2) && !TRANSPOSED } {
+            blocks::transpose_tile(s, sums);
+            for _ in 0..depth / STEPS_PER_LINE {
+                for _ in 0..STEPS_PER_LINE / 2 {
+                    two_steps_in_blocks!();
+                }
+                between();
             }
-            between();
+            blocks::transpose_tile(s, sums);
+        } else {
+            for _ in 0..depth / STEPS_PER_LINE {
+                for step in 0..STEPS_PER_LINE {
+                    step!(step % 2 == 1);
+                }
+                between();
+            }
         }
         for step in 0..depth % STEPS_PER_LINE {
             step!(step % 2 == 1);
@@ -176,6 +208,7 @@ pub(crate) trait TileJob {
 const fn has_height<S: Simd, J: TileJob>(height: usize) -> bool {
     height <= S::TILE_ROWS
         && match J::HEIGHTS {
+            Heights::Any if S::HAS_BLOCKS => height.is_multiple_of(2),
             Heights::Any if S::FUSED => true,
             Heights::Any | Heights::Usual => height == 4 || height == 6,
             Heights::One => false,
@@ -216,6 +249,8 @@ fn runs<S: Simd, J: TileJob>(rows: usize) -> [(usize, usize); 3] {
         let count = (rows / 2).div_ceil(3);
         let tall = rows / 2 - 2 * count;
         [(6, tall), (4, count - tall), (1, rows % 2)]
+    } else if const { has_height::<S, J>(2) } {
+        [(2, rows / 2), (1, rows % 2), (1, 0)]
     } else if const { has_height::<S, J>(4) } {
         [(4, rows / 4), (1, rows % 4), (1, 0)]
     } else {

@@ -2,13 +2,14 @@ use std::{
     borrow::Cow,
     cell::OnceCell,
     env,
+    ffi::OsString,
     fmt::Display,
     io,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::{Arc, LazyLock},
 };
 
-use linattn_kernels::Kernels;
+use linattn_kernels::{Kernels, MatrixUnit};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{
@@ -118,6 +119,7 @@ impl EngineBuilder {
             (None, Some(name)) if !name.is_empty() => kernels_named(&name.to_string_lossy())?,
             (None, _) => Kernels::best(),
         };
+        let kernels = with_asked_unit(kernels, env::var_os("LINATTN_AMX").unwrap_or_default())?;
         let overridden = |base: Sizes| Sizes {
             chunk_size: self.chunk_size.unwrap_or(base.chunk_size),
             block_size: self.block_size.unwrap_or(base.block_size),
@@ -151,6 +153,17 @@ fn kernels_named(name: &str) -> Result<Kernels> {
     Backend::from_name(name).and_then(Kernels::new).ok_or_else(|| Error::Backend { name: name.into() })
 }
 
+/// AMX is used only on request, because it has so far been tested only through a stand-in.
+fn with_asked_unit(kernels: Kernels, asked: OsString) -> Result<Kernels> {
+    match asked.to_str() {
+        Some("" | "0") => Ok(kernels),
+        Some("1") => kernels.with_matrix_unit(MatrixUnit::Amx).ok_or_else(|| {
+            Error::invalid("LINATTN_AMX is 1, but that needs a CPU with AMX, Linux 5.16 or later, and an x86 back end")
+        }),
+        _ => Err(Error::invalid(format!("LINATTN_AMX must be 0 or 1, but is {asked:?}"))),
+    }
+}
+
 impl Engine {
     /// An engine with the default settings. Fails if `LINATTN_BACKEND` names none that the CPU has.
     pub fn new() -> Result<Self> {
@@ -173,6 +186,12 @@ impl Engine {
     /// The back end in use.
     pub fn backend(&self) -> Backend {
         self.kernels.backend()
+    }
+
+    /// The instructions that multiply rounded inputs by quantised weights.
+    #[cfg(feature = "cli")]
+    pub(crate) fn dot_product(&self) -> &'static str {
+        self.kernels.matrix_unit().map_or(self.kernels.dot_product().name(), |_| "amx")
     }
 
     /// The most threads that a call from here would use.

@@ -141,7 +141,7 @@ impl Linear {
 
     fn write_unscaled(&self, exec: Exec, x: Input<'_>, first_output: usize, epilogue: Epilogue<'_>, y: MatMut<'_>) {
         let (weights, epilogue) = (&self.weights, Epilogue { bias: self.bias.as_deref(), ..epilogue });
-        match x.rounded.filter(|rounded| Some(rounded.rounding()) == self.rounding(exec)) {
+        match self.rounding(exec).and_then(|rounding| x.rounded(rounding)) {
             Some(x) => exec.kernels.project_rounded(x, weights, first_output, epilogue, y),
             None => exec.kernels.project(MatRef::new(x.values, self.inputs()), weights, first_output, epilogue, y),
         }

@@ -6,9 +6,9 @@
 
 use std::{array, iter};
 
-use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, Rounding, STRIP, row_runs};
+use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, STRIP, row_runs};
 
-use super::{Input, Linear, Pointwise};
+use super::{Input, Linear, Pointwise, input::Roundings};
 use crate::{
     exec::{Exec, Scratch, cut_into},
     ops::Patch,
@@ -65,7 +65,7 @@ impl<'a> Projection<'a> {
         linear
     }
 
-    fn linears(self) -> impl Iterator<Item = &'a Linear> {
+    pub fn linears(self) -> impl Iterator<Item = &'a Linear> {
         iter::once(self.first()).chain(if let Self::SwiGlu { up, .. } = self { Some(up) } else { None })
     }
 
@@ -116,8 +116,7 @@ pub(super) fn project_each<const N: usize>(
 pub(super) fn project<const N: usize>(exec: Exec, x: Input<'_>, outputs: Outputs<'_, '_, N>) {
     let linears = || outputs.iter().flatten().flat_map(|(projection, _)| projection.linears());
     let Some(width) = linears().map(Linear::inputs).next() else { return };
-    // The first that can use a rounding picks it. Any that needs another reads the exact rows.
-    let rounding = linears().find_map(|linear| linear.rounding(exec));
+    let roundings = linears().filter_map(|linear| linear.rounding(exec)).collect();
     let (rows, weights) = (x.values.len() / width, linears().map(Linear::outputs).sum::<usize>() * width);
     let exec = exec.for_work(work(rows, 2 * weights));
     let blocks = row_runs(rows, row_blocks(exec, rows, weights, weights / width));
@@ -129,12 +128,12 @@ pub(super) fn project<const N: usize>(exec: Exec, x: Input<'_>, outputs: Outputs
     exec.for_each_run(blocks, outputs, split_rows, |exec, rows, outputs| {
         let (x, exec) = (x.rows(rows.clone(), width), exec.with_threads(threads));
         let prepared = match rows.len() {
-            _ if threads <= MOST_THREADS_TO_HOLD_UP => x.prepare_if_needed(exec.with_threads(1), width, rounding),
+            _ if threads <= MOST_THREADS_TO_HOLD_UP => x.prepare_if_needed(exec.with_threads(1), width, roundings),
             // Each of them has about one slab, and prepares the row for itself.
             1 => None,
-            _ => x.prepare_if_needed(exec, width, rounding),
+            _ => x.prepare_if_needed(exec, width, roundings),
         };
-        by_columns(exec, prepared.as_ref().map_or(x, Input::from), rounding, outputs, weights);
+        by_columns(exec, prepared.as_ref().map_or(x, Input::from), roundings, outputs, weights);
     });
 }
 
@@ -162,7 +161,7 @@ fn split_rows<'p, 'y, const N: usize>(
 fn by_columns<const N: usize>(
     exec: Exec,
     x: Input<'_>,
-    rounding: Option<Rounding>,
+    roundings: Roundings,
     outputs: Outputs<'_, '_, N>,
     weights: usize,
 ) {
@@ -185,19 +184,48 @@ fn by_columns<const N: usize>(
         let columns = match share.min(most) {
             columns @ STRIP.. if is_tall && columns < left => columns - columns % STRIP,
             columns @ STRIP.. => columns.next_multiple_of(STRIP),
-            columns => columns.next_multiple_of(narrowest.max(y.granule())),
+            columns => columns.next_multiple_of(narrowest),
         };
-        let columns = columns.min(y.values.cols());
+        let columns = columns.next_multiple_of(y.granule()).min(y.values.cols());
         let (slab, rest) = y.split_cols(columns);
         current = (rest.values.cols() > 0).then_some((projection, rest));
         left -= columns;
         Some((projection, slab))
     });
     exec.for_each(slabs, |exec, (projection, y)| {
-        let prepared = x.prepare_if_needed(exec.with_threads(1), width, rounding);
+        let prepared = x.prepare_if_needed(exec.with_threads(1), width, roundings);
         let x = prepared.as_ref().map_or(x, Input::from);
         for (rows, y) in cut_into(row_runs(rows, runs), y, Patch::split_rows) {
             projection.run(exec, x.rows(rows, width), y);
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use linattn_kernels::{Packed, Random, Storage};
+
+    use super::*;
+    use crate::{Engine, Precision};
+
+    #[test]
+    fn each_matrix_gets_its_own_rounding_whatever_reads_the_rows_beside_it() {
+        let (engine, [rows, outputs, inputs]) = (Engine::new().unwrap(), [5, 16, 256]);
+        let linears = [Storage::Q4K, Storage::Q8_0].map(|storage| {
+            // Any two of these bytes make a normal f16.
+            let bytes: Vec<u8> = (0x20..0x3f).cycle().take(outputs * storage.row_bytes(inputs)).collect();
+            let mut weights = Packed::zeros(storage, outputs, inputs).unwrap();
+            assert!(weights.strips_mut(outputs).all(|strip| engine.kernels.pack(&bytes, strip)));
+            Linear { weights, ..Linear::new(&[0.0], [1, 1], None).unwrap() }
+        });
+        let x = Random::new(0).uniform(rows * inputs, 1.0);
+        engine.run(0, |exact| {
+            let fast = exact.with_precision(Precision::Fast);
+            let together = project_each(fast, x[..].into(), linears.each_ref().map(plain));
+            for (linear, y) in linears.iter().zip(together) {
+                assert_eq!(*y, *linear.apply(fast, &x[..]));
+                assert_ne!(*y, *linear.apply(exact, &x[..]));
+            }
+        });
+    }
 }

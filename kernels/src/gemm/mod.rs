@@ -1,10 +1,12 @@
 //! Projection: GEMM and, for one row, GEMV, on the same packed weights.
 
 mod half_row;
+mod input_runs;
 mod pack;
 mod packed;
 mod quantized;
 mod round;
+mod unit_bf16;
 mod widened;
 
 use std::{marker::PhantomData, ops::Range};
@@ -100,16 +102,26 @@ impl Kernels {
     ) {
         assert_eq!(self.rounding(weights.storage()), Some(x.rounding()), "these weights take other inputs");
         assert_shapes([x.rows(), x.cols], weights, first_output, &out);
-        let Rounded { rounding, words: x, .. } = x;
-        match rounding {
-            Rounding::Int8 => {
-                dispatch_dot!(self, |d| quantized::project(d, x, weights, first_output, epilogue, out.reborrow()));
+        match x.rounding {
+            Rounding::Int8 | Rounding::LongInt8 => {
+                dispatch_dot!(self, |d| quantized::project(
+                    d,
+                    self.2,
+                    x,
+                    weights,
+                    first_output,
+                    epilogue,
+                    out.reborrow()
+                ));
             }
             // Both operands are words of two inputs, so this is an `f32` product of half the depth.
             Rounding::Bf16 => weights.shape.depth_blocks().for_each(|depth| {
-                let left = x.slice_cols(rounding.row_len(depth.start)..rounding.row_len(depth.end));
+                let left = x.words.slice_cols(x.rounding.words(depth.start)..x.rounding.words(depth.end));
                 let mut job = Projection::<u32, u32>::new(left, weights, first_output, depth, epilogue, out.reborrow());
-                dispatch_pairs!(self, |s| for_each_tile(s, job.out.rows(), job.out.cols(), &mut job));
+                match self.2 {
+                    Some(unit) => unit_bf16::project(self, unit, job),
+                    None => _ = dispatch_pairs!(self, |s| for_each_tile(s, job.out.rows(), job.out.cols(), &mut job)),
+                }
             }),
         }
         self.activate(epilogue.activation, out);

@@ -5,6 +5,7 @@ pub fn round(rounding: Rounding, x: &[f32]) -> Vec<f64> {
     match rounding {
         Rounding::Bf16 => x.iter().map(|&value| half::bf16::from_f32(value).to_f64()).collect(),
         Rounding::Int8 => x.chunks(32).flat_map(round_block).collect(),
+        Rounding::LongInt8 => x.chunks(128).flat_map(round_block).collect(),
     }
 }
 

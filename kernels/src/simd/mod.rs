@@ -7,6 +7,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod blocks;
 mod dot;
 mod four;
 #[cfg(target_arch = "aarch64")]
@@ -45,6 +46,8 @@ pub(crate) trait Simd: Copy {
     const FLOOR: f32 = 1.5 / (1u128 << if Self::FUSED { 103 } else { 80 }) as f32;
     /// Whether [`mul_add`](Self::mul_add) is sure to round only once.
     const FUSED: bool = true;
+    /// Whether [`dot_pair_blocks`](Self::dot_pair_blocks) is one instruction, and quicker than its two steps.
+    const HAS_BLOCKS: bool = false;
 
     /// Runs `f` in a function that is compiled with this instruction set.
     fn enable<T>(self, f: impl FnOnce() -> T) -> T;
@@ -69,6 +72,18 @@ pub(crate) trait Simd: Copy {
     fn sum(self, a: Self::V) -> f32;
     /// `a0 b0 a1 b1 …`, cut in two. Needed only with two or more lanes.
     fn interleave(self, a: Self::V, b: Self::V) -> [Self::V; 2];
+
+    /// Adds both products of each lane's bf16 values to `sums`. Only a `Pairs` token has an instruction for it.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        self.mul_add(self.widen_low(a), self.widen_low(b), self.mul_add(self.widen_high(a), self.widen_high(b), sums))
+    }
+
+    /// The same for [`blocks`], with the bits of one step after the other.
+    #[inline(always)]
+    fn dot_pair_blocks(self, rows: Self::V, columns: Self::V, sums: Self::V) -> Self::V {
+        blocks::multiply(self, sums, rows, columns, |sums, rows, columns| self.dot_pairs(rows, columns, sums))
+    }
 
     /// Hints that the line at `address` is wanted in the second-level cache. Any address is legal.
     #[inline(always)]

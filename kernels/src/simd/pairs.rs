@@ -1,20 +1,29 @@
-//! Dot products of bf16 pairs, offered as a multiply-add so that the `f32` tiles serve for them.
+//! The instructions for dot products of bf16 pairs, which only some CPUs of a back end have.
 
-use super::{Simd, vector_ops};
+use super::{Simd, blocks, vector_ops};
 
 /// Vectors that some CPUs can take dot products of bf16 pairs with.
 pub(crate) trait PairDot: Simd {
+    /// See [`Simd::HAS_BLOCKS`].
+    const HAS_PAIR_BLOCKS: bool = false;
+
     /// Whether this CPU has the instruction, and gains by it.
     fn is_useful() -> bool;
 
     /// Runs `f` in a function that is compiled with the instruction.
     fn enable_pairs<T>(proof: Pairs<Self>, f: impl FnOnce() -> T) -> T;
 
-    /// Adds both products of each lane's bf16 values to `sums`.
-    fn dot_pairs(proof: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V;
+    /// [`Simd::dot_pairs`].
+    fn add_pairs(proof: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V;
+
+    /// The same for [`blocks`].
+    #[inline(always)]
+    fn add_pair_blocks(proof: Pairs<Self>, rows: Self::V, columns: Self::V, sums: Self::V) -> Self::V {
+        blocks::multiply(proof.0, sums, rows, columns, |sums, a, b| Self::add_pairs(proof, a, b, sums))
+    }
 }
 
-/// `S`, except that the factors of [`mul_add`](Simd::mul_add) are pairs. Proves that the CPU can do that.
+/// `S`, with an instruction for [`dot_pairs`](Simd::dot_pairs). Proves that the CPU has it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pairs<S>(S);
 
@@ -26,7 +35,8 @@ impl<S: PairDot> Pairs<S> {
 
 impl<S: PairDot> Simd for Pairs<S> {
     type V = S::V;
-    const TILE_ROWS: usize = S::TILE_ROWS;
+    const HAS_BLOCKS: bool = S::HAS_PAIR_BLOCKS;
+    const TILE_ROWS: usize = S::TILE_ROWS.next_multiple_of(1 + Self::HAS_BLOCKS as usize);
     const TILE_VECTORS: usize = S::TILE_VECTORS;
 
     #[inline(always)]
@@ -35,7 +45,9 @@ impl<S: PairDot> Simd for Pairs<S> {
     }
 
     vector_ops! {
-        mul_add(s, a, b, c) => S::dot_pairs(s, a, b, c);
+        dot_pairs(s, a, b, sums) => S::add_pairs(s, a, b, sums);
+        dot_pair_blocks(s, rows, columns, sums) => S::add_pair_blocks(s, rows, columns, sums);
+        mul_add(s, a, b, c) => s.0.mul_add(a, b, c);
         add(s, a, b) => s.0.add(a, b);
         sub(s, a, b) => s.0.sub(a, b);
         mul(s, a, b) => s.0.mul(a, b);
@@ -106,7 +118,7 @@ impl PairDot for pulp::x86::V4 {
     }
 
     #[inline(always)]
-    fn dot_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+    fn add_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
         use std::arch::x86_64::_mm512_dpbf16_ps;
 
         // SAFETY: the token proves that the CPU has the instruction.
@@ -116,6 +128,8 @@ impl PairDot for pulp::x86::V4 {
 
 #[cfg(target_arch = "aarch64")]
 impl PairDot for pulp::aarch64::Neon {
+    const HAS_PAIR_BLOCKS: bool = blocks::ARE_QUICKER;
+
     fn is_useful() -> bool {
         std::arch::is_aarch64_feature_detected!("bf16")
     }
@@ -131,7 +145,7 @@ impl PairDot for pulp::aarch64::Neon {
     }
 
     #[inline(always)]
-    fn dot_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+    fn add_pairs(_: Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
         use std::arch::{aarch64::float32x4_t, asm};
 
         #[inline]
@@ -150,6 +164,27 @@ impl PairDot for pulp::aarch64::Neon {
         // SAFETY: the token proves that the CPU has the feature.
         unsafe { bfdot(a, b, sums) }
     }
+
+    #[inline(always)]
+    fn add_pair_blocks(_: Pairs<Self>, rows: Self::V, columns: Self::V, sums: Self::V) -> Self::V {
+        use std::arch::{aarch64::float32x4_t, asm};
+
+        #[inline]
+        #[target_feature(enable = "bf16")]
+        fn bfmmla(rows: float32x4_t, columns: float32x4_t, mut sums: float32x4_t) -> float32x4_t {
+            // SAFETY: the feature is enabled, and the instruction touches only these registers.
+            unsafe {
+                asm!(
+                    "bfmmla {:v}.4s, {:v}.8h, {:v}.8h",
+                    inout(vreg) sums, in(vreg) rows, in(vreg) columns,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sums
+        }
+        // SAFETY: the token proves that the CPU has the feature, which includes this instruction.
+        unsafe { bfmmla(rows, columns, sums) }
+    }
 }
 
 #[cfg(feature = "sixteen-lanes")]
@@ -162,7 +197,7 @@ impl PairDot for super::Portable {
         f()
     }
 
-    fn dot_pairs(Pairs(s): Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
-        s.mul_add(s.widen_low(a), s.widen_low(b), s.mul_add(s.widen_high(a), s.widen_high(b), sums))
+    fn add_pairs(Pairs(s): Pairs<Self>, a: Self::V, b: Self::V, sums: Self::V) -> Self::V {
+        s.dot_pairs(a, b, sums)
     }
 }

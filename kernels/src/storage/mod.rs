@@ -221,6 +221,12 @@ impl Storage {
         self.block_len() > 1
     }
 
+    /// Whether the scales within a block of 256 are small integers, times one factor.
+    #[inline]
+    pub(crate) const fn has_integer_scales(self) -> bool {
+        self.block_len() == 256 && !matches!(self, Self::Tq1_0 | Self::Tq2_0)
+    }
+
     /// The bytes of a quantised block that hold its one or two f16 factors, if it has them in one piece.
     #[inline]
     pub(crate) const fn factors(self) -> Range<usize> {

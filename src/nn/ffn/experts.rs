@@ -109,8 +109,10 @@ impl Experts {
         let mut rest = &mut results[..];
         let tasks = groups().map_while(|group| Some((group, rest.split_off_mut(..group.len() * width)?)));
         exec.for_work(flops).for_each(tasks, |exec, (group, y)| {
-            let x = x.gather(group.iter().map(|&choice| choice as usize / self.router.top_k));
-            self.experts[chosen[group[0] as usize] as usize].forward(exec, (&x).into(), Target::Overwrite(y));
+            let expert = &self.experts[chosen[group[0] as usize] as usize];
+            let tokens = group.iter().map(|&choice| choice as usize / self.router.top_k);
+            let x = x.gather(tokens, expert.widening().linears().map(|linear| linear.rounding(exec)));
+            expert.forward(exec, (&x).into(), Target::Overwrite(y));
         });
         results
     }

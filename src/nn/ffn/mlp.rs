@@ -37,20 +37,25 @@ impl Mlp {
 
     /// Has the system fetch the weights, if they are paged.
     pub(super) fn read_ahead(&self) {
-        let gate = if let Self::SwiGlu { gate, .. } = self { Some(gate) } else { None };
-        gate.into_iter().chain([self.up(), self.down()]).for_each(|layer| layer.weights.read_ahead());
+        self.widening().linears().chain([self.down()]).for_each(|layer| layer.weights.read_ahead());
     }
 
-    /// The hidden layer, ready for [`down`](Self::down).
-    pub(super) fn hidden(&self, exec: Exec, x: Input<'_>) -> Activations {
-        let projection = match self {
+    /// How the hidden layer comes from its input.
+    pub(super) fn widening(&self) -> Projection<'_> {
+        match self {
             Self::Plain { up, activation, .. } => Projection::Through(up, Pointwise::Activation(*activation)),
             Self::SquaredRelu { up, .. } => Projection::Through(up, Pointwise::SQUARED_RELU),
             Self::SwiGlu { gate, up, .. } => Projection::SwiGlu { gate, up },
-        };
+        }
+    }
+
+    /// The hidden layer, for [`down`](Self::down).
+    pub(super) fn hidden(&self, exec: Exec, x: Input<'_>) -> Activations {
         let (rows, width) = (x.values.len() / self.up().inputs(), self.up().outputs());
-        let mut hidden = Activations::new(Scratch::new(rows * width), width, self.down().rounding(exec));
-        project(exec, x, [Some((projection, hidden.patch()))]);
+        // A lone row is left for its reader to round, if the threads could not otherwise each have some of its columns.
+        let rounding = self.down().rounding(exec).filter(|own| rows > 1 || width / own.granule() >= 2 * exec.threads);
+        let mut hidden = Activations::new(Scratch::new(rows * width), width, rounding);
+        project(exec, x, [Some((self.widening(), hidden.patch()))]);
         hidden
     }
 

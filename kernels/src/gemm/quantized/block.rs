@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     PANEL, Storage,
-    gemm::round::GROUP,
+    gemm::input_runs::GROUP,
     simd::{Dot, Simd, Vector},
 };
 
@@ -24,6 +24,9 @@ pub(super) trait Format {
         Self::STORAGE,
         Storage::Q2K | Storage::Q3K | Storage::Q4K | Storage::Q5K | Storage::Q6K | Storage::Iq4Xs
     );
+
+    /// Whether each quant times its multiplier fits a signed byte.
+    const FITS_BYTES: bool = matches!(Self::STORAGE, Storage::Q2K | Storage::Q3K);
 
     /// Gives `put` each vector of a group, with its place.
     fn decode<D: Dot>(block: Block<'_, D>, group: usize, put: impl FnMut(usize, Vector<D>));
@@ -126,33 +129,26 @@ impl<'a, D: Dot> Block<'a, D> {
         self.d.simd().mul(unit, self.d.to_float(integer))
     }
 
-    /// The signed value of six bits that are stored 32 too high.
-    #[inline(always)]
-    pub fn centered(self, integer: Vector<D>) -> Vector<D> {
-        self.d.add(integer, self.d.splat((-32i32).cast_unsigned()))
-    }
-
     #[inline(always)]
     pub fn scaled_factor(self, at: usize, multiple: f32) -> Vector<D> {
         self.d.simd().mul(self.factor(at), self.d.simd().splat(multiple))
     }
 
-    /// The scale and the minimum of a group, from the 12 bytes that hold eight of each.
+    /// The scale, the multiplier and the minimum of a group, from the 12 bytes that hold eight of the last two.
     #[inline(always)]
-    pub fn six_bit_scales(self, group: usize) -> [Vector<D>; 2] {
-        let (d, mut pair) = (self.d, [self.factor(0), self.scaled_factor(2, -1.0)]);
-        for (which, unit) in pair.iter_mut().enumerate() {
-            let (i, mut integer) = (2 * group + which, d.splat(0));
+    pub fn six_bit_scales(self, group: usize) -> [Vector<D>; 3] {
+        let (d, mut pair) = (self.d, [self.d.splat(0); 2]);
+        for (which, integer) in pair.iter_mut().enumerate() {
+            let i = 2 * group + which;
             if i < 15 {
-                integer = self.field(self.word(4 + i / 5 * 4), i % 5 * 6, 6);
+                *integer = self.field(self.word(4 + i / 5 * 4), i % 5 * 6, 6);
             } else {
                 for part in 0..3 {
-                    integer = d.or(integer, d.shift_left(d.shift_right(self.word(4 + 4 * part), 30), 2 * part));
+                    *integer = d.or(*integer, d.shift_left(d.shift_right(self.word(4 + 4 * part), 30), 2 * part));
                 }
             }
-            *unit = self.times(*unit, integer);
         }
-        pair
+        [self.factor(0), d.small_multiplier(pair[0]), self.times(self.scaled_factor(2, -1.0), pair[1])]
     }
 }
 

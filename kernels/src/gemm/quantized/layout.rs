@@ -1,61 +1,100 @@
-//! The few layouts that quantised weights are decoded to, and their product with rounded inputs.
+//! The few layouts that quantised weights are decoded to.
 //!
-//! A decoded *group* is 32 inputs of one vector of outputs: eight vectors with four quants in each
-//! lane, then a scale, and then perhaps a minimum. A weight is `scale * quant + minimum`.
+//! A decoded *group* is 32 inputs of one vector of outputs. It has eight vectors with four quants in each lane, and
+//! then its scales, its integer multipliers and its minimums. Where there are two of a kind, each is for half of the
+//! group. A weight is `scale * multiplier * quant + minimum`.
 //!
-//! Six-bit quants come in halves of 16. After the scale are an integer multiplier of it for each half,
-//! and then perhaps a minimum for each. Eight-bit quants end with their magnitudes, where those spare
-//! the tiles an instruction. They may have a second scale, for their second half.
+//! Weights with multipliers have the same scale all along a [`LongRun`] of inputs, so their sums stay integers until
+//! its end.
 
+use std::marker::PhantomData;
+
+use super::recode::BYTES;
 use crate::{
-    gemm::round::{CENTER, GROUP, RoundedGroup},
+    gemm::input_runs::{LongRun, Run, STEPS, ShortRun},
     simd::{Dot, Simd, Vector},
-    tile::{Tile, unrolled},
 };
 
-/// Vectors of quants in a group.
-pub(super) const STEPS: usize = GROUP / 4;
+/// What quants of 6 bits are stored above.
+pub(super) const CENTER: u32 = 32;
 
 /// Vectors in a group of the longest layout.
-pub(super) const MAX_LEN: usize = TwoScales::LEN + STEPS;
+pub(super) const MAX_LEN: usize = Multiplied::<8, 2, 0>::LEN + STEPS;
 
 /// Room for a group in any layout.
 pub(super) type Group<D> = [Vector<D>; MAX_LEN];
 
-/// The places of a group's scale and first multiplier.
-const SCALE: usize = STEPS;
-const MULTIPLIER: usize = SCALE + 1;
+/// The place of a group's first scale.
+pub(super) const SCALE: usize = STEPS;
 
 pub(super) trait Layout {
-    /// Quants below 8 bits are unsigned, and those of 6 are stored [`CENTER`] too high.
+    type Run: Run;
+    /// Quants of 4 and 5 bits are unsigned, those of 6 are stored [`CENTER`] too high, and those of 8 are signed.
     const BITS: usize;
-    const HAS_MINIMUMS: bool;
-    const HALVED: bool = Self::BITS == 6;
-    const HAS_TWO_SCALES: bool = false;
-    /// The place of the first minimum.
-    const MINIMUM: usize = MULTIPLIER + if Self::HALVED { 2 } else { Self::HAS_TWO_SCALES as usize };
+    const SCALES: usize = 1;
+    const MULTIPLIERS: usize = 0;
+    const MINIMUMS: usize = 0;
+    /// Whether the multipliers have already been applied to the quants.
+    const FOLDED: bool = false;
+
+    /// The places of the first multiplier and the first minimum.
+    const MULTIPLIER: usize = SCALE + Self::SCALES;
+    const MINIMUM: usize = Self::MULTIPLIER + Self::MULTIPLIERS;
     /// Vectors in a group, without any magnitudes.
-    const LEN: usize = Self::MINIMUM + if Self::HAS_MINIMUMS { 1 + Self::HALVED as usize } else { 0 };
+    const LEN: usize = Self::MINIMUM + Self::MINIMUMS;
+    const IS_LONG: bool = Self::MULTIPLIERS > 0;
+    /// Groups in a run.
+    const GROUPS: usize = Self::Run::GROUPS;
+
+    /// The place of the multiplier for a half of a group.
+    #[inline(always)]
+    fn multiplier(half: usize) -> usize {
+        Self::MULTIPLIER + if Self::MULTIPLIERS == 2 { half } else { 0 }
+    }
 }
 
-pub(super) struct Quants<const BITS: usize, const HAS_MINIMUMS: bool>;
+pub(super) struct Quants<const BITS: usize, const MINIMUMS: usize>;
 
-impl<const BITS: usize, const HAS_MINIMUMS: bool> Layout for Quants<BITS, HAS_MINIMUMS> {
+impl<const BITS: usize, const MINIMUMS: usize> Layout for Quants<BITS, MINIMUMS> {
+    type Run = ShortRun;
     const BITS: usize = BITS;
-    const HAS_MINIMUMS: bool = HAS_MINIMUMS;
+    const MINIMUMS: usize = MINIMUMS;
 }
 
-/// For halves whose quants are too large for six bits, or whose scales are no small multiples of one.
+/// For halves whose scales are no small multiples of one.
 pub(super) struct TwoScales;
 
 impl Layout for TwoScales {
+    type Run = ShortRun;
     const BITS: usize = 8;
-    const HAS_MINIMUMS: bool = false;
-    const HAS_TWO_SCALES: bool = true;
+    const SCALES: usize = 2;
 }
 
+pub(super) struct Multiplied<const BITS: usize, const MULTIPLIERS: usize, const MINIMUMS: usize>;
+
+impl<const BITS: usize, const MULTIPLIERS: usize, const MINIMUMS: usize> Layout
+    for Multiplied<BITS, MULTIPLIERS, MINIMUMS>
+{
+    type Run = LongRun;
+    const BITS: usize = BITS;
+    const MULTIPLIERS: usize = MULTIPLIERS;
+    const MINIMUMS: usize = MINIMUMS;
+}
+
+/// `L`, with each quant replaced by its product with its multiplier.
+pub(super) struct Folded<L>(PhantomData<L>);
+
+impl<L: Layout> Layout for Folded<L> {
+    type Run = L::Run;
+    const BITS: usize = 8;
+    const MULTIPLIERS: usize = L::MULTIPLIERS;
+    const MINIMUMS: usize = L::MINIMUMS;
+    const FOLDED: bool = true;
+}
+
+/// Whether a group ends with the magnitudes of its quants, which spare the tiles an instruction.
 pub(super) const fn has_magnitudes<D: Dot, L: Layout>() -> bool {
-    D::BY_MAGNITUDE && L::BITS == 8
+    D::NARROW && L::BITS == 8
 }
 
 /// Vectors in a group.
@@ -63,116 +102,53 @@ pub(super) const fn group_len<D: Dot, L: Layout>() -> usize {
     L::LEN + if has_magnitudes::<D, L>() { STEPS } else { 0 }
 }
 
-/// Sets each vector of a tile to `$value`. One operation at a time for the whole tile, none waits
-/// for the one before.
-macro_rules! set_each {
-    ($d:ident, $tile:ident[$r:ident][$n:ident] = $value:expr) => {
-        for $r in 0..R {
-            for $n in 0..N {
-                $tile[$r][$n] = if const { R > 1 } { $d.in_order($value) } else { $value };
-            }
-        }
-    };
+/// What products take off each stored quant. Without 8, those of 4 bits would have sums too large for the quick
+/// [`Dot::times_short`].
+pub(super) const fn center<D: Dot, L: Layout>() -> u32 {
+    match L::BITS {
+        4 if D::BIASED && L::IS_LONG => 8,
+        6 => CENTER,
+        8 if D::BIASED => 128,
+        _ => 0,
+    }
 }
 
-/// Adds the products of `R` rows and `N` vectors of outputs, over one group, to `sums`.
-///
-/// Every product goes through here, one group after another, which is why the number of rows
-/// changes no bit.
+/// Turns signed bytes into stored quants of 8 bits, or back.
 #[inline(always)]
-pub(super) fn accumulate<D: Dot, L: Layout, const R: usize, const N: usize>(
-    d: D,
-    sums: &mut Tile<D::S, R, N>,
-    x: [&RoundedGroup; R],
-    weights: [&[Vector<D>]; N],
-) {
-    let s = d.simd();
-    // More than 16 products of five bits could overflow narrow sums.
-    let mut terms = if const { L::HALVED || L::BITS == 5 && D::NARROW } {
-        let mut first = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 0);
-        let second = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 1);
-        set_each!(d, first[r][n] = d.add(first[r][n], second[r][n]));
-        first
-    } else if const { L::HAS_TWO_SCALES } {
-        dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 0)
-    } else {
-        dots::<D, L, R, N, STEPS>(d, x, weights, 0)
-    };
-    set_each!(d, terms[r][n] = d.to_float(terms[r][n]));
-    set_each!(d, terms[r][n] = s.mul(terms[r][n], weights[n][SCALE]));
-    if const { L::HAS_TWO_SCALES } {
-        let second = dots::<D, L, R, N, { STEPS / 2 }>(d, x, weights, 1);
-        set_each!(d, terms[r][n] = s.mul_add(d.to_float(second[r][n]), weights[n][SCALE + 1], terms[r][n]));
-    }
-    unrolled!(r < R => {
-        for n in 0..N {
-            sums[r][n] = s.mul_add(terms[r][n], s.splat(x[r].scale), sums[r][n]);
-            for (half, &minimum) in weights[n][L::MINIMUM..L::LEN].iter().enumerate() {
-                let sum = if const { L::HALVED } {
-                    s.mul(d.to_float(d.widen(d.splat(x[r].starts[half]))), s.splat(x[r].scale / -CENTER as f32))
-                } else {
-                    s.splat(x[r].sum)
-                };
-                sums[r][n] = s.mul_add(minimum, sum, sums[r][n]);
-            }
-        }
-    });
+pub(super) fn flip_bias<D: Dot>(d: D, quants: Vector<D>) -> Vector<D> {
+    if D::BIASED { d.xor(quants, d.splat(128 * BYTES)) } else { quants }
 }
 
-/// The `i32` sums over the `part`th run of `COUNT` steps.
+/// The multiplier of a half of a group, as an `i32`.
 #[inline(always)]
-fn dots<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usize>(
-    d: D,
-    x: [&RoundedGroup; R],
-    weights: [&[Vector<D>]; N],
-    part: usize,
-) -> Tile<D::S, R, N> {
-    let s = d.simd();
-    let mut dots = [[s.zero(); N]; R];
-    for (dots, x) in dots.iter_mut().zip(x) {
-        if const { L::HALVED } {
-            *dots = [d.splat(x.starts[part]); N];
-        } else if const { L::BITS == 8 && D::BIASED } {
-            let starts = [d.splat(x.starts[0]), d.splat(x.starts[1])];
-            let start = if const { L::HAS_TWO_SCALES } { starts[part] } else { d.add(starts[0], starts[1]) };
-            *dots = [d.shift_left(start, (128 / CENTER).ilog2() as usize); N];
-        }
-    }
-    unrolled!(step < COUNT => {
-        let step = part * COUNT + step;
-        if const { has_magnitudes::<D, L>() } {
-            set_each!(d, dots[r][n] = {
-                d.dot_magnitudes(dots[r][n], weights[n][step], weights[n][L::LEN + step], d.splat(x[r].quants[step]))
-            });
-        } else if const { L::BITS == 8 } {
-            set_each!(d, dots[r][n] = d.dot_word::<true>(dots[r][n], weights[n][step], &x[r].quants, step));
-        } else {
-            set_each!(d, dots[r][n] = d.dot_word::<false>(dots[r][n], weights[n][step], &x[r].quants, step));
-        }
-    });
-    if const { L::HALVED } {
-        set_each!(d, dots[r][n] = d.widen_times(dots[r][n], weights[n][MULTIPLIER + part]));
-    } else if const { L::BITS < 8 } {
-        set_each!(d, dots[r][n] = d.widen(dots[r][n]));
-    }
-    dots
+pub(super) fn multiplier<D: Dot, L: Layout>(d: D, group: &[Vector<D>], half: usize) -> Vector<D> {
+    if L::IS_LONG { d.widen_times(d.splat(1), group[L::multiplier(half)]) } else { d.splat(1) }
 }
 
-/// The exact values of the four inputs of one step of a group.
+/// Readies a group for products: its minimum gains what they will take off unsigned quants.
+#[inline(always)]
+pub(super) fn raise_minimum<D: Dot, L: Layout>(d: D, group: &mut [Vector<D>]) {
+    if const { L::BITS == 4 && center::<D, L>() > 0 } {
+        let raised = d.to_float(d.shift_left(group[L::MULTIPLIER], center::<D, L>().ilog2() as usize));
+        group[L::MINIMUM] = d.simd().mul_add(raised, group[SCALE], group[L::MINIMUM]);
+    }
+}
+
+/// The exact values of the four inputs of one step of a group, as it was decoded.
 #[inline(always)]
 pub(super) fn values<D: Dot, L: Layout>(d: D, group: &[Vector<D>], step: usize) -> [Vector<D>; 4] {
-    let (s, half) = (d.simd(), if L::HALVED || L::HAS_TWO_SCALES { step / (STEPS / 2) } else { 0 });
+    let (s, half) = (d.simd(), step / (STEPS / 2));
+    let quants = if L::BITS == 8 { flip_bias(d, group[step]) } else { group[step] };
     // No type has so many bits that one of these products is rounded, but for the factor of a whole matrix.
-    let mut values = [group[SCALE + if L::HAS_TWO_SCALES { half } else { 0 }]; 4];
+    let mut values = [group[SCALE + half % L::SCALES]; 4];
     for (i, value) in values.iter_mut().enumerate() {
-        let mut quant = d.to_float(d.signed_byte(group[step], i));
-        if L::HALVED {
-            *value = s.mul(*value, d.to_float(d.widen_times(d.splat(1), group[MULTIPLIER + half])));
-            quant = s.sub(quant, s.splat(CENTER as f32));
+        let quant = d.to_float(d.signed_byte(quants, i));
+        if L::IS_LONG {
+            *value = s.mul(*value, d.to_float(multiplier::<D, L>(d, group, half)));
         }
-        *value = s.mul(*value, quant);
-        if L::HAS_MINIMUMS {
-            *value = s.add(*value, group[L::MINIMUM + half]);
+        *value = s.mul(*value, if L::BITS == 6 { s.sub(quant, s.splat(CENTER as f32)) } else { quant });
+        if L::MINIMUMS > 0 {
+            *value = s.add(*value, group[L::MINIMUM + half % L::MINIMUMS.max(1)]);
         }
     }
     values

@@ -1,8 +1,8 @@
 //! The parts of the vector decoders for the types with codebooks, 4-bit floats or three levels.
 
-use super::{block::Block, recode::BYTES};
+use super::{block::Block, layout::CENTER, recode::BYTES};
 use crate::{
-    gemm::round::{CENTER, GROUP},
+    gemm::input_runs::GROUP,
     simd::{Dot, Simd, Vector},
     storage::{
         codebooks::{Codebook, IQ1, IQ3_S},
@@ -35,18 +35,23 @@ pub(super) fn levels<D: Dot>(b: Block<'_, D>, entries: Entries<D>, step: usize) 
     b.d.and(b.d.shift_right(entries[step / 2], step % 2 * 4), b.d.splat(15 * BYTES))
 }
 
-/// The `magnitudes` of `levels`, negated where a byte of `signs` has bit `step`.
+/// A table for [`with_signs`]: `center` plus each of `magnitudes`, and then minus each.
+#[inline(always)]
+pub(super) fn signed(magnitudes: [i8; 8], center: i8) -> [i8; 16] {
+    std::array::from_fn(|i| if i < 8 { center + magnitudes[i] } else { center - magnitudes[i - 8] })
+}
+
+/// The entries of `table` for `levels`, from its second half where a byte of `signs` has bit `step`.
 #[inline(always)]
 pub(super) fn with_signs<D: Dot>(
     b: Block<'_, D>,
     levels: Vector<D>,
     signs: Vector<D>,
     step: usize,
-    [m0, m1, m2, m3, m4, m5, m6, m7]: [i8; 8],
+    table: [i8; 16],
 ) -> Vector<D> {
     let d = b.d;
     let moved = if step >= 3 { d.shift_right(signs, step - 3) } else { d.shift_left(signs, 3 - step) };
-    let table = [m0, m1, m2, m3, m4, m5, m6, m7, -m0, -m1, -m2, -m3, -m4, -m5, -m6, -m7];
     d.look_up(d.or(levels, d.and(moved, d.splat(8 * BYTES))), table)
 }
 
@@ -83,16 +88,16 @@ fn odd<D: Dot>(b: Block<'_, D>, half: Vector<D>) -> Vector<D> {
     b.d.or(b.d.add(half, half), b.d.splat(1))
 }
 
-/// `2 · half + 1` times the block's factor and `unit`.
+/// `2 · half + 1`.
 #[inline(always)]
-pub(super) fn odd_multiple<D: Dot>(b: Block<'_, D>, half: Vector<D>, unit: f32) -> Vector<D> {
-    b.times(b.scaled_factor(0, unit), odd(b, half))
+pub(super) fn odd_multiplier<D: Dot>(b: Block<'_, D>, half: Vector<D>) -> Vector<D> {
+    b.d.small_multiplier(odd(b, half))
 }
 
 #[inline(always)]
-pub(super) fn iq2_scales<D: Dot>(b: Block<'_, D>, group: usize) -> [Vector<D>; 2] {
+pub(super) fn iq2_scales<D: Dot>(b: Block<'_, D>, group: usize) -> [Vector<D>; 3] {
     let both = b.run(2, 8, group);
-    [odd_multiple(b, b.field(both, 0, 4), 0.125), odd_multiple(b, b.field(both, 4, 4), 0.125)]
+    [b.scaled_factor(0, 0.125), odd_multiplier(b, b.field(both, 0, 4)), odd_multiplier(b, b.field(both, 4, 4))]
 }
 
 #[inline(always)]
@@ -110,9 +115,10 @@ pub(super) fn iq1_s_entries<D: Dot>(b: Block<'_, D>, group: usize) -> (Entries<D
 
 /// Level 0 stands for −1, and an eighth is added or taken away.
 #[inline(always)]
-pub(super) fn iq1_s_scales<D: Dot>(b: Block<'_, D>, about: Vector<D>) -> [Vector<D>; 2] {
-    let (s, scale) = (b.d.simd(), odd_multiple(b, b.field(about, 12, 3), 1.0));
-    [scale, s.mul(scale, s.mul_add(b.d.to_float(b.field(about, 15, 1)), s.splat(-0.25), s.splat(-0.875)))]
+pub(super) fn iq1_s_scales<D: Dot>(b: Block<'_, D>, about: Vector<D>) -> [Vector<D>; 3] {
+    let (s, multiplier) = (b.d.simd(), odd(b, b.field(about, 12, 3)));
+    let lowest = s.mul_add(b.d.to_float(b.field(about, 15, 1)), s.splat(-0.25), s.splat(-0.875));
+    [b.factor(0), b.d.small_multiplier(multiplier), s.mul(b.times(b.factor(0), multiplier), lowest)]
 }
 
 #[inline(always)]
@@ -133,7 +139,7 @@ pub(super) fn iq1_m_quants<D: Dot>(b: Block<'_, D>, entries: Entries<D>, about: 
 #[inline(always)]
 pub(super) fn iq1_m_multiplier<D: Dot>(b: Block<'_, D>, half: usize) -> Vector<D> {
     let (low, high) = (b.field(b.word(4), 2 * half, 2), b.field(b.half_word(2), half, 1));
-    b.d.multiplier(odd(b, b.d.or(low, b.d.shift_left(high, 2))), 0)
+    odd_multiplier(b, b.d.or(low, b.d.shift_left(high, 2)))
 }
 
 /// Half of the stored power of 2. That may be subnormal, so it is the product of two that are not.

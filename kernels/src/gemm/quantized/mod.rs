@@ -1,59 +1,67 @@
 //! Products with quantised weights.
 //!
-//! A *piece* of the weights, two vectors wide, is decoded onto the stack, where the tiles of many rows
+//! A *piece* of the weights, as wide as a tile, is decoded onto the stack, where the tiles of many rows
 //! use it. So decoders are compiled for each type, and tiles only for each layout. A lone row would
 //! use a piece only once, and multiplies each group as it is decoded instead.
 
 mod block;
+mod fold;
 mod format;
+mod job;
 mod layout;
 mod low_bit;
 mod recode;
 mod row;
+mod sums;
 mod tiles;
+mod unit;
 
 use std::{mem::MaybeUninit, ops::Range};
 
 use block::{Block, Format, for_each_group};
-use layout::{Layout, MAX_LEN, STEPS, group_len, has_magnitudes};
+use job::{Ahead, Product, Totals};
+use layout::{Layout, MAX_LEN, group_len, has_magnitudes};
 pub(super) use recode::{MAX_BLOCK_BYTES, recode};
-use tiles::{Ahead, Tiles, Totals};
 
 use super::{
-    Epilogue, Packed,
-    round::{GROUP, RoundedGroup, Rounding},
+    Epilogue, Packed, Rounded,
+    input_runs::{GROUP, STEPS},
 };
 use crate::{
-    MatMut, MatRef, PANEL,
+    MatMut, PANEL,
+    matrix_unit::{self, Unit},
     simd::{Dot, Scalar, Simd, Vector, with_dot},
     tile::Panels,
 };
 
-/// Vectors across a piece.
-const WIDTH: usize = 2;
+/// The most vectors across a piece.
+const MAX_WIDTH: usize = 4;
 
-/// The most groups down a piece, which should take up about two thirds of the nearest cache.
-const MAX_GROUPS: usize = 32;
+/// The most groups in a piece, which should take up about two thirds of the nearest cache.
+const PIECE_GROUPS: usize = 64;
 
-/// The most tiles that use a piece: their inputs stay in the second-level cache for the next one.
-const MAX_TILES: usize = 43;
+/// The most rows that use a piece: their inputs stay in the second-level cache for the next one.
+const fn max_rows<D: Dot>() -> usize {
+    if D::S::LANES == PANEL { 258 } else { 172 }
+}
 
-/// `[group][WIDTH][group_len]`, with room for the longest layout.
-type Piece<D> = [MaybeUninit<Vector<D>>; MAX_GROUPS * WIDTH * MAX_LEN];
+/// `[group][D::TILE_VECTORS][group_len]`, with room for the longest layout.
+type Piece<D> = [MaybeUninit<Vector<D>>; PIECE_GROUPS * MAX_LEN];
 
 /// The stored blocks of a piece, for each vector across it, and that vector's number.
-type Source<'a> = [(&'a [u8], usize); WIDTH];
+type Source<'a> = [(&'a [u8], usize); MAX_WIDTH];
 
-type Decode<D> = for<'a> fn(D, Source<'_>, f32, &mut Ahead, &'a mut Piece<D>) -> &'a [Vector<D>];
+type Decode<D> = for<'a> fn(D, Source<'_>, f32, &mut Ahead, &'a mut Piece<D>) -> &'a mut [Vector<D>];
 type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
-type LoneRow<D> = fn(D, &[RoundedGroup], Panels<'_, u32>, f32, Totals<'_>);
+type LoneRow<D> = fn(D, &[u32], Panels<'_, u32>, f32, Totals<'_>);
 
 /// The code for one type of weights. The loops around it are the same for all.
 struct Routines<D: Dot> {
     /// The most inputs down a piece.
     max_depth: usize,
+    fits_bytes: bool,
     decode: Decode<D>,
-    tiles: fn(D, &mut Tiles<'_, D>),
+    tiles: fn(D, &mut Product<'_, D>, Option<&mut matrix_unit::Tiles>),
     widen: Widen<D>,
     lone_row: Option<LoneRow<D>>,
     unpack_row: fn(&[u8], usize, f32, &mut [f32]),
@@ -61,8 +69,11 @@ struct Routines<D: Dot> {
 
 impl<D: Dot> Routines<D> {
     fn new<F: Format>() -> Self {
+        const { assert!(F::Layout::IS_LONG == F::STORAGE.has_integer_scales()) };
         Self {
-            max_depth: GROUP * MAX_GROUPS
+            fits_bytes: F::FITS_BYTES,
+            max_depth: GROUP * PIECE_GROUPS
+                / D::TILE_VECTORS
                 / D::S::LANES.div_ceil(8)
                 / (1 + usize::from(has_magnitudes::<D, F::Layout>())),
             decode: decode::<D, F>,
@@ -74,10 +85,11 @@ impl<D: Dot> Routines<D> {
     }
 }
 
-/// Projects rows that are rounded to [`Rounding::Int8`], all but for the activation.
+/// Projects rows that are rounded to bytes, all but for the activation.
 pub(super) fn project<D: Dot>(
     d: D,
-    x: MatRef<'_, u32>,
+    unit: Option<Unit>,
+    x: Rounded<'_>,
     weights: &Packed,
     first_output: usize,
     epilogue: Epilogue<'_>,
@@ -86,23 +98,20 @@ pub(super) fn project<D: Dot>(
     let (routines, inputs, cols) = (Routines::<D>::for_storage(weights.storage()), weights.inputs(), out.cols());
     let bias = epilogue.bias.map(|bias| &bias[first_output..][..cols]);
     let mut totals = Totals { bias, accumulate: epilogue.accumulate, out };
+    let Rounded { rounding, words: x, .. } = x;
     if let (1, Some(lone_row)) = (x.rows(), routines.lone_row) {
-        return lone_row(
-            d,
-            bytemuck::cast_slice(x.row(0)),
-            weights.panels(first_output, &(0..inputs)),
-            weights.factor,
-            totals,
-        );
+        return lone_row(d, x.row(0), weights.panels(first_output, &(0..inputs)), weights.factor, totals);
     }
 
+    let unit = unit.filter(|_| x.rows() >= matrix_unit::ROWS);
+    let mut unit = unit.map(|unit| unit.configure(matrix_unit::ROWS, rounding.granule() / size_of::<u32>()));
     let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
-    let (width, height) = (WIDTH * D::S::LANES, tiles::height::<D>());
+    let (width, height) =
+        (D::TILE_VECTORS * D::S::LANES, if unit.is_some() { matrix_unit::ROWS } else { D::TILE_ROWS });
     let depth_step = even_step(inputs, routines.max_depth, weights.storage().block_len());
-    for rows in steps(x.rows(), even_step(x.rows(), MAX_TILES * height, height)) {
+    for rows in steps(x.rows(), even_step(x.rows(), max_rows::<D>(), height)) {
         for depth in steps(inputs, depth_step) {
-            let words = Rounding::Int8.row_len(depth.start)..Rounding::Int8.row_len(depth.end);
-            let x = x.slice_rows(rows.clone()).slice_cols(words);
+            let x = x.slice_rows(rows.clone()).slice_cols(rounding.words(depth.start)..rounding.words(depth.end));
             for columns in steps(cols, width) {
                 let output = first_output + columns.start;
                 // After the last piece of all, the caller is likely to ask for the columns that follow.
@@ -115,7 +124,11 @@ pub(super) fn project<D: Dot>(
                 let piece =
                     (routines.decode)(d, source::<D>(weights, output, &depth), weights.factor, &mut ahead, &mut piece);
                 let totals = totals.part(rows.clone(), columns, depth.start == 0);
-                (routines.tiles)(d, &mut Tiles { x, piece, totals, ahead });
+                (routines.tiles)(
+                    d,
+                    &mut Product { x, piece, fits_bytes: routines.fits_bytes, totals, ahead },
+                    unit.as_mut(),
+                );
             }
         }
     }
@@ -130,7 +143,7 @@ pub(super) fn widen_panels<D: Dot>(
     out: &mut [MaybeUninit<Vector<D>>],
 ) {
     let (routines, mut piece) = (Routines::<D>::for_storage(weights.storage()), [MaybeUninit::uninit(); _]);
-    let (width, panel_len) = (WIDTH * D::S::LANES, depth.len() * PANEL / D::S::LANES);
+    let (width, panel_len) = (D::TILE_VECTORS * D::S::LANES, depth.len() * PANEL / D::S::LANES);
     for col in (0..out.len() / panel_len * PANEL).step_by(width) {
         let mut ahead = Ahead::new(weights, first_output + col, depth.end, 0);
         let piece = (routines.decode)(
@@ -140,7 +153,7 @@ pub(super) fn widen_panels<D: Dot>(
             &mut ahead,
             &mut piece,
         );
-        for n in 0..WIDTH {
+        for n in 0..D::TILE_VECTORS {
             let col = col + n * D::S::LANES;
             if let Some(panel) = out.chunks_exact_mut(panel_len).nth(col / PANEL) {
                 (routines.widen)(d, piece, n, &mut panel[col % PANEL / D::S::LANES..]);
@@ -177,6 +190,9 @@ fn even_step(len: usize, max: usize, unit: usize) -> usize {
 fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) -> Source<'a> {
     let [start, end] = [depth.start, depth.end].map(|input| weights.shape.panel_len(input));
     std::array::from_fn(|n| {
+        if n >= D::TILE_VECTORS {
+            return Default::default();
+        }
         let output = output + n * D::S::LANES;
         let panel = weights.panels::<u32>(output.min(weights.outputs() - 1), &(0..weights.inputs()));
         (bytemuck::cast_slice(&panel.data[start..end]), output / D::S::LANES)
@@ -190,27 +206,28 @@ fn decode<'a, D: Dot, F: Format>(
     factor: f32,
     ahead: &mut Ahead,
     piece: &'a mut Piece<D>,
-) -> &'a [Vector<D>] {
-    let piece = &mut piece[..source[0].0.len() / F::BYTES * F::GROUPS * WIDTH * const { group_len::<D, F::Layout>() }];
+) -> &'a mut [Vector<D>] {
+    let block_len = const { F::GROUPS * D::TILE_VECTORS * group_len::<D, F::Layout>() };
+    let piece = &mut piece[..source[0].0.len() / F::BYTES * block_len];
     with_dot!(d, {
-        let (len, mut next, source) = (const { group_len::<D, F::Layout>() }, *ahead, source);
-        for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
-            for (n, (bytes, vector)) in source.iter().enumerate() {
+        let (width, len, mut next, source) = (D::TILE_VECTORS, const { group_len::<D, F::Layout>() }, *ahead, source);
+        for (i, out) in piece.chunks_exact_mut(F::GROUPS * width * len).enumerate() {
+            for (n, (bytes, vector)) in source[..width].iter().enumerate() {
                 let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector, factor);
-                let out = &mut out[n * len..][..(F::GROUPS * WIDTH - 1) * len];
+                let out = &mut out[n * len..][..((F::GROUPS - 1) * width + 1) * len];
                 for_each_group!(group => {
-                    // Once for each group of the piece.
-                    if (if F::GROUPS > 1 { group } else { n }) % WIDTH == 0 {
+                    // Once for each group down the piece.
+                    if (if F::GROUPS >= width { group } else { n }) % width == 0 {
                         next.fetch(d);
                     }
-                    F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * WIDTH * len + at].write(vector));
+                    F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * width * len + at].write(vector));
                 });
             }
         }
         *ahead = next;
     });
     // SAFETY: the loops have written each vector of each group.
-    unsafe { piece.assume_init_ref() }
+    unsafe { piece.assume_init_mut() }
 }
 
 /// Writes the values of vector `n` of a piece, one input to each line of a panel.
@@ -218,7 +235,7 @@ fn decode<'a, D: Dot, F: Format>(
 fn widen<D: Dot, L: Layout>(d: D, piece: &[Vector<D>], n: usize, panel: &mut [MaybeUninit<Vector<D>>]) {
     with_dot!(d, {
         let (line, len) = (PANEL / D::S::LANES, const { group_len::<D, L>() });
-        for (i, groups) in piece.chunks_exact(WIDTH * len).enumerate() {
+        for (i, groups) in piece.chunks_exact(D::TILE_VECTORS * len).enumerate() {
             let (group, lines) = (&groups[n * len..][..len], &mut panel[i * GROUP * line..][..=(GROUP - 1) * line]);
             for step in 0..STEPS {
                 for (input, value) in layout::values::<D, L>(d, group, step).into_iter().enumerate() {

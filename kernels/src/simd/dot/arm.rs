@@ -5,18 +5,24 @@ use pulp::aarch64::Neon;
 
 use super::{Dot, Vector, intrinsic_ops};
 
-/// NEON and, if `SDOT`, its dot product extension.
+/// NEON, with its dot product extension if `SDOT`, and its 8-bit matrix extension as well if `SMMLA`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Arm<const SDOT: bool>(Neon);
+pub(crate) struct Arm<const SDOT: bool, const SMMLA: bool = false>(Neon);
 
-impl<const SDOT: bool> Arm<SDOT> {
+impl<const SDOT: bool, const SMMLA: bool> Arm<SDOT, SMMLA> {
     pub fn try_new() -> Option<Self> {
-        Neon::try_new().filter(|_| !SDOT || is_aarch64_feature_detected!("dotprod")).map(Self)
+        const { assert!(SDOT || !SMMLA) };
+        let has_rest =
+            (!SDOT || is_aarch64_feature_detected!("dotprod")) && (!SMMLA || is_aarch64_feature_detected!("i8mm"));
+        Neon::try_new().filter(|_| has_rest).map(Self)
     }
 }
 
-impl<const SDOT: bool> Dot for Arm<SDOT> {
+impl<const SDOT: bool, const SMMLA: bool> Dot for Arm<SDOT, SMMLA> {
     type S = Neon;
+    const HAS_BLOCKS: bool = SMMLA;
+    // Joining two rows of inputs takes an instruction, which more outputs then share.
+    const TILE_VECTORS: usize = if SMMLA { 4 } else { 2 };
 
     #[inline(always)]
     fn simd(self) -> Neon {
@@ -26,24 +32,30 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
     #[inline(always)]
     fn enable<T>(self, f: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "dotprod")]
-        fn run<T>(f: impl FnOnce() -> T) -> T {
+        fn with_sdot<T>(f: impl FnOnce() -> T) -> T {
             f()
         }
-        // SAFETY: with `SDOT`, `self` proves that the CPU has this feature.
-        if SDOT { unsafe { run(f) } } else { f() }
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn with_smmla<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
+        // SAFETY: `self` proves that the CPU has the features that its parameters name.
+        unsafe {
+            if SMMLA {
+                with_smmla(f)
+            } else if SDOT {
+                with_sdot(f)
+            } else {
+                f()
+            }
+        }
     }
 
     /// `sdot` picks the word from a register. Copying it to every lane would take as long as the product.
     #[inline(always)]
-    fn dot_word<const SIGNED: bool>(
-        self,
-        sums: Vector<Self>,
-        weights: Vector<Self>,
-        inputs: &[u32],
-        i: usize,
-    ) -> Vector<Self> {
+    fn dot_word(self, sums: Vector<Self>, weights: Vector<Self>, inputs: &[u32], i: usize) -> Vector<Self> {
         if !SDOT {
-            return self.dot_signed(sums, weights, self.splat(inputs[i]));
+            return self.dot(sums, weights, self.splat(inputs[i]));
         }
         let (sums, weights, words) = (cast(sums), cast(weights), cast(self.load_words(&inputs[i / 4 * 4..])));
         // SAFETY: `self` proves that the CPU has the instruction.
@@ -58,14 +70,17 @@ impl<const SDOT: bool> Dot for Arm<SDOT> {
     }
 
     intrinsic_ops! {
-        dot_signed(sums, weights, inputs) => if SDOT {
+        dot(sums, weights, inputs) => if SDOT {
             sdot(sums, weights, inputs)
         } else {
             // No input is −128, so a pair of products fits in 16 bits.
             let low = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
             vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, inputs)))
         };
-        widen_times(sums, by) => vmulq_s32(sums, by);
+        dot_blocks(sums, inputs, weights) => {
+            assert!(SMMLA);
+            smmla(sums, inputs, weights)
+        };
         add(a, b) => vaddq_u32(a, b);
         multiply(a, b) => vmulq_u32(a, b);
         and(a, b) => vandq_u32(a, b);
@@ -104,6 +119,20 @@ fn sdot_word<const WORD: usize>(mut sums: int32x4_t, a: int8x16_t, words: int8x1
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
             inout(vreg) sums, in(vreg) a, in(vreg) words, const WORD,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sums: int32x4_t, rows: int8x16_t, columns: int8x16_t) -> int32x4_t {
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) rows, in(vreg) columns,
             options(pure, nomem, nostack, preserves_flags),
         );
     }

@@ -14,7 +14,7 @@ pub(crate) use arm::Arm;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512Vnni};
 
-use super::Simd;
+use super::{Simd, blocks};
 
 pub(crate) type Vector<D> = <<D as Dot>::S as Simd>::V;
 
@@ -23,10 +23,14 @@ pub(crate) trait Dot: Copy {
     type S: Simd;
     /// Whether [`dot`](Self::dot) keeps two wrapping 16-bit sums in a lane, one for each pair of bytes.
     const NARROW: bool = false;
-    /// Whether [`dot_signed`](Self::dot_signed) takes each weight to be 128 more than it is.
+    /// Whether [`dot`](Self::dot) takes any unsigned weights, so that signed ones are stored 128 too high.
     const BIASED: bool = false;
-    /// Whether signed weights are quicker through [`dot_magnitudes`](Self::dot_magnitudes).
-    const BY_MAGNITUDE: bool = false;
+    /// Whether [`dot_blocks`](Self::dot_blocks) is one instruction.
+    const HAS_BLOCKS: bool = false;
+    /// The height of the tallest tile, which is even.
+    const TILE_ROWS: usize = if Self::TUNED { 4 } else { 2 };
+    /// The width of every tile: 2 or 4.
+    const TILE_VECTORS: usize = 2;
     /// How many vector registers there are.
     const REGISTERS: usize = 32;
     /// Whether speed matters enough to spend build time on unrolled loops.
@@ -40,23 +44,27 @@ pub(crate) trait Dot: Copy {
         self.simd().enable(f)
     }
 
-    /// Adds the four products of each lane's bytes to `sums`. `weights` are below 128, and `inputs`
-    /// are signed and above −128.
+    /// Adds the four products of each lane's bytes to `sums`. `inputs` are signed and above −128. `weights` are
+    /// signed too, except that [`NARROW`](Self::NARROW) takes none below 0, and for [`BIASED`](Self::BIASED).
     #[inline(always)]
     fn dot(self, sums: Vector<Self>, weights: Vector<Self>, inputs: Vector<Self>) -> Vector<Self> {
-        self.dot_signed(sums, weights, inputs)
+        let products = each_lane(weights, inputs, |weights, inputs| {
+            (0..4).map(|i| i32::from((weights >> (8 * i)) as i8) * i32::from((inputs >> (8 * i)) as i8)).sum::<i32>()
+                as u32
+        });
+        self.add(sums, products)
     }
 
-    /// The sums of [`dot`](Self::dot) as one `i32` in each lane.
-    #[inline(always)]
-    fn widen(self, sums: Vector<Self>) -> Vector<Self> {
-        sums
-    }
-
-    /// The same, times a [`multiplier`](Self::multiplier).
+    /// The sums of [`dot`](Self::dot) as one `i32` in each lane, times a [`multiplier`](Self::multiplier).
     #[inline(always)]
     fn widen_times(self, sums: Vector<Self>, multiplier: Vector<Self>) -> Vector<Self> {
-        each_lane(sums, multiplier, u32::wrapping_mul)
+        self.multiply(sums, multiplier)
+    }
+
+    /// The same, for sums that fit 16 bits and a multiplier that is not negative.
+    #[inline(always)]
+    fn times_short(self, sums: Vector<Self>, multiplier: Vector<Self>) -> Vector<Self> {
+        self.widen_times(sums, multiplier)
     }
 
     /// Signed byte `i` of each lane, as wide as a sum of [`dot`](Self::dot), and once for each.
@@ -65,14 +73,10 @@ pub(crate) trait Dot: Copy {
         self.signed_byte(a, i)
     }
 
-    /// [`dot`](Self::dot) for any signed `weights`. The sums are always `i32`.
+    /// The same for lanes that are below 128.
     #[inline(always)]
-    fn dot_signed(self, sums: Vector<Self>, weights: Vector<Self>, inputs: Vector<Self>) -> Vector<Self> {
-        let products = each_lane(weights, inputs, |weights, inputs| {
-            (0..4).map(|i| i32::from((weights >> (8 * i)) as i8) * i32::from((inputs >> (8 * i)) as i8)).sum::<i32>()
-                as u32
-        });
-        self.add(sums, products)
+    fn small_multiplier(self, a: Vector<Self>) -> Vector<Self> {
+        a
     }
 
     /// The absolute value of each byte.
@@ -81,7 +85,8 @@ pub(crate) trait Dot: Copy {
         each_lane(a, a, |a, _| u32::from_le_bytes(a.to_le_bytes().map(|byte| byte.cast_signed().unsigned_abs())))
     }
 
-    /// [`dot_signed`](Self::dot_signed) for weights whose [`magnitudes`](Self::magnitudes) are at hand.
+    /// How [`NARROW`](Self::NARROW) forms multiply signed `weights`, whose [`magnitudes`](Self::magnitudes) are at
+    /// hand. It adds `multiplier` times the products to `sums`, which are `i32`.
     #[inline(always)]
     fn dot_magnitudes(
         self,
@@ -89,21 +94,21 @@ pub(crate) trait Dot: Copy {
         weights: Vector<Self>,
         _magnitudes: Vector<Self>,
         inputs: Vector<Self>,
+        multiplier: Vector<Self>,
     ) -> Vector<Self> {
-        self.dot_signed(sums, weights, inputs)
+        self.add(sums, self.widen_times(self.dot(self.splat(0), weights, inputs), multiplier))
     }
 
-    /// [`dot`](Self::dot), or if `SIGNED` [`dot_signed`](Self::dot_signed), with word `i` of `inputs` in every lane.
+    /// [`dot`](Self::dot) with word `i` of `inputs` in every lane.
     #[inline(always)]
-    fn dot_word<const SIGNED: bool>(
-        self,
-        sums: Vector<Self>,
-        weights: Vector<Self>,
-        inputs: &[u32],
-        i: usize,
-    ) -> Vector<Self> {
-        let inputs = self.splat(inputs[i]);
-        if SIGNED { self.dot_signed(sums, weights, inputs) } else { self.dot(sums, weights, inputs) }
+    fn dot_word(self, sums: Vector<Self>, weights: Vector<Self>, inputs: &[u32], i: usize) -> Vector<Self> {
+        self.dot(sums, weights, self.splat(inputs[i]))
+    }
+
+    /// [`dot`](Self::dot) for [`blocks`] of two rows of inputs and two outputs.
+    #[inline(always)]
+    fn dot_blocks(self, sums: Vector<Self>, inputs: Vector<Self>, weights: Vector<Self>) -> Vector<Self> {
+        blocks::multiply(self.simd(), sums, inputs, weights, |sums, inputs, weights| self.dot(sums, weights, inputs))
     }
 
     /// `a`, computed before the value of any later call. Left alone, the compiler regroups a tile's

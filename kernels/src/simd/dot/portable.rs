@@ -14,6 +14,7 @@ impl Dot for Scalar {
 impl Dot for Portable {
     type S = Self;
     const TUNED: bool = cfg!(feature = "sixteen-lanes");
+    const TILE_ROWS: usize = if Self::TUNED { 6 } else { 2 };
 
     #[inline(always)]
     fn simd(self) -> Self {
@@ -22,7 +23,7 @@ impl Dot for Portable {
 
     #[cfg(not(feature = "sixteen-lanes"))]
     #[inline(always)]
-    fn dot_signed(self, sums: wide::f32x4, weights: wide::f32x4, inputs: wide::f32x4) -> wide::f32x4 {
+    fn dot(self, sums: wide::f32x4, weights: wide::f32x4, inputs: wide::f32x4) -> wide::f32x4 {
         use bytemuck::cast;
         use wide::{i16x8, i32x4};
 

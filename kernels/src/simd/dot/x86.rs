@@ -20,7 +20,6 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
     type S = V3;
     const NARROW: bool = !VNNI;
     const BIASED: bool = VNNI;
-    const BY_MAGNITUDE: bool = !VNNI;
     const REGISTERS: usize = 16;
 
     #[inline(always)]
@@ -43,11 +42,6 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot_signed(self, sums: __m256, weights: __m256, inputs: __m256) -> __m256 {
-        self.dot_magnitudes(sums, weights, self.magnitudes(weights), inputs)
-    }
-
-    #[inline(always)]
     fn gather<const N: usize>(self, a: __m256, table: &[u32; N]) -> __m256 {
         const { assert!(N.is_power_of_two() && N <= 1 << 16) };
         let indices = cast(self.and(a, self.splat(N as u32 - 1)));
@@ -61,8 +55,13 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         } else {
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs))
         };
-        widen(sums) => if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
         widen_times(sums, by) => if VNNI { _mm256_mullo_epi32(sums, by) } else { _mm256_madd_epi16(sums, by) };
+        times_short(sums, by) => _mm256_madd_epi16(sums, by);
+        small_multiplier(a) => if VNNI {
+            a
+        } else {
+            _mm256_shuffle_epi8(a, cast([0i8, 4, 8, 12, 0, 4, 8, 12].map(|lane| [lane, -1, lane, -1])))
+        };
         multiplier(a; i: usize) => if VNNI {
             _mm256_srai_epi32::<24>(_mm256_sllv_epi32(a, _mm256_set1_epi32(24 - 8 * i as i32)))
         } else {
@@ -70,12 +69,10 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
             _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(a, cast(copies)))
         };
         magnitudes(a) => _mm256_abs_epi8(a);
-        dot_magnitudes(sums, weights, magnitudes, inputs) => if VNNI {
-            _mm256_dpbusd_avx_epi32(sums, _mm256_xor_si256(weights, _mm256_set1_epi8(i8::MIN)), inputs)
-        } else {
-            // Adding 128 to the weights would saturate the pairs, so their signs move to the inputs.
+        // Adding 128 to the weights would saturate the pairs, so their signs move to the inputs.
+        dot_magnitudes(sums, weights, magnitudes, inputs, by) => {
             let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(inputs, weights));
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, by))
         };
         in_order(a) => in_order(a);
         add(a, b) => _mm256_add_epi32(a, b);
@@ -113,6 +110,8 @@ impl Avx512Vnni {
 impl Dot for Avx512Vnni {
     type S = V4;
     const BIASED: bool = true;
+    // Eight chains of dot products would leave no slack for their latency.
+    const TILE_ROWS: usize = 6;
 
     #[inline(always)]
     fn simd(self) -> V4 {
@@ -139,9 +138,7 @@ impl Dot for Avx512Vnni {
 
     intrinsic_ops! {
         dot(sums, weights, inputs) => _mm512_dpbusd_epi32(sums, weights, inputs);
-        dot_signed(sums, weights, inputs) =>
-            _mm512_dpbusd_epi32(sums, _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)), inputs);
-        widen_times(sums, by) => _mm512_mullo_epi32(sums, by);
+        times_short(sums, by) => _mm512_madd_epi16(sums, by);
         add(a, b) => _mm512_add_epi32(a, b);
         multiply(a, b) => _mm512_mullo_epi32(a, b);
         and(a, b) => _mm512_and_si512(a, b);
