@@ -223,7 +223,7 @@ fn attention(kernels: Kernels, part: Part, chunk: usize, seen: u64) -> Workload 
 pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Workload {
     let (tokens, dim, is_delta, is_dplr) = (128, 64, rule.contains("delta"), rule.contains("dplr"));
     let decay_width = [("head", 1), ("channel", dim)].into_iter().find(|(kind, _)| rule.contains(kind));
-    let rule = GatedRule { scale: 0.125, l2_norm: is_delta, chunk, crossover: 2 };
+    let rule = GatedRule { scale: 0.125, l2_norm: is_delta, chunk, crossover: 2, may_round: false };
     let [x, mut out, mut state] = [tokens * dim, tokens * dim, dim * dim].map(aligned);
     let scratch_len = if is_dplr { dplr_scratch_len } else { gated_scratch_len };
     let mut scratch = aligned(scratch_len(StateShape { key_dim: dim, value_dim: dim }, chunk));

@@ -13,7 +13,7 @@ use super::{
     tensor::Window,
 };
 use crate::{
-    Engine, Error, Result,
+    Engine, Error, Precision, Result,
     error::check_len,
     exec::{Scratch, TuningKey, memory},
 };
@@ -23,6 +23,9 @@ const WINDOW_TOKENS: usize = 256;
 
 /// With a rank-1 transition, a state of up to this many values runs fastest token by token.
 const SMALL_DPLR_STATE: usize = 128 * 128;
+
+/// The products of a narrower head save less in bf16 than rounding their operands costs.
+const NARROWEST_ROUNDED_HEAD: usize = 64;
 
 /// The fewest tokens that repay copying a small state.
 const COPY_TOKENS: usize = 16;
@@ -206,9 +209,11 @@ impl GatedAttention {
         let exec = task.exec;
         let scale = self.scale.unwrap_or((key_dim as f64).sqrt().recip() as f32);
         let crossover = if is_small(task, gates) { usize::MAX } else { exec.crossover };
-        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: exec.chunk_size, crossover };
+        let may_round = exec.precision == Precision::Fast && key_dim.min(value_dim) >= NARROWEST_ROUNDED_HEAD;
+        let rule = GatedRule { scale, l2_norm: self.qk_l2norm, chunk: exec.chunk_size, crossover, may_round };
         let state = MatMut::new(values, value_dim);
-        if let Some(inputs) = lone_token(task, gates) {
+        let mut repeated = Scratch::default();
+        if let Some(inputs) = lone_token(task, gates, &mut repeated) {
             let mut scratch = Scratch::new(gated_scratch_len(task.operands.layout.shape, 1));
             return exec.kernels.gated_step(rule, inputs, GatedState { initial, state }, out, &mut scratch);
         }
@@ -309,16 +314,28 @@ impl Scan<'_> {
     }
 }
 
-/// The task's heads as rows, if it is a decoding step that one call of the kernels can take whole.
-fn lone_token<'a>(task: &Task<'a>, gates: GateRows<'a>) -> Option<GatedInputs<'a>> {
+/// The task's heads as rows, if it is a decoding step that one call of the kernels can take whole. Queries and keys
+/// that several of them share are copied for each, into `repeated`.
+fn lone_token<'a>(task: &Task<'a>, gates: GateRows<'a>, repeated: &'a mut Scratch) -> Option<GatedInputs<'a>> {
     let Operands { q, k, v, layout, .. } = *task.operands;
-    let shares_no_head = layout.query_heads == layout.key_heads && layout.key_heads == layout.value_heads;
-    if task.keys.len() != 1 || task.exec.threads > 1 || !shares_no_head || gates.rank_one.is_some() {
+    if task.keys.len() != 1 || task.exec.threads > 1 || layout.queries_per_state() > 1 || gates.rank_one.is_some() {
         return None;
     }
     let heads = |rows: Rows<'a>| rows.heads_of(task.keys.start, task.heads.clone());
+    let [q, k] = if layout.key_heads == layout.value_heads {
+        [heads(q)?, heads(k)?]
+    } else {
+        let (width, len) = (layout.shape.key_dim, task.heads.len() * layout.shape.key_dim);
+        *repeated = Scratch::new(2 * len);
+        for (copy, rows) in repeated.chunks_mut(len).zip([q, k]) {
+            let all = rows.heads_of(task.keys.start, 0..layout.key_heads)?;
+            let places = copy.chunks_mut(width).zip(task.heads.clone());
+            places.for_each(|(to, head)| to.copy_from_slice(all.row(layout.key_head(head))));
+        }
+        [&repeated[..len], &repeated[len..]].map(|copy| MatRef::new(copy, width))
+    };
     let gate = |gate: Option<_>| gate.map_or(Some(None), |gate| heads(gate).map(Some));
-    Some(GatedInputs { q: heads(q)?, k: heads(k)?, v: heads(v)?, decay: gate(gates.decay)?, beta: gate(gates.beta)? })
+    Some(GatedInputs { q, k, v: heads(v)?, decay: gate(gates.decay)?, beta: gate(gates.beta)? })
 }
 
 /// What states hold before the first token.

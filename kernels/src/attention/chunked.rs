@@ -13,7 +13,7 @@ use super::{Lookahead, Rule, Stage, StateMut, StateRef, Upcoming, normalizer};
 use crate::{
     MatMut, MatRef, PANEL, padded,
     simd::{Simd, sum_each, transpose, vectorize},
-    tile::{Panels, Product, TileJob, for_each_tile, panel_offset, store_row, tile_count, unrolled},
+    tile::{Panels, Product, TileJob, Word, for_each_tile, panel_offset, store_row, tile_count, unrolled},
 };
 
 /// Adds the staged keys and values to the state.
@@ -52,30 +52,30 @@ pub(super) fn query<S: Simd>(
         Some(eps) => sum_scores(s, scores, rule.strict, eps, &mut factors[..tokens.next_multiple_of(S::LANES)]),
         None => factors[..tokens].fill(1.0),
     }
-    answer(s, stage, rule.strict, 0.0, state.matrix(), out, upcoming);
+    let queries = MatRef::strided(stage.queries, tokens, stage.shape.key_dim, key_sum.len());
+    answer(s, stage, rule.strict, 0.0, Product { left: queries, right: state.matrix() }, out, upcoming);
 }
 
 /// The output's product, with each row multiplied by its factor in the row after the scores. Its
 /// sums start at `floor`: 0, or [`Simd::FLOOR`] where the factors are 1.
 #[inline(always)]
-pub(super) fn answer<S: Simd>(
+pub(super) fn answer<S: Simd, W: Word>(
     s: S,
     stage: &Stage<'_>,
     strict: bool,
     floor: f32,
-    state: Panels<'_>,
+    from_state: Product<'_, false, W, W>,
     out: MatMut<'_>,
     upcoming: [Upcoming; 2],
 ) {
     let (shape, tokens, keys, stride) = (stage.shape, stage.tokens, stage.key_count, padded(stage.tokens));
     let (scores, factors) = stage.scores.split_at(keys * stride);
-    let queries = MatRef::strided(stage.queries, tokens, shape.key_dim, padded(shape.key_dim));
     let mut job = Output {
         scores: MatRef::strided(scores, keys, tokens, stride),
         values: stage.value_panels(),
         strict,
         floor,
-        from_state: Product { left: queries, right: state },
+        from_state,
         factors,
         out,
         lookahead: Lookahead::new(upcoming, tile_count::<S>(tokens, shape.value_dim)),
@@ -164,19 +164,19 @@ impl TileJob for Scores<'_> {
     }
 }
 
-struct Output<'a> {
+struct Output<'a, W> {
     /// `[keys, queries]`, with no rows when only the state answers.
     scores: MatRef<'a>,
     values: Panels<'a>,
     strict: bool,
     floor: f32,
-    from_state: Product<'a>,
+    from_state: Product<'a, false, W, W>,
     factors: &'a [f32],
     out: MatMut<'a>,
     lookahead: Lookahead,
 }
 
-impl TileJob for Output<'_> {
+impl<W: Word> TileJob for Output<'_, W> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         self.lookahead.advance(s);

@@ -5,6 +5,7 @@
 
 mod chunked;
 mod gated;
+mod half_page;
 mod lookahead;
 mod page;
 mod recurrent;

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{PAGE_TOKENS, PageRef, PageShape};
+use super::{PAGE_TOKENS, PageRef, PageShape, half_page};
 use crate::{
     Backend, Kernels, MatMut, MatRef, PANEL,
     activation::exp_nonpositive,
@@ -13,7 +13,7 @@ use crate::{
     gemm::multiply_panels,
     padded,
     row_sums::largest,
-    simd::{Dot, Simd, for_each_vector, transpose, with_dot},
+    simd::{Simd, for_each_vector, transpose},
     tile::Panels,
 };
 
@@ -105,7 +105,12 @@ impl Kernels {
                 PageRef::F32(floats) => Panels { data: &floats[start..], stride },
                 PageRef::F16(halves) => {
                     let widened = &mut widened[..panels * cols * PANEL];
-                    dispatch_dot!(self, |d| widen(d, Panels { data: &halves[start..], stride }, cols * PANEL, widened));
+                    dispatch_dot!(self, |d| half_page::widen(
+                        d,
+                        Panels { data: &halves[start..], stride },
+                        cols * PANEL,
+                        widened
+                    ));
                     Panels { data: widened, stride: cols * PANEL }
                 }
             };
@@ -125,13 +130,16 @@ impl Kernels {
             PageRef::F32(floats) => return multiply_panels(self, left, Panels { data: &floats[start..], stride }, out),
             PageRef::F16(halves) => Panels { data: &halves[start..], stride },
         };
+        if left.rows() <= half_page::MAX_ROWS {
+            return dispatch_dot!(self, |d| half_page::multiply(d, left, right, out));
+        }
         // The narrowest strip that fills the tiles, so that it stays in the nearest cache.
-        let width = if left.rows() <= 2 || self.backend() == Backend::Avx512 { STRIP } else { PANEL };
+        let width = if self.backend() == Backend::Avx512 { STRIP } else { PANEL };
         let stride = left.cols() * PANEL;
         for panel in (0..out.cols().div_ceil(PANEL)).step_by(width / PANEL) {
             let (own, cols) = (Panels { data: &right.data[panel * right.stride..], ..right }, width.min(out.cols()));
             let (strip, part) = (&mut strip[..cols.div_ceil(PANEL) * stride], out.split_cols(cols));
-            dispatch_dot!(self, |d| widen(d, own, stride, strip));
+            dispatch_dot!(self, |d| half_page::widen(d, own, stride, strip));
             multiply_panels(self, left, Panels { data: strip, stride }, part.0);
             out = part.1;
         }
@@ -196,21 +204,4 @@ fn exponentiate<S: Simd>(s: S, scores: &mut [f32]) -> [f32; 2] {
         sum = s.add(sum, load(s, &scores[at..]));
     });
     [top, s.sum(sum)]
-}
-
-/// Fills `out` with panels of `len` values each, from f16 ones. It fetches the panels that follow as it goes.
-#[inline(never)]
-fn widen<D: Dot>(d: D, panels: Panels<'_, u16>, len: usize, out: &mut [f32]) {
-    with_dot!(d, {
-        let ahead = out.len() / len * panels.stride;
-        for (panel, out) in out.chunks_exact_mut(len).enumerate() {
-            let lines = panels.data[panel * panels.stride..][..len].chunks_exact(PANEL);
-            for (halves, out) in lines.zip(out.chunks_exact_mut(PANEL)) {
-                d.simd().prefetch(halves.as_ptr().wrapping_add(ahead).cast());
-                for at in (0..PANEL).step_by(D::S::LANES) {
-                    d.simd().store(&mut out[at..], d.load_f16(&bytemuck::cast_slice(halves)[2 * at..]));
-                }
-            }
-        }
-    });
 }

@@ -9,27 +9,32 @@
 //!
 //! Staging, the scores and the output are those of plain linear attention.
 
-use super::{SharedScores, Staged, after};
+use super::{
+    SharedScores, Staged, after,
+    operands::{Operand, room_len},
+};
 use crate::{
     HeadsMut, MatRef, PANEL,
     attention::{Lookahead, Upcoming, chunked::answer},
     padded,
     simd::Simd,
-    tile::{Panels, Product, TileJob, for_each_tile, panel_offset, tile_count, unrolled},
+    tile::{Panels, Product, TileJob, Word, for_each_tile, panel_offset, tile_count, unrolled},
 };
 
 /// Runs a staged chunk on `state`, which is `[V / PANEL][K][PANEL]`. `shared` is the chunk's part of [`SharedScores`].
 #[inline(always)]
-pub(super) fn scan<S: Simd>(
+pub(super) fn scan<S: Simd, W: Operand>(
     s: S,
     chunk: &mut Staged<'_>,
     mut shared: Option<SharedScores<'_>>,
     state: &mut [f32],
     mut out: HeadsMut<'_>,
+    room: &mut [u32],
 ) {
     let (inputs, tokens) = (chunk.inputs, chunk.stage.tokens);
     let (key_dim, value_dim) = (chunk.stage.shape.key_dim, chunk.stage.shape.value_dim);
-    let before = Panels { data: state, stride: key_dim * PANEL };
+    let (for_state, room) = room.split_at_mut(if W::IS_PAIR { room_len(chunk.stage.shape, tokens)[0] } else { 0 });
+    let before = W::state(state, key_dim, for_state);
 
     // The first pass, if there is one, is the delta rule's.
     for pass in usize::from(inputs.beta.is_none())..=out.shape()[1] {
@@ -39,18 +44,16 @@ pub(super) fn scan<S: Simd>(
         }
         let stage = &mut chunk.stage;
         chunk.decay.score(s, stage, shared.as_mut().map(|shared| shared.of_pass(pass, tokens)));
+        stage.scores[tokens * padded(tokens)..].fill(1.0);
+        let from_state = Product { left: W::queries(stage.queries, tokens, key_dim, room), right: before };
         if let Some(head) = pass.checked_sub(1) {
             let q = inputs.q.slice_cols(head * key_dim..(head + 1) * key_dim);
             let upcoming = [after(Some(q)), Upcoming::output(out.head(head), tokens, tokens)];
-            stage.scores[tokens * padded(tokens)..].fill(1.0);
-            answer(s, stage, false, S::FLOOR, before, out.head(head), upcoming);
+            answer(s, stage, false, S::FLOOR, from_state, out.head(head), upcoming);
         } else if let Some(beta) = inputs.beta {
             let mut job = Solve {
                 scores: MatRef::strided(stage.scores, tokens, tokens, padded(tokens)),
-                from_state: Product {
-                    left: MatRef::strided(stage.queries, tokens, key_dim, padded(key_dim)),
-                    right: before,
-                },
+                from_state,
                 beta,
                 values: stage.values,
             };
@@ -59,10 +62,9 @@ pub(super) fn scan<S: Simd>(
     }
 
     chunk.decay.age_keys(s, &mut chunk.stage);
-    let keys = MatRef::strided(chunk.stage.keys, tokens, key_dim, padded(key_dim));
     let upcoming = [Some(inputs.k), Some(inputs.v), inputs.decay, inputs.beta].map(after);
     let mut job = Carry {
-        product: Product { left: keys, right: chunk.stage.value_panels() },
+        product: W::update(&chunk.stage, room),
         decay: chunk.decay.total,
         state,
         lookahead: Lookahead::new(upcoming, tile_count::<S>(key_dim, value_dim)),
@@ -71,15 +73,15 @@ pub(super) fn scan<S: Simd>(
 }
 
 /// Turns V into U by forward substitution, which relies on tiles coming from the top down.
-struct Solve<'a> {
+struct Solve<'a, W> {
     /// `[key, later key]`.
     scores: MatRef<'a>,
-    from_state: Product<'a>,
+    from_state: Product<'a, false, W, W>,
     beta: MatRef<'a>,
     values: &'a mut [f32],
 }
 
-impl TileJob for Solve<'_> {
+impl<W: Word> TileJob for Solve<'_, W> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "`n` picks a register in several rows of the tile")]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
@@ -103,15 +105,15 @@ impl TileJob for Solve<'_> {
 }
 
 /// `state = decay · state + product`.
-pub(super) struct Carry<'a> {
-    pub product: Product<'a, true>,
+pub(super) struct Carry<'a, W = f32> {
+    pub product: Product<'a, true, W, W>,
     /// One factor per row of the state.
     pub decay: &'a [f32],
     pub state: &'a mut [f32],
     pub lookahead: Lookahead<4>,
 }
 
-impl TileJob for Carry<'_> {
+impl<W: Word> TileJob for Carry<'_, W> {
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const N: usize>(&mut self, s: S, row: usize, col: usize) {
         self.lookahead.advance(s);

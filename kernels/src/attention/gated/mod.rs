@@ -13,6 +13,7 @@
 mod chunked;
 mod decay;
 mod dplr;
+mod operands;
 mod recurrent;
 mod shared;
 
@@ -20,15 +21,16 @@ use std::ops::Range;
 
 use decay::Decay;
 pub use dplr::{RankOne, dplr_scratch_len};
+use operands::{Operand, room_len};
 use recurrent::Recurrence;
 pub use shared::SharedScores;
 
 use super::{Keys, Stage, StateShape, Upcoming, assert_queries_fit, chunks, scratch_len, stage::to_panels};
 use crate::{
     Activation, HeadsMut, Kernels, MatMut, MatRef, PANEL,
-    backend::dispatch,
+    backend::{dispatch, dispatch_pairs},
     padded,
-    simd::{Simd, for_each_vector},
+    simd::{Simd, for_each_vector, vectorize},
 };
 
 /// The settings of gated attention.
@@ -42,6 +44,8 @@ pub struct GatedRule {
     pub chunk: usize,
     /// The fewest tokens that run as a chunk.
     pub crossover: usize,
+    /// Whether a chunk's products with the state may round their operands to bf16, where the CPU gains by that.
+    pub may_round: bool,
 }
 
 /// The tokens of one head of state.
@@ -94,7 +98,8 @@ impl GatedInputs<'_> {
 /// The floats of scratch that [`Kernels::gated_scan`] needs for chunks of up to `chunk` tokens.
 pub fn gated_scratch_len(shape: StateShape, chunk: usize) -> usize {
     let staged = scratch_len(shape, chunk) + Decay::len(shape.key_dim, chunk);
-    shape.key_dim * padded(shape.value_dim) + staged.max(Recurrence::len(shape))
+    let rounded: usize = if chunk > 1 { room_len(shape, chunk).iter().sum() } else { 0 };
+    shape.key_dim * padded(shape.value_dim) + rounded + staged.max(Recurrence::len(shape))
 }
 
 /// A chunk in scratch.
@@ -232,33 +237,54 @@ impl Kernels {
         mut out: HeadsMut<'_>,
         scratch: &mut [f32],
     ) {
-        let (StateShape { key_dim, value_dim }, count) = (inputs.shape(), inputs.q.rows());
+        let StateShape { key_dim, value_dim } = inputs.shape();
         inputs.assert_fit(&out);
         assert!(initial.into_iter().chain([state.as_ref()]).all(|x| x.rows() == key_dim && x.cols() == value_dim));
 
         let (panels, scratch) = scratch.split_at_mut(key_dim * padded(value_dim));
         let mut state = State { initial, plain: state.reborrow(), panels, in_panels: false };
-        dispatch!(self, |s| {
-            for tokens in chunks(count, rule.chunk) {
-                if tokens.len() >= rule.crossover.max(2) {
-                    let mut chunk = Staged::new(s, rule, inputs.slice(tokens.clone()), scratch);
-                    if !chunk.decay.grows() {
-                        state.move_to_panels(s);
-                        let shared = shared.as_mut().map(|shared| shared.starting_at(tokens.start));
-                        chunked::scan(s, &mut chunk, shared, state.panels, out.slice_tokens(tokens));
-                        continue;
-                    }
-                }
-                state.move_from_panels();
-                let current = GatedState { initial: state.initial.take(), state: state.plain.reborrow() };
-                recurrent::scan(s, rule, &inputs, tokens, current, &mut out, scratch);
-            }
-            state.move_from_panels();
-        });
+        macro_rules! scan_with {
+            ($s:ident, $operand:ty) => {
+                scan::<_, $operand>($s, rule, inputs, shared.as_deref_mut(), &mut state, &mut out, scratch)
+            };
+        }
+        if !rule.may_round || dispatch_pairs!(self, |s| vectorize!(s, scan_with!(s, u32))).is_none() {
+            dispatch!(self, |s| scan_with!(s, f32));
+        }
         if let Some(initial) = state.initial {
             state.plain.copy_from(initial);
         }
     }
+}
+
+#[inline(always)]
+fn scan<S: Simd, W: Operand>(
+    s: S,
+    rule: GatedRule,
+    inputs: GatedInputs<'_>,
+    mut shared: Option<&mut SharedScores<'_>>,
+    state: &mut State<'_>,
+    out: &mut HeadsMut<'_>,
+    scratch: &mut [f32],
+) {
+    for tokens in chunks(inputs.q.rows(), rule.chunk) {
+        if tokens.len() >= rule.crossover.max(2) {
+            let (room, scratch) =
+                scratch.split_at_mut(if W::IS_PAIR { room_len(inputs.shape(), tokens.len()).iter().sum() } else { 0 });
+            let mut chunk = Staged::new(s, rule, inputs.slice(tokens.clone()), scratch);
+            if !chunk.decay.grows() {
+                state.move_to_panels(s);
+                let (shared, room) =
+                    (shared.as_mut().map(|all| all.starting_at(tokens.start)), bytemuck::cast_slice_mut(room));
+                chunked::scan::<S, W>(s, &mut chunk, shared, state.panels, out.slice_tokens(tokens), room);
+                continue;
+            }
+        }
+        state.move_from_panels();
+        let current = GatedState { initial: state.initial.take(), state: state.plain.reborrow() };
+        recurrent::scan(s, rule, &inputs, tokens, current, out, scratch);
+    }
+    state.move_from_panels();
 }
 
 /// The rows that follow `matrix`, as many as it has.

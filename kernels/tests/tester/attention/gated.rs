@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use linattn_kernels::{
-    GatedInputs, GatedRule, GatedState, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape,
+    GatedInputs, GatedRule, GatedState, HeadsMut, Kernels, PANEL, Random, RankOne, SharedScores, StateShape, Storage,
     dplr_scratch_len, gated_scratch_len, reference,
 };
 
@@ -59,7 +59,7 @@ impl Case {
         let mut beta = random.pick(&[false, true]).then(|| Matrix::random(random, tokens, 1, 1.0));
         beta.iter_mut().for_each(|beta| fill(beta, |_, _| 2.0 * unit(random)));
         Self {
-            rule: GatedRule { scale: random.pick(&[1.0, 0.3]), l2_norm, chunk, crossover },
+            rule: GatedRule { scale: random.pick(&[1.0, 0.3]), l2_norm, chunk, crossover, may_round: false },
             q: Matrix::random(random, tokens, heads * key_dim, 1.0),
             // The delta rule is stable for keys no longer than 1.
             k: Matrix::random(random, tokens, key_dim, if l2_norm { 3.0 } else { (key_dim as f32).powf(-0.5) }),
@@ -129,6 +129,8 @@ impl Case {
         let unit = |x: &[f64]| if self.rule.l2_norm { reference::l2_norm(x) } else { x.to_vec() };
         let mut state: Vec<_> = (0..self.k.cols).flat_map(|row| self.initial.wide_row(row)).collect();
         let (got, got_state) = self.run(kernels, 0);
+        let is_rounded = self.rule.may_round && kernels.rounding(Storage::Bf16).is_some();
+        let precision = if is_rounded { 2e-2 } else { 1e-5 };
         // Rounding is in proportion to the state, which a strong decay can leave far smaller.
         let mut tolerance = 0.0f64;
         for token in 0..self.q.rows {
@@ -143,7 +145,7 @@ impl Case {
             }
             let query = |q| reference::gated_query(&state, &unit(q), self.rule.scale.into());
             let expected: Vec<_> = self.q.wide_row(token).chunks(self.k.cols).flat_map(query).collect();
-            tolerance = tolerance.max(1e-5 * largest(&expected).max(largest(&state)));
+            tolerance = tolerance.max(precision * largest(&expected).max(largest(&state)));
             assert_close(got.view().row(token), &expected, tolerance);
         }
         for (row, expected) in state.chunks(self.v.cols).enumerate() {
@@ -189,6 +191,17 @@ fn a_step_of_several_heads_matches_a_scan_of_each() {
                 assert_close(states.view().row(head * key_dim + row), &own_state.wide_row(row), 1e-5);
             }
         }
+    });
+}
+
+#[test]
+fn a_chunk_that_may_round_stays_as_near_as_bf16_allows() {
+    on_every_backend(40, |kernels, random| {
+        let mut case = Case::without_rank_one(random);
+        case.rule.may_round = true;
+        case.check(kernels);
+        let (whole, parts) = (case.run(kernels, 0), case.run(kernels, random.between(0, case.v.cols / PANEL) * PANEL));
+        assert_eq!((whole.0.bits(), whole.1.bits()), (parts.0.bits(), parts.1.bits()));
     });
 }
 
