@@ -77,6 +77,10 @@ impl Pass<'_> {
             return self.run_layers(exec, input, y, sequences);
         }
         let mut hidden = Scratch::new(input.len());
+        if let Some(first) = self.first_spared_branch(sequences) {
+            self.run_branches(exec, 0..first, Some(input), &mut hidden, sequences);
+            return self.finish_last_rows(exec, x, first, &mut hidden, y, sequences);
+        }
         self.run_layers(exec, input, &mut hidden, sequences);
         network.feed_draft_block(exec, input, &hidden, sequences);
         self.read_out(exec, x, &mut hidden, y, sequences);
@@ -86,19 +90,29 @@ impl Pass<'_> {
         if hidden.is_empty() {
             return;
         }
-        for (layer, branch) in self.network.branches().enumerate() {
-            sequences.layer = layer;
-            branch.forward(exec, (layer == 0).then_some(input), hidden, sequences);
-        }
+        self.run_branches(exec, 0..usize::MAX, Some(input), hidden, sequences);
         self.end_layers(exec, hidden, sequences);
+    }
+
+    /// Runs those of these `layers` that there are, in place. The first reads any `input` instead.
+    pub fn run_branches(
+        self,
+        exec: Exec,
+        layers: Range<usize>,
+        mut input: Option<&[f32]>,
+        hidden: &mut [f32],
+        sequences: &mut Sequences,
+    ) {
+        for (layer, branch) in self.network.branches().enumerate().take(layers.end).skip(layers.start) {
+            sequences.layer = layer;
+            branch.forward(exec, input.take(), hidden, sequences);
+        }
     }
 
     /// Applies the last norm, and moves the streams on.
     pub fn end_layers(self, exec: Exec, hidden: &mut [f32], sequences: &mut Sequences) {
         self.network.output.norm.iter().for_each(|norm| norm.apply_in_place(exec, hidden));
-        for (sequence, stream) in sequences.streams.iter_mut().flat_map(|all| all.iter_mut()).enumerate() {
-            stream.tokens += sequences.offsets.rows(sequence..sequence + 1).len() as u64;
-        }
+        sequences.count_tokens();
     }
 
     /// Turns the normed `hidden` rows of the tokens `x` into the result. The streams have counted those tokens.

@@ -10,6 +10,7 @@ mod check;
 mod draft;
 mod forward;
 mod language;
+mod last_rows;
 mod likelihood;
 mod loader;
 mod network;

@@ -126,6 +126,13 @@ impl<'a, 's> Sequences<'a, 's> {
         self.streams.as_ref().map_or(0, |streams| streams[sequence].tokens)
     }
 
+    /// Moves each stream's position past its rows.
+    pub fn count_tokens(&mut self) {
+        for (sequence, stream) in self.streams.iter_mut().flat_map(|all| all.iter_mut()).enumerate() {
+            stream.tokens += self.offsets.rows(sequence..sequence + 1).len() as u64;
+        }
+    }
+
     /// Whether a draft block follows any of the streams. It needs the hidden row of every token.
     pub fn has_drafting_stream(&self) -> bool {
         self.streams.iter().flat_map(|all| all.iter()).any(|stream| stream.draft.is_some())

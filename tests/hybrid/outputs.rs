@@ -57,6 +57,25 @@ fn the_other_outputs_follow_from_the_logits() {
     }
 }
 
+/// For these, the last layers skip the other tokens.
+#[test]
+fn last_logits_have_the_bits_of_all_logits_and_leave_the_same_streams() {
+    let (offsets, ids) = ([0, 3, 4, 304, 321], ids(1, 321));
+    for model in all_models() {
+        let new_states = || Vec::from_iter((0..4).map(|_| model.new_state().unwrap()));
+        let (mut spared, mut full) = (new_states(), new_states());
+        // The second batch has empty sequences, which answer from their streams.
+        for offsets in [offsets, [0, 0, 25, 25, 27]] {
+            let batch = Batch::packed(&ids[..offsets[4]], &offsets);
+            let last = model.advance(&one_thread(), batch, Output::LastLogits, &mut spared).unwrap();
+            model.advance(&one_thread(), batch, Output::Logits, &mut full).unwrap();
+            let none = Batch::packed(&[], &[0; 5]);
+            assert_same_bits(&last, &model.advance(&one_thread(), none, Output::LastLogits, &mut full).unwrap());
+        }
+        assert!(model.states_to_bytes(&spared).unwrap() == model.states_to_bytes(&full).unwrap());
+    }
+}
+
 #[test]
 fn a_window_hides_exactly_the_older_tokens() {
     // With only its softmax layer, the model sees nothing but the window.
