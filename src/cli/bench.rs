@@ -9,11 +9,11 @@ use super::{
     progress_bar, table,
 };
 use crate::{
-    Precision, Result,
+    Result,
     exec::{cpu_name, estimate::Meeting},
     limits,
     model::Network,
-    speed::{self, Measurement, Scaling, Shape, Size, Sweep, Workload},
+    speed::{self, Arithmetic, Measurement, Scaling, Shape, Size, Sweep, Workload},
 };
 
 const USUAL_SHAPES: [&str; 11] = [
@@ -130,7 +130,8 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
     let memory = speed::memory_read_rate(&engine, args.rounds)?;
     // The hardware's limit is the best that it did at any time, not what it did in a slow spell.
     let peak = rows.iter().map(|row| row.fma_peak_gflops).fold(0.0, f64::max);
-    rows.iter_mut().for_each(|row| (row.fma_peak_gflops, row.share_of_peak) = (peak, row.gflops / peak));
+    let int8_peak = rows.iter().map(|row| row.int8_peak_gops).fold(0.0, f64::max);
+    rows.iter_mut().for_each(|row| row.set_peaks(peak, int8_peak));
 
     if args.json {
         let report = json!({
@@ -138,6 +139,8 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
             "backend": engine.backend().name(),
             "threads": engine.threads(),
             "fma_peak_gflops": peak,
+            "dot_product": engine.dot_product(),
+            "int8_peak_gops": int8_peak,
             "memory_gb_per_second": memory,
             "workloads": rows,
         });
@@ -148,6 +151,7 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
         ("back end", engine.backend().to_string()),
         ("threads", engine.threads().to_string()),
         ("FMA peak", format!("{peak:.0} GFLOP/s")),
+        ("8-bit peak", format!("{int8_peak:.0} GOP/s, with {}", engine.dot_product())),
         ("memory", format!("{memory:.1} GB/s, reading")),
     ]);
     let header = format!("{:<28}   best ms median ms GFLOP/s of peak    GB/s of read rate", "workload");
@@ -157,7 +161,7 @@ pub(super) fn bench(args: &BenchArgs) -> Result<String> {
         let Measurement { name, gflops, gb_per_second, .. } = row;
         format!("{name:<28}{best:10.3}{median:10.3}{gflops:8.1}{of_peak:7.0}%{gb_per_second:8.1}{of_reads:12.0}%")
     });
-    let is_fast = model.is_some_and(|model| model.weights.precision == Precision::Fast);
-    let note = is_fast.then(|| "\nThe peak is that of f32, which this model's rounded products can pass.".into());
+    let note = rows.iter().any(|row| row.arithmetic == Arithmetic::Int8);
+    let note = note.then(|| "\nThe model multiplies integers, so its shares are of the 8-bit peak.".into());
     Ok([machine, String::new(), header].into_iter().chain(lines).chain(note).collect::<Vec<_>>().join("\n"))
 }

@@ -13,4 +13,4 @@ pub(crate) use scaling::{Scaling, meeting, scaling};
 pub(crate) use search::{Size, Sweep};
 pub(crate) use shape::Shape;
 pub(crate) use tune::Search;
-pub(crate) use workload::Workload;
+pub(crate) use workload::{Arithmetic, Workload};

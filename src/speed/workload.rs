@@ -2,7 +2,8 @@
 
 use std::{hint::black_box, ops::Deref};
 
-use linattn_kernels::{Buffer, Random, StateShape, even_runs};
+use linattn_kernels::{Buffer, Kernels, Random, StateShape, even_runs};
+use serde::Serialize;
 
 use super::shape::{Kind, Shape};
 use crate::{
@@ -15,12 +16,22 @@ use crate::{
 
 type Run<'a> = Box<dyn FnMut(&Engine) -> Result<()> + Send + 'a>;
 
+/// What most of a workload's products are made in.
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Arithmetic {
+    #[default]
+    F32,
+    Int8,
+}
+
 pub(crate) struct Workload<'a> {
     pub name: String,
     /// The fewest that a run needs: chunking earns no credit for its extra work.
     pub flops: usize,
     /// The weights of a decoding step, or else the inputs, outputs, states and weights, once each.
     pub bytes: usize,
+    pub arithmetic: Arithmetic,
     pub key: TuningKey,
     pub run: Run<'a>,
 }
@@ -40,18 +51,18 @@ const SIGNED: [f32; 2] = [-1.0, 1.0];
 impl<'a> Workload<'a> {
     fn new(flops: usize, floats: usize, run: impl FnMut(&Engine) -> Result<()> + Send + 'a) -> Self {
         let (bytes, key) = (floats * size_of::<f32>(), TuningKey::new([0; 4]));
-        Self { name: String::new(), flops, bytes, key, run: Box::new(run) }
+        Self { name: String::new(), flops, bytes, arithmetic: Arithmetic::F32, key, run: Box::new(run) }
     }
 
     /// Multiply-adds that touch no memory, on every thread. A run is so short that some are never interrupted, and
     /// threads draw its tasks, so that one which starts late does not set the time.
-    pub fn fma_peak(engine: &Engine) -> Self {
+    pub fn peak(engine: &Engine, arithmetic: Arithmetic) -> Self {
         const ROUNDS: usize = 10_000;
         const TASKS_PER_THREAD: usize = 64;
+        let saturate = if arithmetic == Arithmetic::Int8 { Kernels::saturate_dot } else { Kernels::saturate_fma };
         let tasks = TASKS_PER_THREAD * engine.threads();
-        let flops = engine.kernels.saturate_fma(1) * ROUNDS * tasks;
-        Self::new(flops, 0, move |engine| {
-            engine.run(usize::MAX, |exec| exec.for_each(0..tasks, |exec, _| _ = exec.kernels.saturate_fma(ROUNDS)));
+        Self::new(saturate(engine.kernels, 1) * ROUNDS * tasks, 0, move |engine| {
+            engine.run(usize::MAX, |exec| exec.for_each(0..tasks, |exec, _| _ = saturate(exec.kernels, ROUNDS)));
             Ok(())
         })
     }
@@ -136,6 +147,7 @@ impl<'a> Workload<'a> {
         let floats =
             network.weights.bytes_per_token / size_of::<f32>() + if decodes { 0 } else { vectors.len() + y.len() };
         let (flops, key) = (rows * network.flops_per_token, network.tuning_key);
+        let arithmetic = if network.weights.multiplies_integers() { Arithmetic::Int8 } else { Arithmetic::F32 };
         // A stream with softmax layers slows as it grows, so it is kept short.
         let longest = network.context_length.into_iter().chain(network.has_caches.then_some(256)).min();
         let run = move |engine: &Engine| {
@@ -143,6 +155,6 @@ impl<'a> Workload<'a> {
             let x = if vocab_size.is_some() { Tokens::Ids(&ids) } else { Tokens::Vectors(&vectors) };
             network.advance(engine, AnyBatch { x, spans: Spans::packed(&offsets) }, states.as_deref_mut(), &mut y)
         };
-        Ok(Self { name, key, ..Self::new(flops, floats, run) })
+        Ok(Self { name, key, arithmetic, ..Self::new(flops, floats, run) })
     }
 }

@@ -22,4 +22,12 @@ impl Summary {
         let (storage, skipped, warnings) = Default::default();
         Self { fingerprint: 0, precision: Precision::Exact, bytes_per_token: 0, storage, skipped, warnings }
     }
+
+    /// Whether most of its products are made in integers.
+    #[cfg(feature = "cli")]
+    pub fn multiplies_integers(&self) -> bool {
+        let quantized = linattn_kernels::Storage::ALL.iter().filter(|storage| storage.is_quantized());
+        let bytes: u64 = quantized.filter_map(|storage| self.storage.get(storage.name())).sum();
+        self.precision == Precision::Fast && bytes > self.storage.values().sum::<u64>() / 2
+    }
 }
