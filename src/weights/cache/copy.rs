@@ -1,6 +1,6 @@
 //! The format of a copy, and reading one.
 //!
-//! It is the packed matrices in the order of loading, each from a cache line on; zeros up to a whole huge page; the
+//! It is the packed matrices in the order of loading, each from a cache line on; padding up to a whole huge page; the
 //! [`Index`] as JSON; and the length and the hash of that, as little-endian numbers of 64 bits.
 
 use std::{
@@ -43,7 +43,7 @@ pub(super) struct Index {
     pub sources: Vec<OsString>,
     /// The file is given this time of modification, which any later write replaces.
     pub sealed: SystemTime,
-    /// The size of the matrices, with the zeros after them.
+    /// The size of the matrices, with the padding after them.
     pub len: usize,
     pub samples: u64,
     pub fingerprint: u128,

@@ -52,7 +52,8 @@ impl Writer {
         let (end, started) = (self.position + bytes.len(), self.position.next_multiple_of(HUGE_PAGE));
         let last_page = end - end % HUGE_PAGE;
         if (started..end).contains(&last_page) {
-            self.file.write_all_at(last_page as u64, &vec![0; HUGE_PAGE])?;
+            // New zeros would not be in memory yet, and Linux would then write them in smaller pieces.
+            self.file.write_all_at(last_page as u64, &vec![0xff; HUGE_PAGE])?;
         }
         self.file.write_all_at(self.position as u64, bytes)?;
         self.position = end.next_multiple_of(LINE);
