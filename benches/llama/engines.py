@@ -17,12 +17,14 @@ BATCH = 512
 
 
 class LlamaCpp:
-    """With its default settings, through its C interface."""
+    """With its default settings, through its C interface. Unless it `repacks`, all weights stay in their file."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, *, repacks: bool = True) -> None:
         set_verbose(False)
         ll.llama_backend_init()
-        self.model = ll.llama_model_load_from_file(bytes(path), ll.llama_model_default_params())
+        options = ll.llama_model_default_params()
+        options.use_extra_bufts = repacks
+        self.model = ll.llama_model_load_from_file(bytes(path), options)
         self.vocab = ll.llama_vocab_n_tokens(ll.llama_model_get_vocab(self.model))
         self.threads, self.batch, self.position = threads, ll.llama_batch_init(BATCH, 0, 1), 0
         self.context: Any = None
