@@ -10,6 +10,7 @@ mod jobs;
 mod model;
 mod operators;
 mod outputs;
+mod program;
 mod text;
 
 use pyo3::prelude::*;
@@ -24,6 +25,7 @@ mod _linattn {
         jobs::Job,
         model::{Model, State},
         operators::{LinearStates, gated_attention, linear_attention, norm},
+        program::run_program,
         text::{Generation, TextModel, locate, pin},
     };
 

@@ -8,7 +8,9 @@ import re
 import resource
 import shutil
 import subprocess
+import sysconfig
 import time
+from pathlib import Path
 
 import anthropic
 import numpy as np
@@ -18,8 +20,10 @@ from safetensors.numpy import save_file
 from support import ROOT
 from tokenizers import Tokenizer
 
-PROGRAM = ROOT / os.environ.get("LINATTN_PROGRAM", "target/release/linattn")
-needs_program = pytest.mark.skipif(not PROGRAM.exists(), reason=f"there is no {PROGRAM}: cargo build --release")
+# That of the wheel, unless another is named.
+PROGRAM = ROOT / os.environ.get("LINATTN_PROGRAM", Path(sysconfig.get_path("scripts"), "linattn"))
+needs_program = pytest.mark.skipif(not PROGRAM.exists(), reason=f"there is no {PROGRAM}: install the package")
+LOG_LINE = re.compile(r"\S+Z +INFO (path=.*)")
 
 TEMPLATE = """{% if tools %}<s>tools: {{ tools | tojson }}</s>{% endif %}
 {% for message in messages %}
@@ -82,7 +86,8 @@ def serving(model, *flags, api_key="none", limits=()):
                 client.process, client.port = process, int(found[2])
                 yield client
             process.terminate()
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            assert [line for line in process.stderr if not LOG_LINE.match(line)] == []
+            assert process.wait(60) == 0
         finally:
             process.kill()
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 
 import jsonschema
@@ -247,4 +248,5 @@ def test_a_beginning_that_prompts_share_inside_a_message_is_learnt(client):
 def test_a_piped_chat_prints_only_the_answer(tmp_path):
     command = [PROGRAM, "chat", speaker(tmp_path / "model", THOUGHT + "Yes.")]
     done = subprocess.run(command, input="Cold?\n", capture_output=True, text=True, check=True)
-    assert (done.stdout, done.stderr.strip()) == ("Yes.\n", "Let me see.")
+    assert done.stdout == "Yes.\n"
+    assert re.fullmatch(r"Let me see\.\s+read [1-9]\d* tokens, [\d.]+ a second; generated [1-9]\d*, .*\n", done.stderr)

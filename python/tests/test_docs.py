@@ -82,7 +82,7 @@ def to_run(page):
 def test_the_snippets_run_and_print_what_is_shown(page, reader):
     for snippet in to_run(page):
         if HUB_MODEL in snippet.code and not try_to_load_from_cache(HUB_MODEL, "model.safetensors"):
-            pytest.skip(f"from {snippet.place} on: fetch its model first, with `linattn info {HUB_MODEL}`")
+            pytest.skip(f"from {snippet.place} on: fetch its model first, with `linattn info --download {HUB_MODEL}`")
         printed = reader.run(snippet)
         if snippet.output is not None and snippet.mark != "output varies":
             assert matches(snippet.output, printed), f"{snippet.place} printed:\n{printed}"

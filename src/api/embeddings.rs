@@ -67,7 +67,7 @@ pub(super) fn prepare(service: &Service, body: &Value) -> Result<Exchange> {
         count,
     };
     let bulk_bytes = count * service.model.model().d_model() * BYTES_PER_VALUE;
-    Ok(Exchange { must_read: true, bulk_bytes, ..Exchange::new(Vec::new(), false, responder) })
+    Ok(Exchange { must_read: true, embedded_tokens: tokens, bulk_bytes, ..Exchange::new(Vec::new(), false, responder) })
 }
 
 struct VectorResponder {

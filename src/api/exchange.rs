@@ -20,6 +20,7 @@ pub struct Exchange {
     pub(super) is_streamed: bool,
     /// Whether the responder has something to [read](Responder::read).
     pub(super) must_read: bool,
+    pub(super) embedded_tokens: usize,
     /// The most that the answer's log-probabilities or vectors take.
     #[cfg_attr(not(feature = "serve"), expect(dead_code))]
     pub(crate) bulk_bytes: usize,
@@ -73,7 +74,15 @@ pub(crate) struct Usage {
 impl Exchange {
     pub(super) fn new(turns: Vec<Turn>, is_streamed: bool, responder: impl Responder + 'static) -> Self {
         let choices_per_prompt = turns.len().max(1);
-        Self { turns, choices_per_prompt, responder: Box::new(responder), is_streamed, must_read: false, bulk_bytes: 0 }
+        Self {
+            turns,
+            choices_per_prompt,
+            responder: Box::new(responder),
+            is_streamed,
+            must_read: false,
+            embedded_tokens: 0,
+            bulk_bytes: 0,
+        }
     }
 
     /// Whether the answer comes as server-sent events.

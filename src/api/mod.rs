@@ -43,7 +43,10 @@ pub use self::{
     service::Service,
 };
 #[cfg(feature = "serve")]
-pub(crate) use self::{exchange::now, runner::Load};
+pub(crate) use self::{
+    exchange::now,
+    runner::{Load, Tally},
+};
 use crate::limits::MAX_REQUEST_VALUES;
 
 impl Service {

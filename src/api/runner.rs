@@ -10,7 +10,10 @@ use super::{
     error::ApiError,
     exchange::{Exchange, Usage},
 };
-use crate::text::{Batcher, Update};
+use crate::{
+    conversation::Finish,
+    text::{Batcher, Update},
+};
 
 /// What a step did for one request.
 #[derive(Debug)]
@@ -22,6 +25,21 @@ pub struct Progress {
     pub events: String,
     /// In a request's last progress: the JSON of its answer, which is empty for a stream, or its error.
     pub end: Option<Result<String, ApiError>>,
+    #[cfg_attr(not(feature = "serve"), expect(dead_code))]
+    pub(crate) tally: Tally,
+}
+
+/// What a request has had so far. The counts are of tokens.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "serve"), expect(dead_code))]
+pub(crate) struct Tally {
+    pub prompt: usize,
+    /// It is known once every generation has ended.
+    pub cached: Option<usize>,
+    pub generated: usize,
+    pub first_token: Option<Instant>,
+    /// Why its first generation ended.
+    pub finish: Option<&'static str>,
 }
 
 /// What a runner is doing, and has done.
@@ -43,8 +61,10 @@ struct Open {
     /// How many of its turns have gone to the batcher, and how many have ended.
     started: usize,
     ended: usize,
-    /// Until its first token has come.
-    queued: Option<Instant>,
+    queued: Instant,
+    first_token: Option<Instant>,
+    /// The updates of its turns, each of which is a token.
+    updates: usize,
     events: String,
     error: Option<ApiError>,
 }
@@ -74,8 +94,11 @@ impl Runner {
         let number = self.submitted;
         self.submitted += 1;
         self.readers.extend(exchange.must_read.then_some(number));
-        let (queued, events) = (Some(Instant::now()), String::new());
-        self.open.insert(number, Open { exchange, started: 0, ended: 0, queued, events, error: None });
+        let (queued, events) = (Instant::now(), String::new());
+        self.open.insert(
+            number,
+            Open { exchange, started: 0, ended: 0, queued, first_token: None, updates: 0, events, error: None },
+        );
         number
     }
 
@@ -107,7 +130,7 @@ impl Runner {
         for (&number, open) in &mut self.open {
             let end = open.end(&mut self.totals.usage);
             if end.is_some() || !open.events.is_empty() {
-                progress.push(Progress { number, events: mem::take(&mut open.events), end });
+                progress.push(Progress { number, events: mem::take(&mut open.events), end, tally: open.tally() });
             }
         }
         progress.iter().filter(|own| own.end.is_some()).for_each(|own| self.cancel(own.number));
@@ -137,9 +160,11 @@ impl Runner {
         let (job, logprobs) = (update.job, update.logprobs.take());
         let (number, index) = self.owners[&job];
         let open = self.open.get_mut(&number).expect("a request outlives its jobs");
-        if let Some(queued) = open.queued.take() {
+        open.updates += 1;
+        if open.first_token.is_none() {
+            open.first_token = Some(Instant::now());
             self.totals.first_tokens += 1;
-            self.totals.first_token_seconds += queued.elapsed().as_secs_f64();
+            self.totals.first_token_seconds += open.queued.elapsed().as_secs_f64();
         }
         let Exchange { turns, responder, is_streamed, .. } = &mut open.exchange;
         if let Err(error) = turns[index].take(&mut self.batcher, update) {
@@ -164,6 +189,12 @@ impl Runner {
         }
     }
 
+    /// Of a request that has not ended.
+    #[cfg(feature = "serve")]
+    pub(crate) fn tally(&self, number: u64) -> Tally {
+        self.open.get(&number).map(Open::tally).unwrap_or_default()
+    }
+
     #[cfg(any(feature = "jobs", feature = "cli"))]
     pub(crate) fn load(&self) -> Load {
         let reading = self.readers.len().min(self.batcher.max_streams + 1);
@@ -179,6 +210,19 @@ impl Runner {
 }
 
 impl Open {
+    fn tally(&self) -> Tally {
+        let Exchange { turns, choices_per_prompt, embedded_tokens, .. } = &self.exchange;
+        let prompts = turns.iter().step_by(*choices_per_prompt).map(|turn| turn.request.ids.len());
+        let usage = (self.ended > 0 && self.ended == turns.len()).then(|| self.exchange.usage());
+        Tally {
+            prompt: usage.map_or_else(|| embedded_tokens + prompts.sum::<usize>(), |usage| usage.prompt),
+            cached: usage.map(|usage| usage.cached),
+            generated: usage.map_or(self.updates, |usage| usage.generated),
+            first_token: self.first_token,
+            finish: turns.first().and_then(|turn| turn.reply().finish.as_ref()).map(Finish::reason),
+        }
+    }
+
     /// The result, if there is nothing left to do.
     fn end(&mut self, totals: &mut Usage) -> Option<Result<String, ApiError>> {
         let exchange = &mut self.exchange;

@@ -1,6 +1,6 @@
 //! The arguments that set up the engine for every command.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
 use clap::{
     Args,
@@ -8,7 +8,8 @@ use clap::{
 };
 
 use super::model_args::{ModelArgs, show_warnings};
-use crate::{Backend, Engine, LanguageModel, Result, Tuning, limits, model::Network};
+pub(super) use crate::model::LoadedModel;
+use crate::{Backend, Engine, Result, Tuning, limits};
 
 #[derive(Args)]
 pub(super) struct EngineArgs {
@@ -57,22 +58,14 @@ impl EngineArgs {
     }
 }
 
-/// A model of any kind.
-pub(super) struct LoadedModel {
-    pub network: Arc<Network>,
-    #[cfg_attr(not(feature = "text"), expect(dead_code))]
-    pub language: Option<LanguageModel>,
-}
-
 impl LoadedModel {
     /// The one that `args` name, if they name one.
-    pub fn load(args: &ModelArgs) -> Result<Option<Self>> {
+    pub(super) fn load(args: &ModelArgs) -> Result<Option<Self>> {
         let (Some(path), loader) = (args.path()?, args.loader()) else { return Ok(None) };
         // If the config cannot be read, the loader says why, or finds a likelier cause.
         if !loader.is_language_model(&path).unwrap_or(false) {
-            return Ok(Some(Self { network: loader.load(path)?.network, language: None }));
+            return Ok(Some(loader.load(path)?.into()));
         }
-        let model = loader.load_language_model(path).inspect(show_warnings)?;
-        Ok(Some(Self { network: model.network.clone(), language: Some(model) }))
+        Ok(Some(loader.load_language_model(path).inspect(show_warnings)?.into()))
     }
 }

@@ -1,12 +1,13 @@
 //! `linattn info`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use clap::Args;
 use serde_json::{Value, json};
 
 use super::{
     args::{EngineArgs, LoadedModel},
+    footprint::Footprint,
     model_args::ModelArgs,
     table,
 };
@@ -24,6 +25,10 @@ pub(super) struct InfoArgs {
     #[cfg(feature = "text")]
     #[command(flatten)]
     tokenizer: super::text::TokenizerArgs,
+    /// Fetch the weights of a model on the hub, which are otherwise judged by their headers
+    #[cfg(feature = "hub")]
+    #[arg(long, requires = "model")]
+    download: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -38,15 +43,42 @@ const BUILD: [(&str, &str); 4] = [
     ("profile", env!("LINATTN_PROFILE")),
 ];
 
+struct Examined {
+    network: Arc<Network>,
+    footprint: Footprint,
+    #[cfg(feature = "text")]
+    tokens: Option<super::text::TokenFacts>,
+}
+
+/// The model that `args` name, if they name one.
+fn examine(args: &InfoArgs) -> Result<Option<Examined>> {
+    #[cfg(feature = "hub")]
+    if !args.download
+        && let Some((_path, mut outline)) = args.model.outline(false)?
+    {
+        let model = args.model.loader().load_outline(&mut outline)?;
+        #[cfg(feature = "text")]
+        let facts = |model| args.tokenizer.facts_of_outline(&args.model, model, &_path, &outline.form);
+        return Ok(Some(Examined {
+            footprint: Footprint::of(&model.network, outline.download_bytes),
+            #[cfg(feature = "text")]
+            tokens: model.language.as_ref().map(facts).transpose()?,
+            network: model.network,
+        }));
+    }
+    let Some(model) = LoadedModel::load(&args.model)? else { return Ok(None) };
+    Ok(Some(Examined {
+        footprint: Footprint::of(&model.network, 0),
+        #[cfg(feature = "text")]
+        tokens: model.language.map(|model| args.tokenizer.facts(&args.model, &model)).transpose()?,
+        network: model.network,
+    }))
+}
+
 pub(super) fn info(args: &InfoArgs) -> Result<String> {
-    let (engine, model, caches) = (args.engine.build()?, LoadedModel::load(&args.model)?, &*DATA_CACHES);
+    let (engine, model, caches) = (args.engine.build()?, examine(args)?, &*DATA_CACHES);
     let engine = model.as_ref().map_or(engine.clone(), |model| engine.tuned_for(model.network.tuning_key).into_owned());
     let backends: Vec<_> = Backend::available().map(Backend::name).collect();
-    #[cfg(feature = "text")]
-    let language = model.as_ref().and_then(|model| model.language.as_ref());
-    #[cfg(feature = "text")]
-    let tokens = language.map(|model| args.tokenizer.facts(&args.model, model)).transpose()?;
-    let model = model.as_ref().map(|model| &*model.network);
     if args.json {
         let mut facts = json!({
             "backend": engine.backend().name(),
@@ -59,10 +91,11 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         });
         BUILD.iter().for_each(|&(key, value)| facts[key] = value.into());
         if let Some(model) = model {
-            facts["model"] = model_facts(model);
+            facts["model"] = model_facts(&model.network);
+            facts["model"]["bytes"] = json!(model.footprint);
+            #[cfg(feature = "text")]
+            model.tokens.iter().for_each(|tokens| tokens.add_to(&mut facts["model"]));
         }
-        #[cfg(feature = "text")]
-        tokens.iter().for_each(|tokens| tokens.add_to(&mut facts["model"]));
         return Ok(format!("{facts:#}"));
     }
 
@@ -83,9 +116,11 @@ pub(super) fn info(args: &InfoArgs) -> Result<String> {
         ),
     ];
     rows.extend(BUILD.map(|(label, fact)| (label, fact.into())));
-    rows.extend(model.into_iter().flat_map(model_rows));
-    #[cfg(feature = "text")]
-    rows.extend(tokens.iter().flat_map(super::text::TokenFacts::rows));
+    if let Some(model) = model {
+        rows.extend(model_rows(&model.network).into_iter().chain(model.footprint.rows()));
+        #[cfg(feature = "text")]
+        rows.extend(model.tokens.iter().flat_map(super::text::TokenFacts::rows));
+    }
     Ok(table(&rows))
 }
 

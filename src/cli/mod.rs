@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod footprint;
 mod info;
 mod model_args;
 mod process;
@@ -13,14 +14,15 @@ mod text;
 mod tune;
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
-    process::ExitCode,
 };
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::{Error, files::outputs};
+use crate::{Error, Result, files::outputs};
 
 /// Fast linear attention on the CPU.
 #[derive(Parser)]
@@ -28,7 +30,7 @@ use crate::{Error, files::outputs};
 enum Command {
     /// Run a batch through a model.
     Run(run::RunArgs),
-    /// Show the back ends, caches, threads and build, and optionally a model.
+    /// Show the back ends, caches, threads and build, and whether a model will run.
     Info(info::InfoArgs),
     /// Give each record of a file the likeliest of some labels.
     #[cfg(feature = "text")]
@@ -55,47 +57,56 @@ enum Command {
     Bench(bench::BenchArgs),
     /// Search the chunk size, the block size and the crossover, and write them to a tuning file.
     Tune(tune::TuneArgs),
+    /// Print a script that lets a shell complete these commands.
+    Completions { shell: Shell },
 }
 
-/// The config, the weights and the tokenizer of the model that `score` and `generate` use by default.
-type BuiltIn = (&'static str, &'static [u8], &'static str);
-
-/// Exits with 0 on success, 1 on an error, 2 on bad usage and 130 when interrupted.
-pub fn main(#[cfg_attr(not(feature = "text"), expect(unused_variables))] built_in: BuiltIn) -> ExitCode {
+/// Runs a command line, which starts with the program's name. Gives the exit status: 0 on success, and 1 on an error. It
+/// ends the process itself, with 2 on bad usage and 130 when interrupted.
+pub fn main(arguments: Vec<OsString>) -> u8 {
     outputs::survive_file_size_limit();
     process::fit_address_space();
     let print = |report: String| Ok(writeln!(outputs::report_writer(), "{report}")?);
-    let result = match Command::parse() {
+    let result = match Command::parse_from(arguments) {
         Command::Run(args) => run::run(&args).and_then(print),
         Command::Info(args) => info::info(&args).and_then(print),
         #[cfg(feature = "text")]
-        Command::Classify(args) => text::classify(&args, built_in),
+        Command::Classify(args) => text::classify(&args),
         #[cfg(feature = "text")]
-        Command::Score(args) => text::score(&args, built_in),
+        Command::Score(args) => text::score(&args),
         #[cfg(feature = "text")]
-        Command::Embed(args) => text::embed(&args, built_in),
+        Command::Embed(args) => text::embed(&args),
         #[cfg(feature = "text")]
-        Command::Generate(args) => text::generate(&args, built_in),
+        Command::Generate(args) => text::generate(&args),
         #[cfg(feature = "api")]
-        Command::Batch(args) => text::batch(&args, built_in),
+        Command::Batch(args) => text::batch(&args),
         #[cfg(feature = "text")]
-        Command::Chat(args) => text::chat(&args, built_in),
+        Command::Chat(args) => text::chat(&args),
         #[cfg(feature = "serve")]
-        Command::Serve(args) => serve::serve(&args, built_in),
+        Command::Serve(args) => serve::serve(&args),
         Command::Bench(args) => bench::bench(&args).and_then(print),
         Command::Tune(args) => tune::tune(&args).and_then(print),
+        Command::Completions { shell } => print_completions(shell),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
+    // Only a Rust program flushes as it exits.
+    match result.and_then(|()| Ok(io::stdout().flush()?)) {
+        Ok(()) => 0,
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
             writeln!(io::stderr(), "error: the output's pipe was closed before all of it was written").ok();
-            ExitCode::FAILURE
+            1
         }
         Err(error) => {
             writeln!(io::stderr(), "error: {error}").ok();
-            ExitCode::FAILURE
+            1
         }
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // `generate` would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "linattn", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// It is drawn on a terminal only, and is cleared when it is dropped.

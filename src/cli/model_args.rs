@@ -90,6 +90,21 @@ impl ModelArgs {
         Ok(Some(enough[0].get_or_init(|| located)))
     }
 
+    /// For a model on the hub whose weights the cache lacks: where its small files are, and its outline.
+    #[cfg(feature = "hub")]
+    pub fn outline(&self, tokenizer: bool) -> Result<Option<(PathBuf, crate::model::outline::Outline)>> {
+        let Some(model) = &self.model else { return Ok(None) };
+        let needs =
+            crate::hub::Needs { weights: false, ..crate::text::locate::needs(self.config.is_none(), tokenizer) };
+        let mut located = crate::hub::locate(model, needs, self.pinned.get().map(String::as_str))?;
+        located.commit.iter().for_each(|commit| self.pin(commit));
+        if let Some(outline) = located.outline.take() {
+            return Ok(Some((located.path, outline)));
+        }
+        self.located[usize::from(tokenizer)].get_or_init(|| located);
+        Ok(None)
+    }
+
     /// The commit of a model on the hub, which is fetched if it has not been.
     #[allow(dead_code, reason = "some features alone record it")]
     pub fn commit(&self) -> Result<Option<String>> {

@@ -7,9 +7,9 @@ use std::{
 };
 
 use clap::Args;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 use super::{
-    BuiltIn,
     args::{EngineArgs, up_to},
     model_args::ModelArgs,
     text::{DraftArgs, TokenizerArgs},
@@ -22,6 +22,7 @@ use crate::{
 };
 
 const DEFAULT_CONTEXT: u64 = 32_768;
+const LOG_BACKLOG_LINES: usize = 4096;
 const MIB: u64 = 1 << 20;
 
 #[derive(Args)]
@@ -71,11 +72,14 @@ pub(super) struct ServeArgs {
     cache_dir_size: u32,
     #[command(flatten)]
     drafts: DraftArgs,
+    /// Log no line for each request
+    #[arg(long)]
+    quiet: bool,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
+pub(super) fn serve(args: &ServeArgs) -> Result<()> {
     let key = match (&args.api_key, env::var("LINATTN_API_KEY")) {
         (None, Err(env::VarError::NotUnicode(_))) => {
             return Err(Error::invalid("the key in LINATTN_API_KEY is not UTF-8"));
@@ -87,8 +91,7 @@ pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
         return Err(Error::invalid("--cache-dir needs a --cache-size above 0"));
     }
     let server = Server::bind(&args.host, args.port, access)?;
-    let (engine, model) =
-        (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?.with_draft(args.drafts.draft));
+    let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model)?.with_draft(args.drafts.draft));
     let longest = model.model().context_length().unwrap_or(u64::MAX);
     let context = args.context.unwrap_or(longest.min(DEFAULT_CONTEXT) as usize);
     crate::limits::at_most("--context", context as u64, longest)?;
@@ -103,5 +106,13 @@ pub(super) fn serve(args: &ServeArgs, built_in: BuiltIn) -> Result<()> {
     let name = args.name.clone().unwrap_or_else(|| args.model.name());
     let banner = format!("serving {name:?} at http://{}/v1", server.address()?);
     let ready = || drop(writeln!(io::stderr(), "{banner}"));
+    let _flush_at_the_end = (!args.quiet).then(start_log);
     server.run(Service::new(model, name, context), batcher, args.queue.into(), ready)
+}
+
+/// A thread of its own writes the log, and drops lines if stderr takes none, so that no request waits for it.
+fn start_log() -> WorkerGuard {
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(LOG_BACKLOG_LINES).finish(io::stderr());
+    tracing_subscriber::fmt().with_target(false).log_internal_errors(false).with_writer(writer).init();
+    guard
 }

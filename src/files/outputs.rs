@@ -116,10 +116,13 @@ pub(crate) fn stdout_is_taken() -> bool {
 
 /// Where a report cannot land inside an output: stdout, or else stderr, or else nowhere.
 pub(crate) fn report_writer() -> Box<dyn Write> {
+    if stdout_is_taken() { remark_writer() } else { Box::new(io::stdout()) }
+}
+
+/// The same for what never goes to stdout.
+pub(crate) fn remark_writer() -> Box<dyn Write> {
     let stderr = FileId::of_stderr().filter(|id| !id.is_device);
-    if !stdout_is_taken() {
-        Box::new(io::stdout())
-    } else if stderr.is_none() || outputs().iter().all(|output| output.named != stderr) {
+    if stderr.is_none() || outputs().iter().all(|output| output.named != stderr) {
         Box::new(io::stderr())
     } else {
         Box::new(io::sink())

@@ -9,15 +9,16 @@ use super::{
     repository::Repository,
 };
 use crate::{
-    Config, Result, Tensors,
+    Config, Loader, Result, Tensors,
     arch::LanguageConfig,
     error::in_file,
     files::WORLD_VOCABULARY,
+    model::outline::{Form, Outline},
     weights::{
-        LoadOptions,
+        SafetensorsFile,
         adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig},
         folder::{CONFIG, INDEX, WEIGHTS},
-        gguf::Metadata,
+        gguf::{Header, Metadata},
         modules::{self, MODULES},
         room, shard_names,
     },
@@ -30,34 +31,43 @@ const TOKENIZER_EXTRAS: [&str; 3] = ["tokenizer_config.json", "special_tokens_ma
 /// Fails if a GGUF file's tokenizer cannot be used.
 pub(crate) type CheckTokenizer = fn(&Metadata) -> Result<()>;
 
-/// The files that are wanted besides the weights. A GGUF file has them all inside it.
+/// The files that are wanted. A GGUF file has them all inside it.
 #[derive(Clone, Copy)]
 pub(crate) struct Needs {
+    /// Without them, weights that the cache lacks are only outlined.
+    pub weights: bool,
     pub config: bool,
     pub tokenizer: Option<CheckTokenizer>,
 }
 
 impl Needs {
-    pub const MODEL: Self = Self { config: true, tokenizer: None };
+    pub const MODEL: Self = Self { weights: true, config: true, tokenizer: None };
 }
 
-/// The model's folder, or the first part of its GGUF file. What its small files rule out is refused before its weights.
+pub(super) struct Fetched {
+    /// The model's folder, or the first part of its GGUF file.
+    pub path: PathBuf,
+    /// In place of weights that are not needed, unless the cache has them.
+    pub outline: Option<Outline>,
+}
+
+/// What a model's small files rule out is refused before its weights.
 ///
 /// A file that a model may lack comes before the one that it accompanies. So a cache that has the weights, or the
 /// tokenizer, has all that goes with them, even if the download was interrupted and the hub is then out of reach.
-pub(super) fn fetch(repository: &mut Repository<'_>, needs: Needs) -> Result<PathBuf> {
+pub(super) fn fetch(repository: &mut Repository<'_>, needs: Needs) -> Result<Fetched> {
     if repository.name.quantization.is_some() {
         let files = repository.listing()?;
         return fetch_gguf(repository, &files, needs);
     }
-    let mut weights = match repository.has(WEIGHTS)? {
+    let weights = match repository.has(WEIGHTS)? {
         true => vec![WEIGHTS.into()],
         false => repository.get(INDEX)?.map_or(Ok(Vec::new()), |index| shard_names(&index))?,
     };
     let has_base = !weights.is_empty();
-    if let Some(config) = repository.get(ADAPTER_CONFIG)? {
-        AdapterConfig::load(&config)?;
-        weights.insert(0, ADAPTER_WEIGHTS.into());
+    let adapter = repository.get(ADAPTER_CONFIG)?;
+    if let Some(config) = &adapter {
+        AdapterConfig::load(config)?;
     } else if !has_base {
         return fetch_without_safetensors(repository, needs);
     }
@@ -76,8 +86,18 @@ pub(super) fn fetch(repository: &mut Repository<'_>, needs: Needs) -> Result<Pat
             repository.require(TOKENIZER)?;
         }
     }
+    // An adapter is small, so it comes even for an outline.
+    adapter.iter().try_for_each(|_| repository.require(ADAPTER_WEIGHTS).map(drop))?;
+    let path = repository.folder().expect("a described file has a commit");
+    if !needs.weights && !repository.has_cached(&weights) {
+        let (headers, download_bytes) =
+            repository.headers(&weights, |file, len| SafetensorsFile::read_header(file, len))?;
+        let (tensors, form) =
+            (Tensors::absent_safetensors(&headers), Form::Folder { config: path.join(CONFIG), adapter });
+        return Ok(Fetched { path, outline: Some(Outline { tensors, form, download_bytes }) });
+    }
     weights.iter().try_for_each(|file| repository.require(file).map(drop))?;
-    Ok(repository.folder().expect("a fetched file has a commit"))
+    Ok(Fetched { path, outline: None })
 }
 
 /// Whether a folder has a tokenizer of its own.
@@ -92,7 +112,7 @@ fn check_config(path: &Path) -> Result<()> {
     })
 }
 
-fn fetch_without_safetensors(repository: &mut Repository<'_>, needs: Needs) -> Result<PathBuf> {
+fn fetch_without_safetensors(repository: &mut Repository<'_>, needs: Needs) -> Result<Fetched> {
     let files = match repository.listing() {
         // A mirror may serve files and no lists.
         Err(error) if is_not_found(&error) => Vec::new(),
@@ -110,16 +130,23 @@ fn fetch_without_safetensors(repository: &mut Repository<'_>, needs: Needs) -> R
     Err(not_found(format!("this model on the hub has no {WEIGHTS}, no shards of one and no GGUF file")))
 }
 
-fn fetch_gguf(repository: &mut Repository<'_>, files: &[String], needs: Needs) -> Result<PathBuf> {
+fn fetch_gguf(repository: &mut Repository<'_>, files: &[String], needs: Needs) -> Result<Fetched> {
     let parts = gguf::pick(files, repository.name.quantization)?;
-    if let Some(headers) =
-        parts.iter().map(|part| repository.header_to_download(part)).collect::<Result<Option<Vec<_>>>>()?
-    {
-        // The model is built as if every weight were there, which reads none and touches no memory for them.
-        let tensors = Tensors::absent(headers.iter().flat_map(|header| header.tensors.iter().cloned()));
-        LanguageConfig::from_gguf(&headers[0].metadata, &tensors)?.build(&tensors, &LoadOptions::default())?;
-        needs.tokenizer.iter().try_for_each(|check| check(&headers[0].metadata))?;
+    if !repository.has_cached(&parts) {
+        let (mut headers, download_bytes) = repository.headers(&parts, |file, len| Header::read(file, len))?;
+        let tensors = Tensors::absent(headers.iter_mut().flat_map(|header| header.tensors.drain(..)));
+        let mut outline = Outline { tensors, form: Form::Gguf(headers.swap_remove(0).metadata), download_bytes };
+        if needs.weights {
+            Loader::new().load_outline(&mut outline)?;
+        }
+        if let (Some(check), Form::Gguf(metadata)) = (needs.tokenizer, &outline.form) {
+            check(metadata)?;
+        }
+        if !needs.weights {
+            let path = repository.folder().expect("a described file has a commit").join(&parts[0]);
+            return Ok(Fetched { path, outline: Some(outline) });
+        }
     }
     let mut paths = parts.iter().map(|part| repository.require(part)).collect::<Result<Vec<_>>>()?;
-    Ok(paths.swap_remove(0))
+    Ok(Fetched { path: paths.swap_remove(0), outline: None })
 }

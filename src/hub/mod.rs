@@ -22,17 +22,24 @@ use std::{
 pub(crate) use self::fetch::Needs;
 use self::{
     error::{is_not_found, not_found},
-    fetch::{fetch, has_tokenizer},
+    fetch::{Fetched, fetch, has_tokenizer},
     name::{Name, is_commit},
     repository::Repository,
 };
-use crate::{Result, error::in_file, weights::folder::Folder};
+use crate::{
+    Result,
+    error::in_file,
+    model::outline::{Form, Outline},
+    weights::folder::Folder,
+};
 
 /// Where a model is.
 pub(crate) struct Located {
     pub path: PathBuf,
     /// `None` unless it is from the hub.
     pub commit: Option<String>,
+    /// In place of weights that are not needed, unless the cache has them.
+    pub outline: Option<Outline>,
 }
 
 /// Fetches `model` if it is a name on the hub, and likewise the base of an adapter. `commit` takes the place of the one
@@ -40,7 +47,7 @@ pub(crate) struct Located {
 pub(crate) fn locate(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
     let own = locate_alone(model, needs, commit)?;
     // Loading says what is wrong with a path.
-    let Some(folder) = Folder::of(&own.path).ok() else { return Ok(own) };
+    let Some(folder) = Folder::of(&own.path).ok().filter(|_| own.outline.is_none()) else { return Ok(own) };
     let Some(base) = folder.named_base()? else { return Ok(own) };
     let tokenizer = needs.tokenizer.filter(|_| !has_tokenizer(&folder.config.with_file_name("")));
     let base_commit = match (Name::parse(model)?, in_file(&base, || Name::parse(&base))?) {
@@ -49,8 +56,11 @@ pub(crate) fn locate(model: &Path, needs: Needs, commit: Option<&str>) -> Result
         (Some(name), Some(base)) if commit.is_some() || is_commit(name.revision) => Repository::new(base, None)?.commit,
         _ => None,
     };
-    let base = locate_alone(&base, Needs { tokenizer, ..needs }, base_commit.as_deref())?;
-    Ok(Located { commit: own.commit.or(base.commit), ..own })
+    let mut base = locate_alone(&base, Needs { tokenizer, ..needs }, base_commit.as_deref())?;
+    if let Some(Outline { form: Form::Folder { adapter, .. }, .. }) = &mut base.outline {
+        *adapter = folder.adapter;
+    }
+    Ok(Located { commit: own.commit.or(base.commit), outline: base.outline, ..own })
 }
 
 /// `model` with the commit that it stands for now, if it is a name on the hub.
@@ -64,15 +74,17 @@ pub(crate) fn pin(model: &Path) -> Result<PathBuf> {
 pub(crate) fn cached(base: &Path) -> Result<PathBuf> {
     let Some(name) = Name::parse(base)? else { return Ok(base.into()) };
     let reason = || format!("the adapter's base model {base:?} is not in the hub's cache; `text::locate` fetches it");
-    let found = fetch(&mut Repository::new(name, None)?, Needs { config: false, tokenizer: None });
-    found.map_err(|error| if is_not_found(&error) { not_found(reason()) } else { error })
+    let found = fetch(&mut Repository::new(name, None)?, Needs { config: false, ..Needs::MODEL });
+    found.map(|found| found.path).map_err(|error| if is_not_found(&error) { not_found(reason()) } else { error })
 }
 
 fn locate_alone(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Located> {
     in_file(model, || {
-        let Some(name) = Name::parse(model)? else { return Ok(Located { path: model.into(), commit: None }) };
+        let Some(name) = Name::parse(model)? else {
+            return Ok(Located { path: model.into(), commit: None, outline: None });
+        };
         let mut repository = Repository::new(name, commit)?;
-        let path = match (fetch(&mut repository, needs), settings::offline_switch()) {
+        let Fetched { path, outline } = match (fetch(&mut repository, needs), settings::offline_switch()) {
             (Err(error), Some(switch)) if is_not_found(&error) => {
                 Err(not_found(format!("no such folder, and the hub's cache lacks some of its files; {switch} is set")))
             }
@@ -81,10 +93,11 @@ fn locate_alone(model: &Path, needs: Needs, commit: Option<&str>) -> Result<Loca
             _ => {
                 repository.go_online()?;
                 // The commit is saved last, so that a download that fails leaves the name with the one that it had.
-                fetch(&mut repository, needs).and_then(|path| repository.save_commit().map(|()| path))
+                let fetched = fetch(&mut repository, needs)?;
+                if fetched.outline.is_none() { repository.save_commit() } else { Ok(()) }.map(|()| fetched)
             }
         }?;
-        Ok(Located { path, commit: repository.commit })
+        Ok(Located { path, commit: repository.commit, outline })
     })
 }
 

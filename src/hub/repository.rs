@@ -2,7 +2,7 @@
 
 use std::{
     io::{
-        BufReader,
+        BufRead, BufReader,
         ErrorKind::{InvalidData, OutOfMemory},
     },
     path::{Path, PathBuf},
@@ -21,12 +21,7 @@ use super::{
     retry::{Failure, with_retries},
     settings,
 };
-use crate::{
-    Error, Result,
-    error::in_file,
-    limits,
-    weights::{gguf::Header, room},
-};
+use crate::{Error, Result, error::in_file, files::open, limits, weights::room};
 
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
@@ -53,6 +48,10 @@ struct ModelInfo {
 #[derive(Deserialize)]
 struct Sibling {
     rfilename: String,
+}
+
+fn absent(file: &str) -> Error {
+    not_found(format!("this model on the hub has no {file}"))
 }
 
 impl<'a> Repository<'a> {
@@ -114,22 +113,39 @@ impl<'a> Repository<'a> {
     }
 
     pub fn require(&mut self, file: &str) -> Result<PathBuf> {
-        self.get(file)?.ok_or_else(|| not_found(format!("this model on the hub has no {file}")))
+        self.get(file)?.ok_or_else(|| absent(file))
     }
 
-    /// The header of a GGUF file, from the start of a download that is then dropped. `None` if the file is cached.
-    pub fn header_to_download(&mut self, file: &str) -> Result<Option<Header>> {
-        if self.cached(file).is_some() {
-            return Ok(None);
-        }
-        let Some(blob) = with_retries(|| self.describe(file))? else { return Ok(None) };
-        with_retries(|| {
-            let body = self.request(&Method::GET, file, 0)?.response.into_body().into_reader();
-            match Header::read(BufReader::new(body), blob.size.unwrap_or(u64::MAX)) {
-                Err(Error::Io(error)) if error.kind() != OutOfMemory => Err(Failure::Transient(error.into(), None)),
-                header => Ok(Some(in_file(Path::new(file), || header)?)),
+    pub fn has_cached(&self, files: &[String]) -> bool {
+        files.iter().all(|file| self.cached(file).is_some())
+    }
+
+    /// What `parse` makes of the start of each file, given its size, and the bytes that are still to be downloaded. A
+    /// download is dropped once it has given enough.
+    pub fn headers<T>(
+        &mut self,
+        files: &[String],
+        parse: impl Fn(&mut dyn BufRead, u64) -> Result<T>,
+    ) -> Result<(Vec<T>, u64)> {
+        let (mut headers, mut download_bytes) = (Vec::new(), 0u64);
+        for file in files {
+            if let Some(path) = self.cached(file) {
+                let read = || open(&path).and_then(|(file, len)| parse(&mut BufReader::new(file), len));
+                headers.push(in_file(&path, read)?);
+                continue;
             }
-        })
+            let size = with_retries(|| self.describe(file))?.ok_or_else(|| absent(file))?.size;
+            download_bytes = download_bytes.saturating_add(size.unwrap_or(0));
+            headers.push(with_retries(|| {
+                let body = self.request(&Method::GET, file, 0)?.response.into_body();
+                let size = size.or(body.content_length()).unwrap_or(u64::MAX);
+                match parse(&mut BufReader::new(body.into_reader()), size) {
+                    Err(Error::Io(error)) if error.kind() != OutOfMemory => Err(Failure::Transient(error.into(), None)),
+                    header => Ok(in_file(Path::new(file), || header)?),
+                }
+            })?);
+        }
+        Ok((headers, download_bytes))
     }
 
     /// The names of all the files of the commit.

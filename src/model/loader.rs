@@ -30,7 +30,7 @@ use crate::{
 #[must_use]
 pub struct Loader {
     config: Option<Config>,
-    config_file: Option<PathBuf>,
+    pub(super) config_file: Option<PathBuf>,
     pub(crate) options: LoadOptions,
 }
 
@@ -162,7 +162,7 @@ pub(crate) fn model_files(path: &Path) -> Result<Vec<PathBuf>> {
     Loader::folder_with_base(path)?.files()
 }
 
-fn read_config<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+pub(super) fn read_config<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     in_file(path, || parse(&room::read_config(path)?))
 }
 

@@ -12,8 +12,12 @@ mod forward;
 mod language;
 mod last_rows;
 mod likelihood;
+#[cfg(any(feature = "cli", feature = "hub"))]
+mod loaded;
 mod loader;
 mod network;
+#[cfg(feature = "hub")]
+pub(crate) mod outline;
 mod reference;
 mod schedule;
 mod state;
@@ -28,6 +32,8 @@ pub(crate) use batch::{AnyBatch, Spans};
 pub(crate) use draft::DraftRequest;
 pub use forward::Output;
 pub use language::LanguageModel;
+#[cfg(any(feature = "cli", feature = "hub"))]
+pub(crate) use loaded::LoadedModel;
 pub use loader::Loader;
 #[cfg(feature = "cli")]
 pub(crate) use loader::model_files;

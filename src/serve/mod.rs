@@ -4,6 +4,7 @@
 
 mod access;
 mod connections;
+mod log;
 mod metrics;
 mod outbox;
 mod routes;

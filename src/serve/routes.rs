@@ -23,6 +23,7 @@ use tokio::{
 
 use super::{
     access::Access,
+    log::LogLine,
     metrics,
     outbox::{Body, Line, Outbox},
     worker::Worker,
@@ -95,7 +96,11 @@ impl Routes {
         let route = Route::from_path(request.uri().path());
         let usual = if request.headers().contains_key("anthropic-version") { Route::Messages } else { Route::Chat };
         let origin = self.access.allowed_origin(request.headers()).cloned();
-        let mut response = self.try_respond(request, route, line).await.unwrap_or_else(|error| {
+        // A request that goes to the model takes it along.
+        let mut log = Some(LogLine::new(request.uri().path()));
+        let result = self.try_respond(request, route, line, &mut log).await;
+        log.iter_mut().for_each(|log| log.end(result.as_ref().err()));
+        let mut response = result.unwrap_or_else(|error| {
             let mut response = short(JSON, error.body(route.unwrap_or(usual)));
             *response.status_mut() = StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
             response.headers_mut().extend((error.status == 503).then_some((header::RETRY_AFTER, 1.into())));
@@ -112,6 +117,7 @@ impl Routes {
         request: Request<Incoming>,
         route: Option<Route>,
         line: &Arc<Line>,
+        log: &mut Option<LogLine>,
     ) -> Result<Response> {
         let (method, path, headers) = (request.method(), request.uri().path(), request.headers());
         // A browser asks first whether a page may send its request, and has no key for that.
@@ -124,7 +130,7 @@ impl Routes {
         }
         self.access.check(headers, path != "/health")?;
         match route {
-            Some(route) if method == Method::POST => return self.answer(route, request.into_body(), line).await,
+            Some(route) if method == Method::POST => return self.answer(route, request.into_body(), line, log).await,
             Some(_) => {}
             None if [Method::GET, Method::HEAD].contains(method) => return self.report(path),
             None => drop(self.report(path)?),
@@ -156,7 +162,13 @@ impl Routes {
     }
 
     /// If the client leaves, this is dropped wherever it waits, with all that it holds.
-    async fn answer(&self, route: Route, body: Incoming, line: &Arc<Line>) -> Result<Response> {
+    async fn answer(
+        &self,
+        route: Route,
+        body: Incoming,
+        line: &Arc<Line>,
+        log: &mut Option<LogLine>,
+    ) -> Result<Response> {
         let late = |_| ApiError::new(408, "the body took too long to arrive");
         let (bytes, body_room) = timeout(BODY_TIME, self.read(body)).await.map_err(late)??;
         let busy = line.occupy();
@@ -172,7 +184,8 @@ impl Routes {
                     0 => (body_room, None),
                     bytes => (body_room, self.answers.clone().acquire_many_owned(bytes as u32).await.ok()),
                 };
-                let mut progress = self.worker.submit(exchange, places);
+                let mut progress =
+                    self.worker.submit(exchange, places, log.take().expect("a request is submitted once"));
                 if is_streamed {
                     let (outbox, body) = Outbox::new(busy, None);
                     tokio::spawn(async move { (stream(route, progress, outbox).await, room) });

@@ -14,6 +14,7 @@ use tokio::sync::{
     mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
 };
 
+use super::log::LogLine;
 use crate::{
     Result,
     api::{Exchange, Load, Progress, Runner},
@@ -22,12 +23,13 @@ use crate::{
 /// Someone who waits for an answer. Sending never blocks, so a slow client holds up nobody.
 struct Client {
     progress: UnboundedSender<Progress>,
+    log: LogLine,
     /// Its places in the queue, which are free again when this is dropped.
     _places: OwnedSemaphorePermit,
 }
 
 enum Order {
-    Answer(Exchange, Client),
+    Answer(Exchange, Box<Client>),
     Stop,
 }
 
@@ -45,9 +47,14 @@ pub(super) fn start(runner: Runner) -> Result<(Worker, JoinHandle<()>)> {
 
 impl Worker {
     /// Dropping the receiver cancels the request. If the thread is gone, the receiver is closed.
-    pub fn submit(&self, exchange: Exchange, places: OwnedSemaphorePermit) -> UnboundedReceiver<Progress> {
+    pub fn submit(
+        &self,
+        exchange: Exchange,
+        places: OwnedSemaphorePermit,
+        log: LogLine,
+    ) -> UnboundedReceiver<Progress> {
         let (progress, receiver) = unbounded_channel();
-        self.orders.send(Order::Answer(exchange, Client { progress, _places: places })).ok();
+        self.orders.send(Order::Answer(exchange, Box::new(Client { progress, log, _places: places }))).ok();
         receiver
     }
 
@@ -71,25 +78,30 @@ fn work(mut runner: Runner, orders: &Receiver<Order>, load: &Mutex<Load>) {
         publish(&runner);
         match if runner.has_work() { orders.try_recv() } else { orders.recv().map_err(TryRecvError::from) } {
             Ok(Order::Answer(exchange, client)) => {
-                clients.insert(runner.submit(exchange), client);
+                clients.insert(runner.submit(exchange), *client);
                 continue;
             }
             Ok(Order::Stop) | Err(TryRecvError::Disconnected) => return,
             Err(TryRecvError::Empty) => {}
         }
-        clients.extract_if(|_, client| client.progress.is_closed()).for_each(|(number, _)| runner.cancel(number));
+        for (number, mut client) in clients.extract_if(|_, client| client.progress.is_closed()) {
+            client.log.tally = runner.tally(number);
+            drop(client);
+            runner.cancel(number);
+        }
         let steps = runner.step();
         let has_answered = steps.iter().any(|progress| progress.end.is_some());
         publish(&runner);
         for progress in steps {
-            let (number, is_last) = (progress.number, progress.end.is_some());
+            let Some(client) = clients.get_mut(&progress.number) else { continue };
+            let sender = client.progress.clone();
+            client.log.tally = progress.tally;
             // Its places are free before it hears of the end, so it can ask again at once.
-            let sender = if is_last {
-                clients.remove(&number).map(|client| client.progress)
-            } else {
-                clients.get(&number).map(|client| client.progress.clone())
-            };
-            sender.map(|sender| sender.send(progress));
+            if let Some(end) = &progress.end {
+                client.log.end(end.as_ref().err());
+                clients.remove(&progress.number);
+            }
+            sender.send(progress).ok();
         }
         // The next turn may come at once and end the reading ahead, so that gets its first step now.
         if has_answered && runner.is_idle() && runner.has_work() {

@@ -68,7 +68,7 @@ impl TextModel {
             ids.push(self.opening()?);
         }
         batcher.resume(Request::new(prompt, ids, sampling), read, state)?;
-        Ok(Generation { batcher })
+        Ok(Generation { batcher, tokens: 0 })
     }
 }
 
@@ -77,6 +77,8 @@ impl TextModel {
 #[must_use]
 pub struct Generation {
     batcher: Batcher,
+    /// How many it has drawn, once it has ended.
+    pub(crate) tokens: usize,
 }
 
 impl Iterator for Generation {
@@ -85,6 +87,9 @@ impl Iterator for Generation {
     fn next(&mut self) -> Option<Self::Item> {
         while !self.batcher.is_idle() {
             let Some(update) = self.batcher.step().pop() else { continue };
+            if let Some(Ok(completion)) = &update.end {
+                self.tokens = completion.ids.len();
+            }
             match update.end {
                 Some(Err(error)) => return Some(Err(error)),
                 _ if !update.text.is_empty() => return Some(Ok(update.text)),

@@ -65,6 +65,12 @@ impl TextLoader {
         self.read_files(path.as_ref())?.pair_with(model)
     }
 
+    /// The same for a GGUF file of which there is only the header.
+    #[cfg(all(feature = "cli", feature = "hub"))]
+    pub(crate) fn load_for_header(&self, model: LanguageModel, path: &Path, metadata: &Metadata) -> Result<TextModel> {
+        self.read_header(path, metadata)?.pair_with(model)
+    }
+
     /// The files besides the weights and their config that loading `path` may read.
     #[cfg(feature = "cli")]
     pub(crate) fn files(&self, path: &Path) -> Vec<PathBuf> {
@@ -83,13 +89,13 @@ impl TextLoader {
             });
         }
         // A GGUF file stands alone: what lies beside it may be another model's.
-        in_file(model, || {
-            let metadata = Gguf::open(model)?.metadata;
-            let tokenizer =
-                self.tokenizer.as_deref().map_or_else(|| Tokenizer::from_gguf(&metadata), Tokenizer::load)?;
-            let generation = Settings::new(model, recommended_sampling(&metadata));
-            Ok(TextFiles { tokenizer, generation, embedding: EmbeddingRecipe::from_gguf(&metadata)? })
-        })
+        in_file(model, || self.read_header(model, &Gguf::open(model)?.metadata))
+    }
+
+    fn read_header(&self, model: &Path, metadata: &Metadata) -> Result<TextFiles> {
+        let tokenizer = self.tokenizer.as_deref().map_or_else(|| Tokenizer::from_gguf(metadata), Tokenizer::load)?;
+        let generation = Settings::new(model, recommended_sampling(metadata));
+        Ok(TextFiles { tokenizer, generation, embedding: EmbeddingRecipe::from_gguf(metadata)? })
     }
 
     fn load_tokenizer(&self, model: &Path) -> Result<Tokenizer> {

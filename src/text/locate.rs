@@ -32,7 +32,7 @@ pub fn pin(model: impl AsRef<Path>) -> Result<PathBuf> {
 }
 
 pub(crate) fn needs(config: bool, tokenizer: bool) -> Needs {
-    Needs { config, tokenizer: tokenizer.then_some(check_tokenizer) }
+    Needs { weights: true, config, tokenizer: tokenizer.then_some(check_tokenizer) }
 }
 
 fn check_tokenizer(#[cfg_attr(not(feature = "text"), expect(unused_variables))] metadata: &Metadata) -> Result<()> {

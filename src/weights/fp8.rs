@@ -30,6 +30,9 @@ impl Tensors {
 
 /// `matrix` may be a stack of them.
 fn scaled(matrix: &Tensor, scales: &Tensor, block: [usize; 2]) -> Result<Tensor> {
+    if let Data::Absent(Element::Other(Dtype::F8_E4M3)) = matrix.data {
+        return Ok(matrix.computed(|_, _| Ok(())));
+    }
     let (Data::Stored { source, offset, element: Element::Other(Dtype::F8_E4M3) }, &[.., rows, columns]) =
         (matrix.data.clone(), &matrix.shape[..])
     else {

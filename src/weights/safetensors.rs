@@ -1,16 +1,12 @@
 //! The header of a safetensors file. The safetensors crate parses and checks it.
 
-use std::{path::Path, sync::Arc};
+use std::{io::Read, path::Path, sync::Arc};
 
-use linattn_kernels::Storage;
-use safetensors::{
-    Dtype,
-    tensor::{Metadata, TensorInfo},
-};
+use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::{
     room,
-    tensor::{Data, Element, Source, Tensor},
+    tensor::{Data, Source, Tensor},
 };
 use crate::{
     Error, Result,
@@ -43,13 +39,36 @@ impl SafetensorsFile {
         Self::new(Source::Memory(copy), bytes.len() as u64)
     }
 
-    /// Checks that every tensor lies within the file.
     fn new(source: Source, file_len: u64) -> Result<Self> {
+        let header = match &source {
+            Source::File(watch) => Self::read_header(&watch.file, file_len),
+            Source::Memory(bytes) => Self::read_header(&bytes[..], file_len),
+        }?;
+        Ok(Self { data_start: file_len - header.data_len() as u64, header, source: source.into() })
+    }
+
+    /// A field of the header's `__metadata__`, or "".
+    pub fn about(&self, key: &str) -> &str {
+        self.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str)
+    }
+
+    /// Where a tensor starts in the file.
+    pub fn offset(&self, info: &TensorInfo) -> u64 {
+        self.data_start + info.data_offsets.0 as u64
+    }
+
+    pub fn tensor(&self, name: &str, info: &TensorInfo) -> Tensor {
+        let data = Data::Stored { source: self.source.clone(), offset: self.offset(info), element: info.dtype.into() };
+        Tensor { name: name.into(), shape: info.shape.clone(), data }
+    }
+
+    /// From the start of a file. It checks that every tensor lies within the file.
+    pub fn read_header(mut file: impl Read, file_len: u64) -> Result<Metadata> {
         let mut start = vec![0; file_len.min(64) as usize];
-        source.read_at(0, &mut start)?;
+        file.read_exact(&mut start)?;
         // A header's length can begin with a pickle's magic, so the JSON decides first.
         let is_json = |text: &[u8]| !text.is_empty() && matches!(text.trim_ascii_start(), [b'{', ..] | []);
-        let Some((&header_len, _)) = start.split_first_chunk().filter(|(_, text)| is_json(text)) else {
+        let Some((&header_len, start_of_text)) = start.split_first_chunk().filter(|(_, text)| is_json(text)) else {
             check_not_a_pointer(&start)?;
             return Err(Error::format(if looks_like_pickle(&start) {
                 PICKLE_ADVICE
@@ -65,7 +84,7 @@ impl SafetensorsFile {
         }
 
         let mut text = try_zeros(header_len as usize)?;
-        source.read_at(8, &mut text)?;
+        start_of_text.chain(file).read_exact(&mut text)?;
         room::check_json(&text)?;
         let header: Metadata = serde_json::from_slice(&text)
             .map_err(|error| Error::format(format!("not a valid safetensors header: {error}")))?;
@@ -73,28 +92,6 @@ impl SafetensorsFile {
         if promised != found {
             return Err(Error::format(format!("the header describes {promised} bytes of data, but {found} follow")));
         }
-        Ok(Self { header, source: source.into(), data_start })
-    }
-
-    /// A field of the header's `__metadata__`, or "".
-    pub fn about(&self, key: &str) -> &str {
-        self.header.metadata().as_ref().and_then(|about| about.get(key)).map_or("", String::as_str)
-    }
-
-    /// Where a tensor starts in the file.
-    pub fn offset(&self, info: &TensorInfo) -> u64 {
-        self.data_start + info.data_offsets.0 as u64
-    }
-
-    pub fn tensor(&self, name: &str, info: &TensorInfo) -> Tensor {
-        let element = match info.dtype {
-            Dtype::F16 => Element::Known(Storage::F16),
-            Dtype::BF16 => Element::Known(Storage::Bf16),
-            Dtype::F32 => Element::Known(Storage::F32),
-            Dtype::F64 => Element::F64,
-            other => Element::Other(other),
-        };
-        let data = Data::Stored { source: self.source.clone(), offset: self.offset(info), element };
-        Tensor { name: name.into(), shape: info.shape.clone(), data }
+        Ok(header)
     }
 }

@@ -44,6 +44,18 @@ pub(super) enum Element {
     Other(Dtype),
 }
 
+impl From<Dtype> for Element {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::F16 => Self::Known(Storage::F16),
+            Dtype::BF16 => Self::Known(Storage::Bf16),
+            Dtype::F32 => Self::Known(Storage::F32),
+            Dtype::F64 => Self::F64,
+            other => Self::Other(other),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Data {
     Stored {
@@ -56,7 +68,7 @@ pub(super) enum Data {
     Computed(Arc<ComputeRows>),
     /// It has not been downloaded. It reads as ones, so that a model can be tried without it.
     #[cfg_attr(not(feature = "hub"), expect(dead_code))]
-    Absent(Storage),
+    Absent(Element),
 }
 
 /// Fills whole rows, from the one with this number on.
@@ -93,7 +105,11 @@ impl Tensor {
         &self,
         compute: impl Fn(usize, &mut [f32]) -> Result<()> + Send + Sync + RefUnwindSafe + 'static,
     ) -> Self {
-        Self { data: Data::Computed(Arc::new(compute)), ..self.clone() }
+        let data = match self.data {
+            Data::Absent(_) => Data::Absent(Element::Known(Storage::F32)),
+            _ => Data::Computed(Arc::new(compute)),
+        };
+        Self { data, ..self.clone() }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -128,11 +144,15 @@ impl Tensor {
     /// The type that [`read_bytes`](Self::read_bytes) gives.
     pub(super) fn storage(&self) -> Result<Storage> {
         match self.data {
-            Data::Stored { element: Element::Known(storage), .. } | Data::Absent(storage) => Ok(storage),
-            Data::Stored { element: Element::Other(dtype), .. } => Err(Error::format(format!(
-                "tensor {:?} is {dtype}; expected F32, F16, BF16 or F64. For a quantised model, use a GGUF file",
-                self.name
-            ))),
+            Data::Stored { element: Element::Known(storage), .. } | Data::Absent(Element::Known(storage)) => {
+                Ok(storage)
+            }
+            Data::Stored { element: Element::Other(dtype), .. } | Data::Absent(Element::Other(dtype)) => {
+                Err(Error::format(format!(
+                    "tensor {:?} is {dtype}; expected F32, F16, BF16 or F64. For a quantised model, use a GGUF file",
+                    self.name
+                )))
+            }
             _ => Ok(Storage::F32),
         }
     }

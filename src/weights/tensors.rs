@@ -70,7 +70,16 @@ impl Tensors {
     #[cfg(feature = "hub")]
     pub(crate) fn absent(tensors: impl Iterator<Item = TensorInfo>) -> Self {
         let entries = tensors.map(|TensorInfo { name, shape, storage, .. }| {
-            (name.clone(), Tensor { name, shape, data: Data::Absent(storage) })
+            (name.clone(), Tensor { name, shape, data: Data::Absent(Element::Known(storage)) })
+        });
+        Self { entries: entries.collect(), ..Self::new() }
+    }
+
+    /// The same for safetensors files, by their headers.
+    #[cfg(feature = "hub")]
+    pub(crate) fn absent_safetensors(headers: &[safetensors::tensor::Metadata]) -> Self {
+        let entries = headers.iter().flat_map(|header| header.tensors()).map(|(name, info)| {
+            (name.clone(), Tensor { name, shape: info.shape.clone(), data: Data::Absent(info.dtype.into()) })
         });
         Self { entries: entries.collect(), ..Self::new() }
     }

@@ -100,6 +100,12 @@ impl Folder {
     }
 }
 
+#[test]
+fn completions_know_the_commands_and_their_options() {
+    let script = Folder::new().succeeds("completions bash");
+    assert!(script.contains("info") && script.contains("--stream-ids"));
+}
+
 #[track_caller]
 fn assert_exit(mut command: Command, code: i32, words: &[&str]) {
     let output = command.output().unwrap();

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Result,
-    cli::{BuiltIn, args::up_to},
+    cli::args::up_to,
     jobs::{Job, Serving, Task},
 };
 
@@ -33,10 +33,10 @@ pub(in crate::cli) struct BatchArgs {
     job: JobArgs,
 }
 
-pub(in crate::cli) fn batch(args: &BatchArgs, built_in: BuiltIn) -> Result<()> {
+pub(in crate::cli) fn batch(args: &BatchArgs) -> Result<()> {
     let task = Task::Batch(Serving { name: args.model.model.name(), context: args.context });
     let job = Job { streams: args.streams, ..Job::new(task) };
     check_file_is_no_model("batch", &args.file, &job, &args.model.model)?;
-    let loaded = args.job.load(job, &args.file, &args.model, built_in)?.with_draft(args.drafts.draft);
+    let loaded = args.job.load(job, &args.file, &args.model)?.with_draft(args.drafts.draft);
     loaded.run("requests", |summary| format!(", failed {}", summary.failed))
 }

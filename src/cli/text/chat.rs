@@ -6,7 +6,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Instant,
 };
 
 use clap::Args;
@@ -15,11 +14,12 @@ use rustyline::{DefaultEditor, error::ReadlineError};
 use super::{
     TokenizerArgs,
     generate::without_commands,
+    rates::Rates,
     sampling::{DraftArgs, SamplingArgs},
 };
 use crate::{
     Error, Result,
-    cli::{BuiltIn, args::EngineArgs, model_args::ModelArgs},
+    cli::{args::EngineArgs, model_args::ModelArgs},
     conversation::{BlockKind, Chat, Cursor, Reply, Turn},
     text::{Batcher, Sampling, TextModel},
 };
@@ -68,10 +68,13 @@ impl Terminal {
     fn reply(&mut self, chat: &Chat) -> Result<Reply> {
         let mut turn = Turn::new(&self.model, chat, self.sampling.clone())?;
         let job = turn.submit(&mut self.batcher)?;
-        let (mut stdout, mut cursor, mut first_token, mut tokens) = (io::stdout(), Cursor::default(), None, 0);
+        let (mut stdout, mut cursor, mut rates, mut tokens) = (io::stdout(), Cursor::default(), Rates::start(), 0);
+        let (read_before, mut read) = (self.batcher.prompt_tokens_read, None);
         self.is_interrupted.store(false, Relaxed);
         while !self.batcher.is_idle() && !self.is_interrupted.load(Relaxed) {
             let Some(update) = self.batcher.step().pop() else { continue };
+            rates.mark_prompt_read();
+            read.get_or_insert(self.batcher.prompt_tokens_read - read_before);
             turn.take(&mut self.batcher, update)?;
             for piece in turn.reply().since(&mut cursor) {
                 let text = without_commands(piece.text, self.is_terminal);
@@ -90,13 +93,13 @@ impl Terminal {
                 }
             }
             stdout.flush()?;
-            (first_token, tokens) = (first_token.or(Some(Instant::now())), tokens + 1);
+            tokens += 1;
         }
         self.batcher.cancel(job);
         writeln!(stdout)?;
-        if let Some(started) = first_token.filter(|_| self.is_terminal && tokens > 1) {
-            let rate = f64::from(tokens - 1) / started.elapsed().as_secs_f64();
-            writeln!(stdout, "{}{tokens} tokens, {rate:.0} a second{}\n", self.style(DIM), self.style(PLAIN))?;
+        rates.print(read.unwrap_or(0), turn.completion().map_or(tokens, |completion| completion.ids.len()));
+        if self.is_terminal {
+            writeln!(stdout)?;
         }
         // The reply is read for the next turn while the user reads it too.
         while self.is_terminal && self.batcher.has_work() && !self.is_interrupted.load(Relaxed) {
@@ -127,12 +130,11 @@ fn read_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
     }
 }
 
-pub(in crate::cli) fn chat(args: &ChatArgs, built_in: BuiltIn) -> Result<()> {
+pub(in crate::cli) fn chat(args: &ChatArgs) -> Result<()> {
     if !args.model.is_given() && !args.tokenizer.is_given() {
         return Err(Error::invalid("the built-in model cannot chat; name one, as in `linattn chat Qwen/Qwen3.5-0.8B`"));
     }
-    let (engine, model) =
-        (args.engine.build()?, args.tokenizer.load(&args.model, built_in)?.with_draft(args.drafts.draft));
+    let (engine, model) = (args.engine.build()?, args.tokenizer.load(&args.model)?.with_draft(args.drafts.draft));
     let (empty, sampling) = (
         Chat { enable_thinking: args.no_thinking.then_some(false), ..Chat::default() },
         args.sampling.over(model.chat_sampling()),

@@ -10,11 +10,12 @@ use clap::Args;
 
 use super::{
     job::{JobArgs, RecordArgs, TextModelArgs},
+    rates::Rates,
     sampling::{DraftArgs, SamplingArgs, checked},
 };
 use crate::{
     Error, Result,
-    cli::{BuiltIn, args::up_to},
+    cli::args::up_to,
     error::in_file,
     files::{outputs, stdin},
     jobs::{Generating, Job, Task},
@@ -102,12 +103,12 @@ fn read_text<R: Read>(name: &Path, open: impl FnOnce() -> io::Result<R>) -> Resu
     })
 }
 
-fn generate_many(args: &GenerateArgs, input: &Path, schema: Option<String>, built_in: BuiltIn) -> Result<()> {
+fn generate_many(args: &GenerateArgs, input: &Path, schema: Option<String>) -> Result<()> {
     let ManyTextsArgs { streams, n, logprobs, record_settings } = args.many;
     let (sampling, special) = (args.sampling.options(), args.special);
     let job = args.records.job(Task::Generate(Generating { sampling, record_settings, schema, n, logprobs, special }));
     let job = Job { streams: streams.unwrap_or(job.streams), protected: Vec::from_iter(args.schema.clone()), ..job };
-    let loaded = args.job.load(job, input, &args.model, built_in)?.with_draft(args.drafts.draft);
+    let loaded = args.job.load(job, input, &args.model)?.with_draft(args.drafts.draft);
     loaded.run("prompts", |summary| match summary.failed {
         0 => String::new(),
         cut => format!("; {cut} texts ran out of tokens before they met the schema, so raise --max-tokens"),
@@ -115,14 +116,14 @@ fn generate_many(args: &GenerateArgs, input: &Path, schema: Option<String>, buil
 }
 
 /// Prints the results as they come.
-pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result<()> {
+pub(in crate::cli) fn generate(args: &GenerateArgs) -> Result<()> {
     let TextModelArgs { model: model_args, tokenizer, engine: engine_args } = &args.model;
     if model_args.looks_like_text() {
         return Err(Error::invalid("there is no model of that name; a text to continue goes after --prompt"));
     }
     let schema = args.schema.as_ref().map(|path| read_text(path, || File::open(path))).transpose()?;
     if let Some(input) = &args.input {
-        return generate_many(args, input, schema, built_in);
+        return generate_many(args, input, schema);
     }
     let engine = engine_args.build()?;
     let prompt = match (&args.prompt, &args.prompt_file) {
@@ -132,7 +133,7 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
         (None, None) => read_text("standard input".as_ref(), || Ok(io::stdin()))?,
     };
     let prompt = if args.special { Prompt::with_markers(prompt) } else { prompt.into() };
-    let text = tokenizer.load(model_args, built_in)?.with_draft(args.drafts.draft);
+    let text = tokenizer.load(model_args)?.with_draft(args.drafts.draft);
     if stdin::has_unread_text(args.prompt_file.iter().chain(&args.state_in)) {
         return Err(Error::invalid(
             "there is a prompt, and a text on standard input too; make them one, or add </dev/null to leave the text",
@@ -148,7 +149,9 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
     let mut read_only = tokenizer.inputs(model_args, engine_args)?;
     read_only.extend(args.prompt_file.iter().chain(&args.schema).cloned());
     let file = args.state_out.as_ref().map(|path| outputs::create(path, &read_only)).transpose()?;
+    let mut rates = Rates::start();
     let ids = text.read_prompt(&engine, &prompt, &mut state)?;
+    rates.mark_prompt_read();
     if let Some(mut file) = file {
         let bytes = model.states_to_bytes(&[&state])?;
         file.write(|writer| Ok(writer.write_all(&bytes)?))?;
@@ -157,9 +160,12 @@ pub(in crate::cli) fn generate(args: &GenerateArgs, built_in: BuiltIn) -> Result
 
     let mut stdout = outputs::report_writer();
     let is_terminal = if outputs::stdout_is_taken() { io::stderr().is_terminal() } else { io::stdout().is_terminal() };
-    for piece in text.generation(&engine, state, &prompt, ids, &sampling)? {
+    let (read, mut generation) = (ids.len(), text.generation(&engine, state, &prompt, ids, &sampling)?);
+    for piece in &mut generation {
         stdout.write_all(without_commands(&piece?, is_terminal).as_bytes())?;
         stdout.flush()?;
     }
-    Ok(writeln!(stdout)?)
+    writeln!(stdout)?;
+    rates.print(read, generation.tokens);
+    Ok(())
 }

@@ -13,7 +13,6 @@ use super::TokenizerArgs;
 use crate::{
     Engine, Error, Result,
     cli::{
-        BuiltIn,
         args::{EngineArgs, up_to},
         model_args::ModelArgs,
     },
@@ -109,13 +108,13 @@ pub(super) struct Loaded<'a> {
 
 impl JobArgs {
     /// Whatever can be refused without the model is refused before it loads.
-    pub fn load<'a>(&self, job: Job, input: &'a Path, args: &TextModelArgs, built_in: BuiltIn) -> Result<Loaded<'a>> {
+    pub fn load<'a>(&self, job: Job, input: &'a Path, args: &TextModelArgs) -> Result<Loaded<'a>> {
         let mut job = Job { output: self.output.clone(), resume: self.resume, shard: self.shard, ..job };
         let engine = args.engine.build()?;
         job.check_paths(input)?;
         let name = args.model.name();
         job.resumed_commit(&name).iter().for_each(|commit| args.model.pin(commit));
-        let model = args.tokenizer.load(&args.model, built_in)?;
+        let model = args.tokenizer.load(&args.model)?;
         job.hub_model = args.model.commit()?.map(|commit| HubModel { name, commit });
         job.protected.extend(args.tokenizer.inputs(&args.model, &args.engine)?);
         Ok(Loaded { job, model, engine, input })

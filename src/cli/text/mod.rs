@@ -5,6 +5,7 @@ mod batch;
 mod chat;
 mod generate;
 mod job;
+mod rates;
 mod sampling;
 mod tasks;
 mod tokenizer;

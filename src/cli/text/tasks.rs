@@ -7,7 +7,6 @@ use clap::Args;
 use super::job::{JobArgs, Loaded, RecordArgs, TextModelArgs, check_file_is_no_model};
 use crate::{
     Result,
-    cli::BuiltIn,
     jobs::{Scoring, Task},
     text::Pooling,
 };
@@ -26,10 +25,10 @@ struct FileJobArgs {
 }
 
 impl FileJobArgs {
-    fn load(&self, command: &str, task: Task, built_in: BuiltIn) -> Result<Loaded<'_>> {
+    fn load(&self, command: &str, task: Task) -> Result<Loaded<'_>> {
         let job = self.records.job(task);
         check_file_is_no_model(command, &self.file, &job, &self.model.model)?;
-        self.job.load(job, &self.file, &self.model, built_in)
+        self.job.load(job, &self.file, &self.model)
     }
 }
 
@@ -46,9 +45,9 @@ pub(in crate::cli) struct ScoreArgs {
     common: FileJobArgs,
 }
 
-pub(in crate::cli) fn score(args: &ScoreArgs, built_in: BuiltIn) -> Result<()> {
+pub(in crate::cli) fn score(args: &ScoreArgs) -> Result<()> {
     let task = Task::Score(Scoring { context_field: args.context_field.clone(), per_token: args.per_token });
-    args.common.load("score", task, built_in)?.run("documents", |summary| {
+    args.common.load("score", task)?.run("documents", |summary| {
         let (total, new) = (summary.score, summary.records - summary.resumed);
         format!(
             "{} tokens {}, perplexity {:.4}, bits per byte {:.6}",
@@ -74,8 +73,8 @@ pub(in crate::cli) struct EmbedArgs {
     common: FileJobArgs,
 }
 
-pub(in crate::cli) fn embed(args: &EmbedArgs, built_in: BuiltIn) -> Result<()> {
-    let loaded = args.common.load("embed", Task::Embed(args.pooling), built_in)?;
+pub(in crate::cli) fn embed(args: &EmbedArgs) -> Result<()> {
+    let loaded = args.common.load("embed", Task::Embed(args.pooling))?;
     loaded.run("documents", |_| format!(", width {}", loaded.model.model().d_model()))
 }
 
@@ -89,8 +88,8 @@ pub(in crate::cli) struct ClassifyArgs {
     common: FileJobArgs,
 }
 
-pub(in crate::cli) fn classify(args: &ClassifyArgs, built_in: BuiltIn) -> Result<()> {
-    let mut loaded = args.common.load("classify", Task::Classify(args.labels.clone()), built_in)?;
+pub(in crate::cli) fn classify(args: &ClassifyArgs) -> Result<()> {
+    let mut loaded = args.common.load("classify", Task::Classify(args.labels.clone()))?;
     // A reply begins with no space, but what goes on from a plain text often does.
     if loaded.model.chat_template().is_some() {
         loaded.job.task = Task::Classify(args.labels.iter().map(|label| label.trim().into()).collect());

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 
+#[cfg(feature = "hub")]
+use crate::model::outline::Form;
 use crate::{
     LanguageModel, Result,
     cli::{
-        BuiltIn,
         args::EngineArgs,
         model_args::{ModelArgs, show_warnings},
     },
@@ -23,10 +24,10 @@ pub(in crate::cli) struct TokenizerArgs {
 }
 
 impl TokenizerArgs {
-    pub fn load(&self, model: &ModelArgs, (config, weights, tokenizer): BuiltIn) -> Result<TextModel> {
+    pub fn load(&self, model: &ModelArgs) -> Result<TextModel> {
         match self.model_path(model)? {
             Some(path) => self.loader().weights(model.loader()).load(path).inspect(|text| show_warnings(text.model())),
-            None => TextModel::new(LanguageModel::from_bytes(config, weights)?, tokenizer),
+            None => built_in_model(),
         }
     }
 
@@ -36,12 +37,32 @@ impl TokenizerArgs {
         Ok(model.files()?.into_iter().chain(tokenizer).chain(engine.tuning.clone()).collect())
     }
 
-    /// A model without a tokenizer still runs on ids, so only one that was asked for must load.
     pub fn facts(&self, args: &ModelArgs, model: &LanguageModel) -> Result<TokenFacts> {
-        let text =
-            self.model_path(args).and_then(|path| self.loader().load_for(model.clone(), path.unwrap_or_default()));
+        let path = self.model_path(args);
+        self.facts_of(path.and_then(|path| self.loader().load_for(model.clone(), path.unwrap_or_default())))
+    }
+
+    /// The same for a model whose weights are not there. `path` has its small files.
+    #[cfg(feature = "hub")]
+    pub fn facts_of_outline(
+        &self,
+        args: &ModelArgs,
+        model: &LanguageModel,
+        path: &std::path::Path,
+        form: &Form,
+    ) -> Result<TokenFacts> {
+        self.facts_of(match form {
+            Form::Gguf(metadata) => self.loader().load_for_header(model.clone(), path, metadata),
+            Form::Folder { .. } => {
+                args.outline(!self.is_given()).and_then(|_| self.loader().load_for(model.clone(), path))
+            }
+        })
+    }
+
+    /// A model without a tokenizer still runs on ids, so only one that was asked for must load.
+    fn facts_of(&self, text: Result<TextModel>) -> Result<TokenFacts> {
         match text {
-            Err(error) if self.tokenizer.is_some() => Err(error),
+            Err(error) if self.is_given() => Err(error),
             text => Ok(TokenFacts(text)),
         }
     }
@@ -57,6 +78,12 @@ impl TokenizerArgs {
     fn loader(&self) -> TextLoader {
         self.tokenizer.iter().fold(TextLoader::new(), TextLoader::tokenizer)
     }
+}
+
+fn built_in_model() -> Result<TextModel> {
+    let config = include_str!("../../../models/kjv-bytes/config.json");
+    let model = LanguageModel::from_bytes(config, include_bytes!("../../../models/kjv-bytes/model.safetensors"))?;
+    TextModel::new(model, include_str!("../../../models/kjv-bytes/tokenizer.json"))
 }
 
 pub(in crate::cli) struct TokenFacts(Result<TextModel>);

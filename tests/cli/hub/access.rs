@@ -60,7 +60,7 @@ fn the_cache_is_where_the_variables_say() {
         ("XDG_CACHE_HOME", "d", "d/huggingface/hub"),
         ("XDG_CACHE_HOME", "", "user/.cache/huggingface/hub"),
     ] {
-        let mut command = hub.command("info owner/name");
+        let mut command = hub.command("info owner/name --download");
         assert!(command.env_remove("HF_HOME").env("HOME", &user).env(name, value).output().unwrap().status.success());
         assert!(hub.folder.path(expected).join("models--owner--name/refs/main").is_file(), "{value}");
     }

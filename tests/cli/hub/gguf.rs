@@ -4,7 +4,7 @@ use super::{Commit, Hub, files::OFFLINE};
 use crate::{assert_exit, common::gguf::GgufWriter};
 
 /// A Llama of one layer, without a tokenizer.
-fn model() -> GgufWriter {
+pub fn model() -> GgufWriter {
     let mut file = GgufWriter::new();
     file.set("general.architecture", "llama").set("llama.attention.layer_norm_rms_epsilon", 1e-5f32);
     file.set("llama.block_count", 1u32).set("llama.attention.head_count", 1u32);
@@ -29,7 +29,12 @@ fn a_type_picks_a_gguf_file_with_all_its_parts() {
     let hub =
         Hub::of(files.iter().zip(contents).fold(Commit::empty(), |commit, (file, bytes)| commit.with(file, bytes)));
     let opens = |name: &str, settings: &[(&str, &str)]| {
-        hub.command(&format!("info {name}")).envs(settings.iter().copied()).output().unwrap().status.success()
+        hub.command(&format!("info {name} --download"))
+            .envs(settings.iter().copied())
+            .output()
+            .unwrap()
+            .status
+            .success()
     };
     assert_exit(hub.score("owner/name:Q2_K"), 1, &["Q2_K", ":Q8_0, :F16, :Q4_K_M"]);
     let cached = || files.map(|file| hub.snapshot(file).exists());

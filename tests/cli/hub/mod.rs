@@ -3,6 +3,7 @@
 mod access;
 mod files;
 mod gguf;
+mod info;
 mod mock;
 mod transfer;
 
