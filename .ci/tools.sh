@@ -17,7 +17,7 @@ export LINATTN_WEIGHT_CACHE=$PWD/target/weight-cache
 export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 
 step() {
-    printf '\n=== %(%T)T %s\n' -1 "$*"
+    printf '\n=== %s %s\n' "$(date +%T)" "$*"
 }
 
 need_packages() {
@@ -77,22 +77,31 @@ use_python_tools() {
     export PATH=$TOOLS/python/bin:$PATH
 }
 
-# Builds target/release/linattn, and makes `python` one of a fresh environment that has the wheel and the tests' libraries.
+use_scratch() {
+    SCRATCH=$(mktemp -d)
+    trap 'rm -rf "$SCRATCH"' EXIT
+}
+
+use_release_tools() {
+    [[ -d $TOOLS/release ]] || python3 -m venv "$TOOLS/release"
+    export PATH=$TOOLS/release/bin:$TOOLS/release/Scripts:$PATH
+    python -m pip install -q -r .ci/release-requirements.txt
+    use_scratch
+}
+
+# Makes `python` and `linattn` those of a fresh environment that has the wheel and the tests' libraries.
 use_wheel() {
-    step "the wheel and the program"
+    step "the wheel"
     # PyTorch and the rest take long to install, so they have a lasting environment, which the fresh one borrows.
     use_python_tools
     local libraries=$TOOLS/python-tests packages='import sysconfig; print(sysconfig.get_path("purelib"))'
     [[ -x $libraries/bin/pip ]] || python -m venv --clear "$libraries"
     "$libraries/bin/pip" install -q -r python/requirements.txt
 
-    SCRATCH=$(mktemp -d)
-    trap 'rm -rf "$SCRATCH"' EXIT
+    use_scratch
     python -m venv "$SCRATCH/venv"
     export PATH=$SCRATCH/venv/bin:$PATH
-    # With the same features, the two share one build of the library and all that it needs.
-    "$libraries/bin/maturin" build --locked --release --features linattn/default --out "$SCRATCH"
-    cargo build --locked --release --workspace --bin linattn
+    "$libraries/bin/maturin" build --locked --release --out "$SCRATCH"
     pip install -q --constraint python/requirements.txt "$SCRATCH"/linattn-*-abi3-*.whl
     python -c 'import linattn, numpy; print("with NumPy alone:", linattn.rms_norm(numpy.ones(2), numpy.ones(2)))'
     "$libraries/bin/python" -c "$packages" >"$(python -c "$packages")/libraries.pth"
