@@ -1,4 +1,4 @@
-//! The record of what a job has done. `docs/records.md` has the format.
+//! The record of what a job has done. `docs/jobs.md` has the format.
 
 use std::{
     ffi::OsString,
