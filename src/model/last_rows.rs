@@ -8,7 +8,7 @@ use super::forward::Pass;
 use crate::{
     exec::{Exec, Scratch},
     nn::{
-        Branch, Layer, Mixer, Role, Sequences,
+        Branch, Layer, Mixer, NormOn, Role, Sequences,
         ends::{Pooling, Tokens},
     },
     ops::Offsets,
@@ -28,7 +28,9 @@ impl Pass<'_> {
         let (last, branch) = network.branches().enumerate().filter(|(_, branch)| mixes_tokens(branch)).last()?;
         // A recurrence would get other chunks, and so other bits. Softmax attention needs a cache to keep the keys in.
         let needs_only_keys = matches!(branch.mixer(), Some(Mixer::Softmax(_))) && sequences.streams.is_some();
-        let first = if needs_only_keys && last > 0 { last } else { last + 1 };
+        // Two branches that share their input must have the same rows.
+        let needs_all_rows = last == 0 || matches!(branch.norm, Some((NormOn::SharedInput, _)));
+        let first = if needs_only_keys && !needs_all_rows { last } else { last + 1 };
         network.branches().nth(first).map(|_| first)
     }
 
