@@ -52,7 +52,7 @@ counted! {
     delta_chunked delta_head_chunked delta_channel_chunked
     additive_recurrent additive_head_recurrent additive_channel_recurrent
     delta_recurrent delta_head_recurrent delta_channel_recurrent
-    dplr_channel_chunked dplr_channel_recurrent
+    dplr_channel_chunked dplr_channel_recurrent selective_scan selective_step
     softmax_tile softmax_step f16_softmax_tile f16_softmax_step rotate
     elu gelu swiglu rms_norm layer_norm gate convolution sum_norm log_sum_exp
     forward stack_forward step

@@ -4,12 +4,13 @@ use linattn::bf16;
 use linattn_kernels::{
     Activation, Buffer, Curve, DEPTH_BLOCK, Divisor, Epilogue, Filters, GatedInputs, GatedRule, GatedState, HeadsMut,
     Kernels, Keys, MatMut, MatRef, NormParams, PAGE_TOKENS, Packed, Page, PageShape, RankOne, Rounded, RoundedMut,
-    Rounding, Rule, StateMut, StateRef, StateShape, Storage, dplr_scratch_len, gated_scratch_len, scratch_len,
+    Rounding, Rule, SelectiveInputs, StateMut, StateRef, StateShape, Storage, dplr_scratch_len, gated_scratch_len,
+    scratch_len,
 };
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 81] = [
+pub const NAMES: [&str; 83] = [
     "gemm",
     "gemv",
     "bf16_gemm",
@@ -77,6 +78,8 @@ pub const NAMES: [&str; 81] = [
     "delta_channel_recurrent",
     "dplr_channel_chunked",
     "dplr_channel_recurrent",
+    "selective_scan",
+    "selective_step",
     "softmax_tile",
     "softmax_step",
     "f16_softmax_tile",
@@ -113,6 +116,8 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         "chunked_query" => attention(kernels, Part::Query, 64, 0),
         "chunked_scan" => attention(kernels, Part::Both, 16, 0),
         "compensated_scan" => attention(kernels, Part::Both, 16, 1 << 20),
+        "selective_scan" => selective(kernels, 32),
+        "selective_step" => selective(kernels, 1),
         "softmax_tile" => softmax(kernels, 72, false),
         "softmax_step" => softmax(kernels, 4, false),
         "f16_softmax_tile" => softmax(kernels, 72, true),
@@ -239,6 +244,19 @@ pub fn gated(kernels: Kernels, rule: &str, chunk: usize, log_decay: f32) -> Work
             true => kernels.dplr_scan(rule, inputs, rank_one, state, out, &mut scratch),
             false => kernels.gated_scan(rule, inputs, None, state, out, &mut scratch),
         }
+    })
+}
+
+/// Some tokens of Mamba-1's scan, on a state of 16 × 256.
+fn selective(kernels: Kernels, tokens: usize) -> Workload {
+    let (rows, channels) = (16, 256);
+    let [x, mut out, b, mut state] =
+        [tokens * channels, tokens * channels, tokens * rows, rows * channels].map(aligned);
+    let (dt, rates) = (vec![0.1; tokens * channels], vec![-1.0; rows * channels]);
+    Workload::new(6 * tokens * rows * channels, move || {
+        let ([x, dt, rates], b) = ([&x[..], &dt, &rates].map(|all| MatRef::new(all, channels)), MatRef::new(&b, rows));
+        let inputs = SelectiveInputs { x, dt, b, c: b, rates, skip: x.row(0) };
+        kernels.selective_scan(inputs, MatMut::new(&mut state, channels), MatMut::new(&mut out, channels));
     })
 }
 
