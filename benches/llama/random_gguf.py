@@ -27,6 +27,8 @@ SHAPES: dict[str, Shape] = {
     "qwen-0.8b": Qwen(layers=24, width=1024, ffn=3584, heads=8, kv_heads=2, value_heads=16),
     "qwen-2b": Qwen(layers=24, width=2048, ffn=6144, heads=8, kv_heads=2, value_heads=16),
     "qwen-4b": Qwen(layers=32, width=2560, ffn=9216, heads=16, kv_heads=4, value_heads=32),
+    "qwen-0.8b-draft": Qwen(layers=25, drafts=True, width=1024, ffn=3584, heads=8, kv_heads=2, value_heads=16),
+    "qwen-4b-draft": Qwen(layers=33, drafts=True, width=2560, ffn=9216, heads=16, kv_heads=4, value_heads=32),
     # Four of 35B-A3B's 40 layers and a tenth of its vocabulary, so that the head keeps its share.
     "qwen-a3b-tenth": Qwen(architecture="qwen35moe", layers=4, width=2048, ffn=512, heads=16, kv_heads=2,
                            value_heads=32, experts=256, tied=False, vocab=24832),

@@ -42,7 +42,7 @@ def take_steps(model: linattn.LanguageModel) -> None:
 
 
 def generate(model: linattn.LanguageModel, options: dict[str, Any]) -> None:
-    [completion] = model.complete(["a"], max_tokens=TOKENS, seed=1, **options)
+    [completion] = model.complete(["a"], max_tokens=TOKENS, seed=1, draft="off", **options)
     assert len(completion.ids) == TOKENS
 
 

@@ -50,7 +50,8 @@ def main() -> None:
     model = args.model or str(random_gguf("qwen-0.8b", "q4_k_m", chat=True))
     print("| program |", *(f"{name} |" for name in SCHEMAS), "\n|---|" + "--:|" * len(SCHEMAS))
     for program in args.programs:
-        with serving([program, "serve", model, "--threads", args.threads, "--cache-size", "0"]) as client:
+        flags = ["--threads", args.threads, "--cache-size", "0", "--draft", "off"]
+        with serving([program, "serve", model, *flags]) as client:
             rounds = [[step_seconds(client, schema) for schema in SCHEMAS.values()] for _ in range(ROUNDS)]
         free, *bound = map(statistics.median, zip(*rounds, strict=True))
         print(

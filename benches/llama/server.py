@@ -127,7 +127,8 @@ def main() -> None:
 
     def commands(streams: int, context: int) -> list[list[str]]:
         theirs = [args.llama_server, "--model", model, "--parallel", streams, "--ctx-size", streams * context]
-        ours = [args.linattn, "serve", model, "--streams", streams, "--context", context]
+        # Random weights repeat themselves, which would flatter drafts.
+        ours = [args.linattn, "serve", model, "--streams", streams, "--context", context, "--draft", "off"]
         return [[*map(str, command), "--threads", args.threads] for command in (theirs, ours)]
 
     print("| | llama-server | linattn |\n|---|--:|--:|")

@@ -30,6 +30,7 @@ class Qwen(Shape):
     vocab: int = 248320
     value_heads: int
     experts: int = 0  # `ffn` is then that of one expert
+    drafts: bool = False  # whether the last of `layers` is a draft block
 
     def write(self, f: File) -> None:
         keys, values, head = 16 * 128, self.value_heads * 128, 256
@@ -54,7 +55,13 @@ class Qwen(Shape):
             at = f"blk.{layer}."
             f.norm(at + "attn_norm", self.width)
             f.norm(at + "post_attention_norm", self.width)
-            if layer % 4 == 3:
+            is_draft_block = self.drafts and layer == self.layers - 1
+            if is_draft_block:
+                f.out.add_nextn_predict_layers(1)
+                f.matrix(at + "nextn.eh_proj", self.width, 2 * self.width)
+                for name in ("enorm", "hnorm", "shared_head_norm"):
+                    f.norm(f"{at}nextn.{name}", self.width)
+            if layer % 4 == 3 or is_draft_block:
                 f.matrix(at + "attn_q", 2 * self.heads * head, self.width)
                 f.matrix(at + "attn_k", self.kv_heads * head, self.width)
                 f.matrix(at + "attn_v", self.kv_heads * head, self.width)
