@@ -20,9 +20,6 @@ use crate::{
 const MAX_INPUTS: usize = 2048;
 pub(super) const MAX_TOKENS: usize = 300_000;
 
-/// The tokens that are read in one step.
-const STEP_TOKENS: usize = 256;
-
 /// What a value takes at most, with its text.
 const BYTES_PER_VALUE: usize = 20;
 
@@ -79,7 +76,8 @@ struct VectorResponder {
 
 impl Responder for VectorResponder {
     fn read(&mut self, model: &TextModel, engine: &Engine) -> crate::Result<bool> {
-        self.embedder.step(model.model(), engine, STEP_TOKENS).map(|()| !self.embedder.is_done())
+        let tokens = model.model().network.step_tokens(true);
+        self.embedder.step(model.model(), engine, tokens).map(|()| !self.embedder.is_done())
     }
 
     fn whole(&mut self, _: &[Turn], _: Usage) -> String {

@@ -119,11 +119,15 @@ impl Network {
     /// The tokens that all threads should take through the model together, if it is so large that its weights come
     /// from memory for every block. A smaller model's threads each take blocks of their own.
     fn shared_block(&self, exec: Exec) -> Option<usize> {
-        // With this many rows, a product hides the fetching of its weights.
-        const ROWS: usize = 32;
-        const MOST_TOKENS: usize = 4096;
-        let tokens = (ROWS * self.sparsity.max(exec.threads).max(8)).min(MOST_TOKENS);
+        let tokens = tokens_to_fill(self.sparsity.max(exec.threads).max(8));
         (self.weights.bytes_per_token >= LARGE_MODEL_BYTES || self.sparsity > 1).then_some(tokens)
+    }
+
+    /// The tokens that a scheduler should read in one step: enough for every expert's products, or half as many if
+    /// `others_wait` for the step's end.
+    #[cfg(feature = "text")]
+    pub fn step_tokens(&self, others_wait: bool) -> usize {
+        tokens_to_fill(self.sparsity.max(16)) / if others_wait { 2 } else { 1 }
     }
 
     /// The most tokens that a long sequence's block has, with the threads of `exec`.
@@ -131,6 +135,14 @@ impl Network {
         let scale = if exec.threads > 1 { exec.threads * WIDE_ENOUGH_TO_SHARE.div_ceil(self.width()) } else { 1 };
         self.shared_block(exec).unwrap_or(exec.block_size * scale)
     }
+}
+
+/// The tokens that give enough rows to each of so many products, among which they are divided.
+fn tokens_to_fill(products: usize) -> usize {
+    // With this many rows, a product hides the fetching of its weights.
+    const ROWS: usize = 32;
+    const MOST_TOKENS: usize = 4096;
+    (ROWS * products).min(MOST_TOKENS)
 }
 
 /// Sequences with their outputs and streams.

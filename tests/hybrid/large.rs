@@ -100,3 +100,29 @@ fn threads_wait_six_times_in_a_gated_delta_net_block() {
     let added: Vec<_> = barriers(2).iter().zip(barriers(1)).map(|(two, one)| two - one).collect();
     assert!(added.len() == 3 && added.iter().all(|barriers| (4..=6).contains(barriers)), "{added:?}");
 }
+
+#[cfg(feature = "text")]
+#[test]
+fn a_step_reads_enough_of_a_prompt_for_every_expert() {
+    use linattn::text::{Batcher, Sampling};
+
+    use crate::{
+        checkpoint::{EXPERTS, WIDTH},
+        common::drafts::with_words,
+    };
+
+    let steps_to_first_token = |experts: usize| {
+        let fields = json!({"num_experts": experts, "num_experts_per_tok": 1, "max_position_embeddings": 999});
+        let mut checkpoint = Checkpoint::new("qwen3_5_moe_text").with(fields);
+        checkpoint.tensors.retain(|tensor| !tensor.name.ends_with(".mlp.gate.weight"));
+        for mlp in ["model.layers.0.mlp", "model.layers.1.mlp"] {
+            checkpoint.matrices(mlp, &[("gate", experts, WIDTH)]);
+            (EXPERTS..experts).for_each(|expert| checkpoint.mlp(&format!("{mlp}.experts.{expert}")));
+        }
+        let model = with_words(checkpoint.load().unwrap());
+        let mut batcher = Batcher::new(&model, &one_thread());
+        batcher.submit(&ids(1, 600).into(), &Sampling::new()).unwrap();
+        (1..9).find(|_| !batcher.step().is_empty())
+    };
+    assert_eq!([EXPERTS, 32].map(steps_to_first_token), [Some(2), Some(1)]);
+}

@@ -5,10 +5,6 @@ use std::{iter, ops::Range, sync::Mutex, time::Instant};
 use super::{Batcher, Update, job::Job};
 use crate::{Batch, Output, Result, error::try_resize, exec::FLOPS_PER_VALUE, text::draft::Timing};
 
-/// The tokens of a pass: while only prompts are read, and while generations wait for each pass.
-const READING_TOKENS: usize = 512;
-const MIXED_TOKENS: usize = 256;
-
 impl Batcher {
     /// Gives a row of logits to each job that then has read all that it has, and one more for each of its drafts.
     pub(super) fn pass(&mut self) -> Result<()> {
@@ -59,7 +55,7 @@ impl Batcher {
     /// Moves each job that has no logits yet on by a piece. The rows of logits before `first_row` are taken.
     fn read(&mut self, first_row: usize) -> Result<()> {
         let decoding = self.running.iter().filter(|(job, _)| !job.is_reading_prompt()).count();
-        let budget = if decoding == 0 { READING_TOKENS } else { MIXED_TOKENS.saturating_sub(decoding) };
+        let budget = self.model.model().network.step_tokens(decoding > 0).saturating_sub(decoding);
         let readers = self.running.iter_mut().filter(|(job, _)| job.logits_row.is_none());
         let (jobs, mut states): (Vec<_>, Vec<_>) = readers.map(|(job, state)| (job, state)).unzip();
         if jobs.is_empty() {
@@ -75,7 +71,7 @@ impl Batcher {
         let draws = jobs.iter().zip(&pieces).any(|(job, &piece)| piece == job.unread() && !job.is_background);
         let (output, len) = match draws {
             true => (Output::LastLogits, pieces.len() * model.vocab_size()),
-            false => (Output::Hidden, ids.len() * model.d_model()),
+            false => (Output::LastHidden, pieces.len() * model.d_model()),
         };
         let start = first_row * model.vocab_size();
         let y = room(&mut self.logits, start..start + len)?;
