@@ -7,8 +7,8 @@ import functools
 import os
 import threading
 from collections import deque
-from pathlib import Path
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 

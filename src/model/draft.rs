@@ -18,7 +18,7 @@ const COMMON_TOKENS: usize = 1 << 15;
 const LATEST_TOKENS: usize = 1024;
 
 /// The rows of the head that one task reads.
-const SLAB: usize = 32 * STRIP;
+const SLAB: usize = 16 * STRIP;
 
 /// A stream that has read all of `ids` but the last, and how many tokens should be drafted to follow that one.
 pub(crate) struct DraftRequest<'a> {

@@ -4,7 +4,7 @@ use std::fs;
 
 use linattn::{
     Result,
-    text::{Conversation, FinishReason, Sampling, TextModel},
+    text::{Conversation, FinishReason, Sampling, TextLoader, TextModel},
 };
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -132,4 +132,21 @@ fn a_recommended_setting_is_used_or_refused_by_name() {
     assert_eq!(load(json!({"top_k": 0.5})).chat_sampling().with_top_k(3), plain.clone().with_top_k(3));
     let good = load(json!({"top_k": 0, "top_p": null, "num_beams": 1, "stop_strings": "x", "suppress_tokens": [5]}));
     assert_eq!(good.chat_sampling(), plain.with_stop("x").with_logit_bias(5, f32::NEG_INFINITY));
+}
+
+#[test]
+fn a_plain_text_stops_at_each_end_token_that_its_grammar_allows() {
+    // The tokenizer's end token, 256, is not the model's, and so does not end a text that has no grammar.
+    let (folder, tokenizer) = (tempdir().unwrap(), fs::read(format!("{FOLDER}/tokenizer.json")).unwrap());
+    let mut tokenizer: Value = serde_json::from_slice(&tokenizer).unwrap();
+    tokenizer["added_tokens"] = json!([{"id": 256, "content": "<s>", "special": true, "single_word": false,
+        "lstrip": false, "rstrip": false, "normalized": false}]);
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(folder.path().join("tokenizer_config.json"), r#"{"eos_token": "<s>"}"#).unwrap();
+    let model = TextLoader::new().tokenizer(folder.path()).load(FOLDER).unwrap();
+    let eager = Sampling::new().with_max_tokens(4).with_logit_bias(256, 100.0).with_logit_bias(b'7'.into(), 50.0);
+    let bound = eager.clone().with_grammar(model.json_grammar(r#"{"type": "integer"}"#).unwrap());
+    let [free, bound] =
+        [eager, bound].map(|own| model.generate_many(&engine(), &["And".into()], &own).unwrap().remove(0));
+    assert_eq!((free.ids, bound.ids, bound.finish_reason), (vec![256; 4], vec![b'7'.into()], FinishReason::Stop));
 }

@@ -4,8 +4,8 @@ use std::{collections::VecDeque, mem};
 
 use super::{Batcher, job::Job};
 use crate::{
-    Engine, LanguageModel, State, limits,
-    text::draft::{BlockDrafter, Draft, DraftCounts, Drafter, Drafting, Lookup, Offer, Repeats, Source},
+    Engine, LanguageModel, Result, State, limits,
+    text::draft::{BlockDrafter, Draft, DraftCounts, Drafter, Drafting, Lookup, MOST_STREAMS, Offer, Repeats, Source},
 };
 
 /// A pass has about this many drafts at most, whatever was asked for. Each takes a row of logits.
@@ -90,6 +90,14 @@ impl Batcher {
         Self { drafter: Some(Box::new(drafter)), ..self }
     }
 
+    /// Has the draft block follow a stream through its prompt, unless that is likely to be in vain.
+    pub(super) fn prepare_for_drafts(&self, state: &mut State) -> Result<()> {
+        let streams = (self.counts().iter().sum::<usize>() + 1).min(self.max_streams);
+        // A snapshot may serve a prompt that comes alone.
+        let is_crowded = self.model.draft == Draft::Auto && streams > MOST_STREAMS && self.cache.is_none();
+        if is_crowded { Ok(()) } else { self.model.prepare_for_drafts(state) }
+    }
+
     /// Takes the rejected drafts out of the states, and learns from all guesses.
     pub(super) fn settle_drafts(&mut self) {
         for (Job { ids, drafts, .. }, state) in &mut self.running {
@@ -124,7 +132,7 @@ impl Batcher {
         let (mut candidates, mut offers) = (Vec::new(), Vec::new());
         for (job, state) in self.running.iter_mut().filter(|(job, _)| job.is_decoding()) {
             let mut candidate = Candidate { room: job.room_for_drafts(model, state).min(most), job, state };
-            if candidate.room == 0 {
+            if candidate.room == 0 || self.model.prepare_for_drafts(candidate.state).is_err() {
                 continue;
             }
             candidate.guess(model, engine, may_look_up);

@@ -218,7 +218,7 @@ impl Batcher {
         job.cached_tokens = cached.as_ref().map_or(0, |state| state.tokens() as usize);
         let known = cached.or_else(|| self.beginnings.longest(&job.ids));
         let mut state = known.map_or_else(|| self.model.model().new_state(), Ok)?;
-        self.model.prepare_for_drafts(&mut state)?;
+        self.prepare_for_drafts(&mut state)?;
         job.read = state.tokens() as usize;
         self.starting.push((job, state));
         Ok(())

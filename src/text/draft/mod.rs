@@ -8,7 +8,7 @@ mod policy;
 use std::{fmt, panic::RefUnwindSafe, panic::UnwindSafe, str::FromStr};
 
 pub(super) use lookup::{Lookup, Repeats};
-pub(super) use policy::{Offer, Policy, Source, Timing};
+pub(super) use policy::{MOST_STREAMS, Offer, Policy, Source, Timing};
 
 use crate::{Engine, Error, LanguageModel, State, limits, model::DraftRequest};
 

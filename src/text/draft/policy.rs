@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 /// With more streams, or more rows in a pass, the products are full, and a draft costs as much as a certain token.
-const MOST_STREAMS: usize = 8;
+pub(in crate::text) const MOST_STREAMS: usize = 8;
 const MOST_ROWS: usize = 16;
 
 /// The first hope for each kind of draft counts as this many trials.
@@ -19,9 +19,11 @@ const KEPT_EACH_PASS: f32 = 0.99;
 const ROW_COST: f32 = 0.15;
 const ROUND_COST: f32 = 0.08;
 
-/// After so many passes with drafts, one without is timed. After so many without, the costs of drafts are forgotten.
+/// After so many passes with drafts, one without is timed.
 const MOST_CHECKS_IN_A_ROW: usize = 64;
-const COSTS_LIFETIME: usize = 256;
+
+/// The cost of a draft is forgotten once passes without any have taken this many times as long.
+const COST_LIFETIME: f32 = 200.0;
 
 /// Where drafts come from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,9 +122,13 @@ pub(in crate::text) struct Policy {
 impl Policy {
     /// The most drafts that one of so many streams may get now.
     pub fn most_drafts(&self, streams: usize) -> usize {
-        // The first pass may be slow, so it takes two to know their time.
-        let is_timed = |costs: &&Costs| costs.seconds.0.len() >= 2 && costs.since_plain < MOST_CHECKS_IN_A_ROW;
-        self.costs.get(streams - 1).filter(is_timed).map_or(0, |_| MOST_ROWS - streams)
+        // The first pass of each kind may be slow, so it takes two to know their time.
+        match self.costs.get(streams - 1) {
+            Some(costs) if costs.seconds.0.len() < 2 || costs.since_plain >= MOST_CHECKS_IN_A_ROW => 0,
+            Some(costs) if costs.row.0.len() < 2 => 1,
+            Some(_) => MOST_ROWS - streams,
+            None => 0,
+        }
     }
 
     /// Learns from `drafts`, checked or not, and the tokens that were `drawn` in their place.
@@ -153,7 +159,7 @@ impl Policy {
         }
         costs.seconds.push(pass.as_secs_f32());
         (costs.since_plain, costs.since_check) = (0, costs.since_check + 1);
-        if costs.since_check == COSTS_LIFETIME {
+        if costs.since_check as f32 > COST_LIFETIME * (costs.row.typical(ROW_COST) + costs.round.typical(ROUND_COST)) {
             (costs.row, costs.round) = Default::default();
         }
     }
@@ -253,6 +259,6 @@ mod tests {
                 drafting: Duration::ZERO,
             });
         }
-        assert_eq!([7, 8, 9].map(|streams| policy.most_drafts(streams)), [0, 8, 0]);
+        assert_eq!([7, 8, 9].map(|streams| policy.most_drafts(streams)), [0, 1, 0]);
     }
 }
