@@ -166,6 +166,9 @@ pub(in crate::cli) fn generate(args: &GenerateArgs) -> Result<()> {
         stdout.flush()?;
     }
     writeln!(stdout)?;
-    rates.print(read, generation.tokens);
+    // Otherwise stderr holds the text.
+    if !outputs::stdout_is_taken() {
+        rates.print(read, generation.tokens);
+    }
     Ok(())
 }
