@@ -101,7 +101,7 @@ impl PackedCopy {
     /// Fails unless it is whole, and was made from these `contents`.
     pub(super) fn open(path: &Path, contents: u128) -> io::Result<Self> {
         let file = File::open(path)?;
-        // This shows that it is in use. The lock lasts as long as the mapping.
+        // This shows that it is in use. On Linux, the lock lasts as long as the mapping.
         file.try_lock_shared()?;
         let index = Some(Index::read(&file)?).filter(|index| index.contents == contents).ok_or_else(damaged)?;
         let matrices = map(&file, index.len, index.len as u64)?;

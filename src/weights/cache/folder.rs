@@ -53,8 +53,8 @@ pub(super) enum Turn<T> {
 }
 
 /// Waits until `find` finds what is to be written, or else the folder is ours.
-pub(super) fn wait_for_turn<T>(folder: &Path, find: impl Fn() -> Option<T>) -> io::Result<Turn<T>> {
-    if let Some(found) = find() {
+pub(super) fn wait_for_turn<T>(folder: &Path, find: impl Fn() -> io::Result<Option<T>>) -> io::Result<Turn<T>> {
+    if let Some(found) = find()? {
         return Ok(Turn::Needless(found));
     }
     system::create_private_folder(folder)?;
@@ -74,7 +74,7 @@ pub(super) fn wait_for_turn<T>(folder: &Path, find: impl Fn() -> Option<T>) -> i
     let lock = FolderLock { folder: folder.into(), file };
     // A writer that was killed has left it.
     fs::remove_file(lock.unfinished()).ok();
-    Ok(find().map_or(Turn::Ours(lock), Turn::Needless))
+    Ok(find()?.map_or(Turn::Ours(lock), Turn::Needless))
 }
 
 struct Listed {

@@ -64,7 +64,12 @@ impl WeightCache {
     /// The copy for `key`, or else the right to write it. It waits while another process writes one.
     pub(super) fn open(&self, key: Key, bytes: u64) -> io::Result<Opened> {
         let path = folder::path_of(&self.folder, key.name);
-        match folder::wait_for_turn(&self.folder, || PackedCopy::open(&path, key.contents).ok())? {
+        let find = || match PackedCopy::open(&path, key.contents) {
+            // This process may not map so much, which is no reason to replace the copy.
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(error),
+            opened => Ok(opened.ok()),
+        };
+        match folder::wait_for_turn(&self.folder, find)? {
             Turn::Needless(copy) => Ok(Opened::Found(copy)),
             Turn::Ours(lock) => {
                 folder::make_room(&lock, &path, Writer::capacity(bytes), self.max_bytes)?;
