@@ -21,6 +21,10 @@ CALLS = {
     "tags": "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
     "</function>\n</tool_call>",
     "object": '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome", "days": 3}}\n</tool_call>',
+    "glm": "<tool_call>weather<arg_key>city</arg_key><arg_value>Rome</arg_value>"
+    "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+    "ling": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Rome</arg_value>"
+    "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
     "nemotron": '<TOOLCALL>[{"name": "weather", "arguments": {"city": "Rome", "days": 3}}]</TOOLCALL>',
     "lfm": "<|tool_call_start|>[weather(city='Rome', days=3)]<|tool_call_end|>",
     "olmo": '<function_calls>weather(city="Rome", days=3)</function_calls>',

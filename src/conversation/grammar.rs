@@ -47,6 +47,11 @@ impl CallGrammar {
         Self { format, rules: String::new(), count: 0 }
     }
 
+    /// What may stand between two tags, in a format whose templates differ in that.
+    fn gap(&self) -> Option<&'static str> {
+        self.format.named()?.tags().filter(|tags| !tags.before_value.is_empty()).map(|_| r#""\n"?"#)
+    }
+
     /// Returns the name. Lark takes one in capitals for a terminal, which it matches in one piece.
     fn define(&mut self, prefix: &str, body: &str) -> Result<String> {
         self.count += 1;
@@ -67,7 +72,7 @@ impl CallGrammar {
         let more = match separator {
             _ if is_single => end,
             Some(separator) => format!("({} {call})* {end}", literal(separator)),
-            None => format!("{end} (\"\\n\" {start} {call} {end})*"),
+            None => format!("{end} ({} {start} {call} {end})*", self.gap().unwrap_or(r#""\n""#)),
         };
         Ok(format!("{start}{} {call} {more}", if may_be_bare { "?" } else { "" }))
     }
@@ -79,12 +84,13 @@ impl CallGrammar {
             return Ok(format!("{start} {} \"}}\"", self.object(tool)?));
         };
         let name = literal(&[call.before_name, call.id_prefix.unwrap_or(""), &tool.name].concat());
+        let gap = self.gap().unwrap_or("");
         let number = if call.id_prefix.is_some() { "/:[0-9]{1,6}/" } else { "" };
         let arguments = match &call.arguments {
             ArgumentSyntax::Json => self.object(tool)?,
             ArgumentSyntax::Keywords | ArgumentSyntax::Tags(_) => self.parameters(tool, call)?,
         };
-        Ok(format!("{name} {number} {} {arguments} {}", literal(call.after_name), literal(call.end)))
+        Ok(format!("{name} {number} {} {arguments} {gap} {}", literal(call.after_name), literal(call.end)))
     }
 
     fn object(&mut self, tool: &Tool) -> Result<String> {
@@ -134,6 +140,9 @@ impl CallGrammar {
             let body = match &call.arguments {
                 ArgumentSyntax::Tags(tags) => {
                     let start = literal(&[tags.before_key, key, tags.after_key].concat());
+                    let start = self
+                        .gap()
+                        .map_or(start.clone(), |gap| format!("{gap} {start} {gap} {}", literal(tags.before_value)));
                     format!("{start} {}", self.tagged_value(tool, key, schema, call, tags)?)
                 }
                 _ => format!("{} {}", literal(&format!("{key}=")), self.python_value(tool, key, schema)?),
@@ -174,7 +183,7 @@ impl CallGrammar {
         }
         // The text has nothing that the parser could take for its end.
         let ends = [tags.after_value.trim(), tags.before_key, call.end, self.format.group[1]];
-        let any_end = any_of(ends.map(literal));
+        let any_end = any_of(ends.into_iter().filter(|end| !end.is_empty()).map(literal));
         self.define("TEXT", &format!("(/(?s:.*)/ & ~(/(?s:.*)/ {any_end} /(?s:.*)/)) {end}"))
     }
 

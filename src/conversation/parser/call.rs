@@ -32,6 +32,12 @@ impl<'a> CallReader<'a> {
         reader.expect(call.before_name)?;
         let written = reader.key(is_name_character)?;
         reader.expect(call.after_name)?;
+        // A name that has no marker of its own might be any word.
+        if let Some(tags) = call.tags().filter(|_| call.after_name.is_empty())
+            && (!reader.sees_any_or_end(&[tags.before_key, self.format.group[1]])? || reader.rest.trim().is_empty())
+        {
+            return Err(Halt::Broken);
+        }
         let mut name = written.as_str();
         if let Some(prefix) = call.id_prefix {
             let numbered = name.rsplit_once(':').filter(|(_, number)| number.parse::<u64>().is_ok());
@@ -96,13 +102,16 @@ impl<'a> CallReader<'a> {
                 continue;
             }
             reader.expect(tags.before_key)?;
-            let key = reader.key(|c| !tags.after_key.contains(c))?;
+            let key = reader.key(|c| tags.is_in_key(c))?;
             reader.expect(tags.after_key)?;
+            reader.expect(tags.before_value)?;
             write_key(key.trim(), self.arguments.len() == 1, &mut self.arguments);
             let (len, end) = self.value_len(reader, tool, call, tags);
-            let text = &reader.rest[..len];
-            let text = text.strip_prefix('\n').unwrap_or(text);
-            let text = text.strip_suffix('\n').unwrap_or(text);
+            let mut text = &reader.rest[..len];
+            if tags.after_value.starts_with('\n') {
+                text = text.strip_prefix('\n').unwrap_or(text);
+                text = text.strip_suffix('\n').unwrap_or(text);
+            }
             let argument = argument(tool, key.trim());
             let is_json = self.is_bound && !argument.can_be_bare();
             if end.is_ok() {
@@ -131,7 +140,7 @@ impl<'a> CallReader<'a> {
             if after.eat(tags.after_value)? {
                 return after.sees_any_or_end(&[tags.before_key, tags.after_value, call.end, close]);
             }
-            if after.eat(call.end)? {
+            if !call.end.is_empty() && after.eat(call.end)? {
                 return after.sees_any_or_end(&[close, open, call.before_name]);
             }
             if !reader.rest[..at].ends_with('\n') {
@@ -143,7 +152,7 @@ impl<'a> CallReader<'a> {
             if !after.eat(tags.before_key)? {
                 return Ok(false);
             }
-            let key = after.word(|c| !tags.after_key.contains(c));
+            let key = after.word(|c| tags.is_in_key(c));
             let is_known = |key| tool.is_some_and(|tool| tool.object()["properties"].get(key).is_some());
             if key == Err(Halt::Wait) { Err(Halt::Wait) } else { Ok(key.is_ok_and(is_known)) }
         };

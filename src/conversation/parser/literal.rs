@@ -39,9 +39,10 @@ impl<'a> Reader<'a> {
         Ok(rest.starts_with(marker))
     }
 
-    /// Whether one of the markers comes next, or the end of a whole text.
+    /// Whether one of the markers comes next, or the end of a whole text. An empty marker is none.
     pub fn sees_any_or_end(&self, markers: &[&str]) -> Step<bool> {
-        let seen = markers.iter().map(|marker| self.sees(marker)).collect::<Vec<_>>();
+        let seen =
+            markers.iter().filter(|marker| !marker.is_empty()).map(|marker| self.sees(marker)).collect::<Vec<_>>();
         match seen.contains(&Ok(true)) || (self.is_whole && self.rest.trim_start().is_empty()) {
             true => Ok(true),
             false => seen.into_iter().try_fold(false, |_, seen| seen),

@@ -18,7 +18,7 @@ use super::{
     reply::{Block, BlockKind, Finish, Reply, new_id},
     tool::Tool,
 };
-use crate::text::{ArgumentSyntax, CALL_FORMATS, CallFormat, THINKING};
+use crate::text::{CALL_FORMATS, CallFormat, THINKING};
 
 /// Of those in thinking that was never closed. Each means parsing the rest of the text.
 const MAX_OPENERS_TRIED: usize = 128;
@@ -246,14 +246,10 @@ impl Parser {
         let mut closers = vec![format.group[1], "}", "]", ","];
         for call in CALL_FORMATS.iter().filter(|other| other.group == format.group).filter_map(CallFormat::named) {
             closers.push(call.end);
-            closers.extend(if let ArgumentSyntax::Tags(tags) = &call.arguments {
-                Some(tags.after_value)
-            } else {
-                None
-            });
+            closers.extend(call.tags().map(|tags| tags.after_value));
         }
         reader.peek()?;
-        for closer in closers {
+        for closer in closers.into_iter().filter(|closer| !closer.is_empty()) {
             if reader.eat(closer)? {
                 self.skip_to(reader.rest.len());
                 self.place = Place::AfterCall { is_in_group: is_in_group && closer != format.group[1] };

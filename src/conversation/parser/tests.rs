@@ -12,12 +12,13 @@ const OBJECT: &str =
 const NEMOTRON: &str = r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "Rome", "days": 3}}]</TOOLCALL>"#;
 const JAMBA: &str =
     "<tool_calls>[\n    {\"name\": \"weather\", \"arguments\": {\"city\": \"Rome\", \"days\": 3}}\n]</tool_calls>";
+const GLM: &str = "<tool_call>weather<arg_key>city</arg_key><arg_value>Rome</arg_value><arg_key>days</arg_key><arg_value>3</arg_value></tool_call>";
 const LFM: &str = "<|tool_call_start|>[weather(city='Rome', days=3)]<|tool_call_end|>";
 const OLMO: &str = r#"<function_calls>weather(city="Rome", days=3)</function_calls>"#;
 const KIMI: &str = r#"<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{"city": "Rome", "days": 3}<|tool_call_end|><|tool_calls_section_end|>"#;
 
 /// Each call is also the sign of its format.
-const CALLS: [&str; 7] = [TAGGED, OBJECT, JAMBA, NEMOTRON, LFM, OLMO, KIMI];
+const CALLS: [&str; 8] = [GLM, TAGGED, OBJECT, JAMBA, NEMOTRON, LFM, OLMO, KIMI];
 
 /// The thinking, the text, and the calls with their names. A reader who follows the pieces must get the same.
 fn parse(template: &str, is_thinking: bool, pieces: &[&str], finish: Finish) -> ([String; 3], Finish) {
@@ -78,6 +79,15 @@ fn every_format_gives_its_calls_beside_text_and_after_open_thinking() {
     // Falcon-H1's template asks for this.
     let in_python = "<tool_call>\n{'arguments': {'city': 'Rome', 'days': 3}, 'name': 'weather'}\n</tool_call>";
     assert_parts(OBJECT, false, in_python, ["", "", ROME]);
+}
+
+#[test]
+fn a_value_in_tags_of_its_own_keeps_its_white_space() {
+    let on_lines = GLM.replace("<arg_", "\n<arg_").replace("</tool", "\n</tool");
+    assert_parts(GLM, false, &on_lines, ["", "", ROME]);
+    assert_parts(GLM, false, &GLM.replace("Rome", "\n Rome\n"), ["", "", &ROME.replace("Rome", r"\n Rome\n")]);
+    assert_parts(GLM, false, "<tool_call>weather</tool_call>", ["", "", "weather{}"]);
+    assert_parts(GLM, false, "<tool_call> starts a call", ["", "<tool_call> starts a call", ""]);
 }
 
 #[test]

@@ -50,6 +50,8 @@ pub(crate) enum ArgumentSyntax {
 pub(crate) struct Tags {
     pub before_key: &'static str,
     pub after_key: &'static str,
+    /// If a value has an opening tag of its own. Templates then differ in which tags they put on a new line.
+    pub before_value: &'static str,
     pub after_value: &'static str,
 }
 
@@ -62,7 +64,7 @@ const AS_IN_PYTHON: CallSyntax = CallSyntax::Named(NamedCall {
 });
 
 /// The first whose sign a template has is its format. The last is that of all others.
-pub(crate) static CALL_FORMATS: [CallFormat; 7] = [
+pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     // Qwen3.5 and later, Qwen3-Coder, Nemotron 3, LFM3
     CallFormat {
         sign: "<parameter=",
@@ -76,9 +78,29 @@ pub(crate) static CALL_FORMATS: [CallFormat; 7] = [
             arguments: ArgumentSyntax::Tags(Tags {
                 before_key: "<parameter=",
                 after_key: ">\n",
+                before_value: "",
                 after_value: "\n</parameter>\n",
             }),
             end: "</function>",
+        }),
+    },
+    // GLM, Ling 3
+    CallFormat {
+        sign: "<arg_key>",
+        group: ["<tool_call>", "</tool_call>"],
+        padding: ["", ""],
+        separator: None,
+        call: CallSyntax::Named(NamedCall {
+            before_name: "",
+            id_prefix: None,
+            after_name: "",
+            arguments: ArgumentSyntax::Tags(Tags {
+                before_key: "<arg_key>",
+                after_key: "</arg_key>",
+                before_value: "<arg_value>",
+                after_value: "</arg_value>",
+            }),
+            end: "",
         }),
     },
     // Nemotron Nano 2
@@ -137,6 +159,18 @@ pub(crate) static CALL_FORMATS: [CallFormat; 7] = [
     },
 ];
 
+impl NamedCall {
+    pub fn tags(&self) -> Option<&Tags> {
+        if let ArgumentSyntax::Tags(tags) = &self.arguments { Some(tags) } else { None }
+    }
+}
+
+impl Tags {
+    pub fn is_in_key(&self, c: char) -> bool {
+        c != '\n' && !self.after_key.starts_with(c)
+    }
+}
+
 impl CallFormat {
     pub fn of_template(template: &str) -> &'static Self {
         CALL_FORMATS.iter().find(|format| template.contains(format.sign)).expect("the last has no sign")
@@ -149,9 +183,12 @@ impl CallFormat {
 
 /// Whether a token is part of a reply's text, even where a tokenizer counts it as special.
 pub(in crate::text) fn is_reply_marker(spelling: &str) -> bool {
+    let is_tag =
+        |tags: &Tags| [tags.before_key, tags.after_key, tags.before_value, tags.after_value].contains(&spelling);
     let has_it = |format: &CallFormat| {
         format.group.contains(&spelling)
             || format.named().is_some_and(|call| [call.before_name, call.after_name, call.end].contains(&spelling))
+            || format.named().and_then(NamedCall::tags).is_some_and(is_tag)
     };
     THINKING.contains(&spelling) || CALL_FORMATS.iter().any(has_it)
 }
