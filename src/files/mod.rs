@@ -53,6 +53,6 @@ pub(crate) fn write_floats(writer: &mut impl Write, values: &[f32]) -> io::Resul
     })
 }
 
-/// What RWKV's "World" models have in place of a `tokenizer.json`.
+/// What a folder may have its tokenizer in: the usual file, RWKV's and Kimi's. The first that is there counts.
 #[cfg(any(feature = "text", feature = "hub"))]
-pub(crate) const WORLD_VOCABULARY: &str = "rwkv_vocab_v20230424.txt";
+pub(crate) const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "rwkv_vocab_v20230424.txt", "tiktoken.model"];

@@ -12,7 +12,7 @@ use crate::{
     Config, Loader, Result, Tensors,
     arch::LanguageConfig,
     error::in_file,
-    files::WORLD_VOCABULARY,
+    files::TOKENIZER_FILES,
     model::outline::{Form, Outline},
     weights::{
         SafetensorsFile,
@@ -82,7 +82,10 @@ pub(super) fn fetch(repository: &mut Repository<'_>, needs: Needs) -> Result<Fet
     }
     if needs.tokenizer.is_some() {
         TOKENIZER_EXTRAS.iter().try_for_each(|file| repository.get(file).map(drop))?;
-        if repository.has(TOKENIZER)? || (repository.get(WORLD_VOCABULARY)?.is_none() && has_base) {
+        let [_, world, tiktoken] = TOKENIZER_FILES;
+        if repository.has(TOKENIZER)?
+            || (repository.get(world)?.is_none() && repository.get(tiktoken)?.is_none() && has_base)
+        {
             repository.require(TOKENIZER)?;
         }
     }
@@ -102,7 +105,7 @@ pub(super) fn fetch(repository: &mut Repository<'_>, needs: Needs) -> Result<Fet
 
 /// Whether a folder has a tokenizer of its own.
 pub(super) fn has_tokenizer(folder: &Path) -> bool {
-    [TOKENIZER, WORLD_VOCABULARY].iter().any(|file| folder.join(file).exists())
+    TOKENIZER_FILES.iter().any(|file| folder.join(file).exists())
 }
 
 fn check_config(path: &Path) -> Result<()> {

@@ -83,11 +83,16 @@ fn each_family_divides_words_in_its_own_way() {
         ("smollm", "1 2 3 4 Ġ aB ' S Ġ e Ì ģ . Ċ"),
         ("gpt-2", "1234 Ġ aB ' S Ġ e Ì ģ . Ċ"),
         ("falcon", "123 4 Ġ aB ' S Ġ e Ì ģ . Ċ"),
+        ("bailingmoe2", "1 2 3 4 Ġ aB 'S Ġ e Ì ģ .Ċ"),
+        ("glm4", "123 4 Ġ aB 'S Ġ e Ì ģ .Ċ"),
+        ("kimi-k2", "123 4 Ġ a B 'S Ġ eÌ ģ .Ċ"),
         ("pixtral", "1 2 3 4 Ġ a B 'S Ġ eÌ ģ .Ċ"),
     ] {
         assert_eq!(Vocabulary::byte_level(pre, &merges, &[]).spell("1234 aB'S e\u{301}.\n", false), expected, "{pre}");
     }
-    for (pre, expected) in [("llama-bpe", "xy"), ("tekken", "xy"), ("dbrx", "x y")] {
+    for (pre, expected) in
+        [("llama-bpe", "xy"), ("tekken", "xy"), ("glm4", "xy"), ("bailingmoe2", "x y"), ("dbrx", "x y")]
+    {
         assert_eq!(Vocabulary::byte_level(pre, &[], &[("xy", NORMAL)]).spell("xy", false), expected, "{pre}");
     }
     let mut composing = Vocabulary::byte_level("qwen35", &[], &[]);

@@ -11,6 +11,7 @@ mod drafts;
 mod embedding;
 mod gguf;
 mod long;
+mod tiktoken;
 mod tokens;
 mod world;
 

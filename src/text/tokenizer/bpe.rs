@@ -89,6 +89,8 @@ struct Merge {
 enum Rule {
     /// GPT-2's: the pairs that merge are listed, here sorted. With `whole_words`, a word that is a token needs none.
     Listed { merges: Vec<Merge>, whole_words: bool },
+    /// tiktoken's: any pair that spells a token merges, and that token's id is its rank. A word that is a token needs none.
+    ById,
     /// SentencePiece's: any pair that spells a token merges. Characters that are left over go as bytes.
     Scored { ranks: Vec<u32>, unknown: u32 },
 }
@@ -129,6 +131,10 @@ impl Bpe {
         Ok(Self { tokens, rule: Rule::Listed { merges, whole_words } })
     }
 
+    pub fn by_id(tokens: Tokens) -> Self {
+        Self { tokens, rule: Rule::ById }
+    }
+
     /// There is a score for each token, and the highest merges first.
     pub fn scored(tokens: Tokens, scores: &[f64], unknown: u32) -> Self {
         // Adding zero makes −0 equal to 0.
@@ -141,7 +147,7 @@ impl Bpe {
 
     /// The tokens have ids and offsets, but no text.
     pub fn tokenize(&self, word: &str) -> Vec<Token> {
-        if let Rule::Listed { whole_words: true, .. } = self.rule
+        if let Rule::Listed { whole_words: true, .. } | Rule::ById = self.rule
             && let Some(id) = self.tokens.of_text(word)
         {
             return vec![Token::new(id, String::new(), (0, word.len()))];
@@ -157,7 +163,7 @@ impl Bpe {
                     tokens.extend(ids.into_iter().map(token));
                 }
                 // Some vocabularies lack a few control bytes, which their models were trained without.
-                (None, Rule::Listed { .. }) => {}
+                (None, Rule::Listed { .. } | Rule::ById) => {}
             }
         }
         tokens
@@ -185,6 +191,7 @@ impl Bpe {
                     let first = merges.partition_point(|merge| key(merge) < wanted);
                     merges.get(first).filter(|merge| key(merge) == wanted)?.rank
                 }
+                Rule::ById => id,
                 Rule::Scored { ranks, .. } => ranks[id as usize],
             };
             Some(Reverse((rank, index, right.end, id)))

@@ -1,4 +1,4 @@
-//! A `tokenizer.json` or an RWKV vocabulary, and the files that transformers saves beside it.
+//! A `tokenizer.json` or a vocabulary of RWKV's or Kimi's kind, and the files that transformers saves beside it.
 
 use std::path::{Path, PathBuf};
 
@@ -8,12 +8,12 @@ use super::{
     Pipeline, Tokenizer,
     declared::{Choice, Declared},
     settings::{Settings, check_room, read_text},
-    world,
+    tiktoken, world,
 };
 use crate::{
     Error, Result,
     error::in_file,
-    files::WORLD_VOCABULARY,
+    files::TOKENIZER_FILES,
     weights::gguf::{Gguf, is_gguf},
 };
 
@@ -23,7 +23,8 @@ const TOKEN_MAP: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
 
 impl Tokenizer {
-    /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, or a folder that has one.
+    /// From a GGUF file, a `tokenizer.json` by any name, an RWKV vocabulary in a `.txt` file, Kimi's in a `.model`
+    /// file, or a folder that has one.
     pub fn load(path: &Path) -> Result<Self> {
         if is_gguf(path) { in_file(path, || Self::from_gguf(&Gguf::open(path)?.metadata)) } else { load(path) }
     }
@@ -39,9 +40,9 @@ impl Tokenizer {
         Ok(Self::new(pipeline, Declared { start, appended, ..Declared::default() }, None).read_from(json))
     }
 
-    /// The folder's `tokenizer.json`, unless it has only an RWKV vocabulary.
+    /// The folder's `tokenizer.json`, unless it has only a vocabulary of RWKV's or Kimi's kind.
     pub fn file_in(folder: &Path) -> PathBuf {
-        let files = [TOKENIZER, WORLD_VOCABULARY].map(|name| folder.join(name));
+        let files = TOKENIZER_FILES.map(|name| folder.join(name));
         files.iter().find(|file| file.exists()).unwrap_or(&files[0]).clone()
     }
 
@@ -58,9 +59,12 @@ fn load(path: &Path) -> Result<Tokenizer> {
     let (config, token_map) = (Settings::read(&config)?, Settings::read(&token_map)?);
     let mut tokenizer = in_file(&file, || {
         let text = read_text(&file)?;
-        let is_world =
-            file.extension().is_some_and(|extension| extension == "txt") && !text.trim_start().starts_with('{');
-        if is_world { Ok(world::read(&text, &config)?.read_from(&text)) } else { Tokenizer::from_json(&text) }
+        match file.extension().and_then(|extension| extension.to_str()).filter(|_| !text.trim_start().starts_with('{'))
+        {
+            Some("txt") => Ok(world::read(&text, &config)?.read_from(&text)),
+            Some("model") => Ok(tiktoken::read(&text, &config)?.read_from(&text)),
+            _ => Tokenizer::from_json(&text),
+        }
     })?;
     let named = |field| -> Result<Option<Choice>> {
         for (settings, source) in [(&config, CONFIG), (&token_map, TOKEN_MAP)] {

@@ -1,14 +1,10 @@
 //! The tokenizer in a GGUF file's metadata. Where a key is absent, the default is llama.cpp's.
 
 use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
+    AddedToken, DecoderWrapper, NormalizerWrapper,
     decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip},
     normalizers::{self, NFC, Prepend, Replace},
-    pre_tokenizers::{
-        byte_level::ByteLevel,
-        sequence::Sequence,
-        split::{Split, SplitPattern},
-    },
+    pre_tokenizers::byte_level::ByteLevel,
 };
 
 use super::{
@@ -16,6 +12,7 @@ use super::{
     bpe::{Bpe, Kind, Tokens},
     declared::{Choice, Declared},
     failed,
+    families::{FAMILIES, split_into_words},
     settings::AUTOMATON_BYTES,
     world,
 };
@@ -28,45 +25,6 @@ use crate::{
 };
 
 const SOURCE: &str = "the GGUF file";
-
-/// How a family of byte-level tokenizers divides a text into words.
-struct Family {
-    /// The values of `tokenizer.ggml.pre`.
-    names: &'static [&'static str],
-    /// Each divides further what those before it have left.
-    patterns: &'static [&'static str],
-    /// Llama 3 and Tekken take a word that is a token as it is, and by default add a start token.
-    whole_words_and_start: bool,
-}
-
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const GPT4: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-const TEKKEN: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const FAMILIES: &[Family] = &[
-    Family { names: &["qwen35"], patterns: &[QWEN35], whole_words_and_start: false },
-    Family { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], whole_words_and_start: false },
-    Family {
-        names: &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"],
-        patterns: &[GPT4],
-        whole_words_and_start: true,
-    },
-    Family { names: &["dbrx", "smaug-bpe"], patterns: &[GPT4], whole_words_and_start: false },
-    Family { names: &["smollm", "refact", "starcoder"], patterns: &[r"\p{N}", GPT2], whole_words_and_start: false },
-    Family { names: &["gpt-2", "granite-docling", "mpt", "olmo"], patterns: &[GPT2], whole_words_and_start: false },
-    Family { names: &["falcon"], patterns: &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"], whole_words_and_start: false },
-    Family { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words_and_start: true },
-];
 
 /// A file has room for few end tokens, so these count as such wherever a vocabulary has them.
 const END_MARKERS: [&str; 8] = [
@@ -110,18 +68,11 @@ fn byte_level(metadata: &Metadata) -> Result<Tokenizer> {
         ));
     };
     let mut tokens = read_tokens(metadata)?;
-    let declared =
-        declare(metadata, &mut tokens, Defaults { adds_start: family.whole_words_and_start, bos: None, eos: None })?;
+    let declared = declare(metadata, &mut tokens, Defaults { adds_start: family.adds_start, bos: None, eos: None })?;
     let merges = metadata.require::<&Strings>("tokenizer.ggml.merges")?;
-    let mut pipeline = bpe_pipeline(Bpe::listed(tokens, merges.iter(), family.whole_words_and_start)?)?;
+    let mut pipeline = bpe_pipeline(Bpe::listed(tokens, merges.iter(), family.whole_words)?)?;
 
-    let (mut steps, bytes) = (Vec::<PreTokenizerWrapper>::new(), ByteLevel::new(false, false, false));
-    for &pattern in family.patterns {
-        let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
-        steps.push(split.map_err(failed)?.into());
-    }
-    steps.push(bytes.into());
-    pipeline.with_pre_tokenizer(Some(Sequence::new(steps))).with_decoder(Some(bytes));
+    split_into_words(&mut pipeline, family.patterns)?;
     let nfc = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false);
     pipeline.with_normalizer(nfc.then_some(NFC)).map_err(failed)?;
     Ok(Tokenizer::new(pipeline, declared, metadata.get("tokenizer.chat_template")?))
@@ -204,6 +155,10 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
     let bos = id("bos", defaults.bos)?;
     // In Qwen's vocabularies, "</s>" is ordinary text.
     let classic = tokens.id("</s>").filter(|&id| tokens.kinds[id as usize] == Kind::Control);
+    let is_kimi = metadata.get::<String>("tokenizer.ggml.pre")?.is_some_and(|name| name == "kimi-k2");
+    // Kimi has two more, beside the end of a turn.
+    let bracketed = ["[EOS]", "[EOT]"]
+        .map(|end| tokens.id(end).filter(|&id| is_kimi && tokens.kinds[id as usize] == Kind::Control));
     let ends = [id("eos", defaults.eos)?, id("eot", None)?, id("eom", None)?, classic];
     let adds_start = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.adds_start);
     let adds_end = metadata.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
@@ -214,7 +169,7 @@ fn declare(metadata: &Metadata, tokens: &mut Tokens, defaults: Defaults) -> Resu
         appended: Vec::from_iter(ends[0].filter(|_| adds_end)),
         adds_configured_ends: false,
         start: Some(Choice::new(bos.filter(|_| adds_start), SOURCE)),
-        ends: Some(Choice::new(ends.into_iter().flatten().chain(markers).chain(listed), SOURCE)),
+        ends: Some(Choice::new(ends.into_iter().chain(bracketed).flatten().chain(markers).chain(listed), SOURCE)),
         bos,
         eos: ends[0].map(|id| Choice::new([id], SOURCE)),
     })
@@ -229,7 +184,7 @@ fn added_tokens(tokens: &Tokens) -> Result<Vec<AddedToken>> {
         .collect())
 }
 
-fn bpe_pipeline(bpe: Bpe) -> Result<Pipeline> {
+pub(super) fn bpe_pipeline(bpe: Bpe) -> Result<Pipeline> {
     pipeline(added_tokens(&bpe.tokens)?, Vocabulary::Gguf(bpe.into()))
 }
 

@@ -3,6 +3,7 @@
 mod bpe;
 mod bytes;
 mod declared;
+mod families;
 mod fingerprint;
 mod folder;
 mod gguf;
@@ -10,6 +11,7 @@ mod longest_match;
 mod offsets;
 mod settings;
 mod stream;
+mod tiktoken;
 mod vocabulary;
 mod windows;
 mod world;

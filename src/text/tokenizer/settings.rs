@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use tokenizers::AddedToken;
 
 use crate::{Error, Result, error::in_file, json::without_non_finite, limits, weights::room};
 
@@ -72,6 +73,15 @@ impl Settings {
 
     pub(super) fn token(&self, field: &str) -> Result<Option<&str>> {
         self.get(field, "a token's text", |token| token.as_str().or(token["content"].as_str()))
+    }
+
+    /// With their ids. Any that is blank, such as the empty line that ends RWKV's reply, stays text.
+    pub(super) fn added_tokens(&self) -> Vec<(AddedToken, u32)> {
+        let added = |(id, token): (&String, &Value)| {
+            let content = token["content"].as_str().filter(|content| !content.trim().is_empty())?;
+            Some((AddedToken::from(content, token["special"] != false).normalized(false), id.parse().ok()?))
+        };
+        self.field("added_tokens_decoder").as_object().into_iter().flatten().filter_map(added).collect()
     }
 
     /// Those that lie in the vocabulary, of one id or a list.

@@ -92,14 +92,9 @@ pub(super) fn read(vocabulary: &str, config: &Settings) -> Result<Tokenizer> {
     Ok(Tokenizer::new(pipeline, declared, None))
 }
 
-/// The special tokens, with their ids. Any that is blank, such as the empty line that ends a reply, stays text.
+/// The special tokens, with their ids.
 fn markers(config: &Settings) -> Vec<(AddedToken, u32)> {
-    let marker = |(id, token): (&String, &serde_json::Value)| {
-        let content = token["content"].as_str().filter(|content| !content.trim().is_empty())?;
-        Some((AddedToken::from(content, token["special"] != false).normalized(false), id.parse().ok()?))
-    };
-    let mut markers: Vec<_> =
-        config.field("added_tokens_decoder").as_object().into_iter().flatten().filter_map(marker).collect();
+    let mut markers = config.added_tokens();
     if !markers.iter().any(|&(_, id)| id == END_OF_TEXT) {
         markers.push((AddedToken::from(END_OF_TEXT_SPELLING, true).normalized(false), END_OF_TEXT));
     }
