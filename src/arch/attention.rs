@@ -4,7 +4,7 @@ use super::{Fields, Size};
 use crate::{
     AttentionState, Error, Result, limits,
     nn::{Rope, mixer::Attention},
-    ops::{HeadLayout, SoftmaxAttention},
+    ops::{HeadLayout, SoftmaxAttention, Sparsity},
     weights::{Matrix, Weights},
 };
 
@@ -15,6 +15,12 @@ pub(super) fn check_groups(many: Size, few: Size) -> Result<()> {
         return Err(Error::invalid(reason));
     }
     Ok(())
+}
+
+/// For a query that sees `budget` tokens, in groups of this size.
+pub(super) fn sparsity(budget: Size, group: Size, sees_tail: bool) -> Result<Sparsity> {
+    check_groups(budget, group)?;
+    Ok(Sparsity { group: group.value, top_groups: budget.value / group.value, sees_tail })
 }
 
 /// Checks the sizes of a recurrent layer.
@@ -42,7 +48,14 @@ pub(super) fn operator(heads: Size, kv_heads: Size, head_dim: usize) -> Result<S
     let width = (heads.value as u64).saturating_mul(head_dim as u64);
     limits::at_most("the width of all heads together", width, limits::MAX_WIDTH as u64)?;
     let scale = (head_dim as f64).sqrt().recip() as f32;
-    Ok(SoftmaxAttention { query_heads: heads.value, kv_heads: kv_heads.value, head_dim, scale, window: None })
+    Ok(SoftmaxAttention {
+        query_heads: heads.value,
+        kv_heads: kv_heads.value,
+        head_dim,
+        scale,
+        window: None,
+        keys_only: false,
+    })
 }
 
 /// The operator of a config from transformers, given `num_attention_heads` and the defaults of the other two fields.

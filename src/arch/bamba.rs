@@ -34,7 +34,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     ]);
     let (d_model, n_layers) = (fields.size("hidden_size", 4096)?, layer_count(fields, 32)?);
     let (eps, softmax) = (fields.eps("rms_norm_eps", 1e-5)?, attention::read_grouped_operator(fields, d_model)?);
-    let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, Some(0.5), 262_144)?;
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, softmax.head_dim, Some(0.5), 262_144)?;
     let full: Vec<usize> = fields.take("attn_layer_indices")?.flatten().unwrap_or_default();
     let bamba = Bamba {
         d_model,

@@ -4,8 +4,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Fields;
 use crate::{
-    Error, Norm, Result, limits,
-    nn::{Block, DraftBlock},
+    Norm, Result, limits,
+    nn::{Block, DraftBlock, hyper::ResidualStreams},
     weights::Weights,
 };
 
@@ -60,10 +60,12 @@ pub(super) struct Adjustments {
     pub embedding_scale: f32,
     pub embedding_norm: Option<Norm>,
     pub logit_scale: f32,
+    /// If the blocks have several residual streams.
+    pub streams: Option<ResidualStreams>,
 }
 
 impl Adjustments {
-    pub(super) const PLAIN: Self = Self { embedding_scale: 1.0, embedding_norm: None, logit_scale: 1.0 };
+    pub(super) const PLAIN: Self = Self { embedding_scale: 1.0, embedding_norm: None, logit_scale: 1.0, streams: None };
 }
 
 /// `num_hidden_layers`.
@@ -101,9 +103,21 @@ pub(super) fn listed_layers<T: DeserializeOwned>(
     n_layers: usize,
     default: impl Fn(usize) -> T,
 ) -> Result<Vec<T>> {
-    let types: Vec<_> = fields.take("layer_types")?.flatten().unwrap_or_else(|| (0..n_layers).map(default).collect());
-    if types.len() != n_layers {
-        return Err(Error::invalid(format!("layer_types has {} entries for {n_layers} layers", types.len())));
-    }
-    Ok(types)
+    Ok(fields.for_each_layer("layer_types", n_layers)?.unwrap_or_else(|| (0..n_layers).map(default).collect()))
+}
+
+/// For a model whose attention is always sparse, which `layer_types` may say in several ways.
+pub(super) fn read_sparse_as_full(fields: &mut Fields) -> Result<()> {
+    const SPARSE: [&str; 3] = ["indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"];
+    let listed: Option<Vec<String>> = fields.take("layer_types")?.flatten();
+    let plain = |name: String| if SPARSE.contains(&name.as_str()) { "full_attention".into() } else { name };
+    fields.set("layer_types", listed.map(|names| names.into_iter().map(plain).collect::<Vec<_>>()));
+    Ok(())
+}
+
+/// The number of residual streams, in the field `name`.
+pub(super) fn stream_count(fields: &mut Fields, name: &'static str, d_model: usize) -> Result<usize> {
+    let count = fields.size(name, 4)?;
+    let width = count as u64 * d_model as u64;
+    limits::at_most("the width of all residual streams together", width, limits::MAX_WIDTH as u64).map(|()| count)
 }

@@ -47,7 +47,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     ]);
     let (d_model, eps) = (fields.size("hidden_size", 4096)?, fields.eps("rms_norm_eps", 1e-5)?);
     let softmax = attention::read_grouped_operator(fields, d_model)?;
-    let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, None, 8192)?;
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, softmax.head_dim, None, 8192)?;
 
     let width = fields.optional_size("mamba_d_ssm", Some(1024))?;
     let mut mamba = MambaLayer::read_prefixed(fields, d_model, width, eps)?;
@@ -107,9 +107,12 @@ impl Blocks for FalconH1 {
             Attention { rope: Some(self.rope.clone()), o_proj: plain.o_proj.times(self.attention_out), ..plain };
 
         let mlp = match swiglu(weights, &format!("{layer}.feed_forward"), self.d_model, self.d_ff)? {
-            Mlp::SwiGlu { gate, up, down } => {
-                Mlp::SwiGlu { gate: gate.times(self.mlp_multipliers[0]), up, down: down.times(self.mlp_multipliers[1]) }
-            }
+            Mlp::SwiGlu { gate, up, down, limits } => Mlp::SwiGlu {
+                gate: gate.times(self.mlp_multipliers[0]),
+                up,
+                down: down.times(self.mlp_multipliers[1]),
+                limits,
+            },
             _ => unreachable!("it was built as SwiGLU"),
         };
         let mlp = Branch::new(NormOn::Input, self.norm(weights, &format!("{layer}.pre_ff_layernorm"))?, Ffn::from(mlp));

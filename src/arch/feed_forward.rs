@@ -1,6 +1,6 @@
 //! The feed-forward layers, under the names that most architectures give them.
 
-use super::{Fields, Size};
+use super::{Fields, Size, attention::check_groups};
 use crate::{
     Error, Result,
     nn::{
@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub(super) fn pack_swiglu(weights: &mut Weights<'_>, [gate, up, down]: [Matrix; 3]) -> Result<Mlp> {
-    Ok(Mlp::SwiGlu { gate: weights.pack(gate)?, up: weights.pack(up)?, down: weights.pack(down)? })
+    Ok(Mlp::SwiGlu { gate: weights.pack(gate)?, up: weights.pack(up)?, down: weights.pack(down)?, limits: None })
 }
 
 /// The SwiGLU layer in the module `at`.
@@ -111,6 +111,42 @@ impl RoutedExperts {
         let experts = (0..self.count).map(|expert| build(weights, expert)).collect::<Result<_>>()?;
         weights.summary.bytes_per_token = before + (weights.summary.bytes_per_token - before) / self.count * self.top_k;
         Ok(experts)
+    }
+}
+
+/// DeepSeek's router, which picks by sigmoids and a bias, from the best groups of experts.
+#[derive(Clone, Copy)]
+pub(super) struct SigmoidRouting {
+    routed: RoutedExperts,
+    groups: usize,
+    top_groups: usize,
+    renormalize: bool,
+    scale: f32,
+}
+
+impl SigmoidRouting {
+    pub fn read(fields: &mut Fields, routed: RoutedExperts) -> Result<Self> {
+        let (count, groups, top_groups) = (routed.count, fields.size("n_group", 1)?, fields.size("topk_group", 1)?);
+        check_groups(Size::of("n_routed_experts", count), Size::of("n_group", groups))?;
+        if top_groups > groups
+            || top_groups * (count / groups) < routed.top_k
+            || (top_groups < groups && count == groups)
+        {
+            let reason = format!("topk_group {top_groups} of n_group {groups} cannot pick {} experts", routed.top_k);
+            return Err(Error::invalid(reason));
+        }
+        let (renormalize, scale) =
+            (fields.flag("norm_topk_prob", true)?, fields.factor("routed_scaling_factor")? as f32);
+        Ok(Self { routed, groups, top_groups, renormalize, scale })
+    }
+
+    /// That of the mixture in the module `at`.
+    pub fn build(self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Router> {
+        let Self { routed, groups, top_groups, renormalize, scale } = self;
+        let bias = weights.tensor(&format!("{at}.gate.e_score_correction_bias"), &[routed.count])?;
+        let gate = weights.unquantized_linear(&format!("{at}.gate"), [routed.count, d_model])?;
+        let scoring = Scoring::Sigmoid { bias, groups, top_groups, scale, eps: 1e-20 };
+        Ok(Router { gate, top_k: routed.top_k, scoring, renormalize })
     }
 }
 

@@ -81,6 +81,34 @@ impl Fields {
         }
     }
 
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.unread.insert(name.into(), value.into());
+    }
+
+    /// Removes a field of the object `name`.
+    pub fn take_inner(&mut self, name: &str, inner: &str) -> Option<Value> {
+        self.unread.get_mut(name)?.as_object_mut()?.remove(inner)
+    }
+
+    /// Refuses a field that is there and has any other value.
+    pub fn expect(&mut self, name: &str, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        match self.unread.remove(name).filter(|found| !found.is_null() && *found != supported) {
+            Some(found) => Err(Error::format(format!("{name} is {found}, but only {supported} is supported"))),
+            None => Ok(()),
+        }
+    }
+
+    /// A list with an entry for each layer, if it is there.
+    pub fn for_each_layer<T: DeserializeOwned>(&mut self, name: &str, n_layers: usize) -> Result<Option<Vec<T>>> {
+        match self.take::<Option<Vec<T>>>(name)?.flatten() {
+            Some(list) if list.len() != n_layers => {
+                Err(Error::invalid(format!("{name} has {} entries for {n_layers} layers", list.len())))
+            }
+            list => Ok(list),
+        }
+    }
+
     /// Puts the fields of the object `name` in the place of these. Of the outer ones, any in `kept` stay, if the inner
     /// object lacks them or has them switched off.
     pub fn unnest(&mut self, name: &str, kept: &[&str]) -> Result<()> {

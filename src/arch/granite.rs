@@ -43,7 +43,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     let heads = fields.size("num_attention_heads", 32)?;
     let softmax = attention::read_operator(fields, heads, heads, d_model / heads)?;
     let has_rope = fields.choice("position_embedding_type", &[("null", false), ("nope", false), ("rope", true)])?;
-    let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, None, 2048)?;
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, softmax.head_dim, None, 2048)?;
     let (count, d_ff) = (fields.optional_size("num_local_experts", Some(8))?, fields.size("intermediate_size", 11008)?);
     let experts =
         count.map(|count| RoutedExperts::read(fields, Size::of("num_local_experts", count), 2, d_ff)).transpose()?;

@@ -110,7 +110,9 @@ impl LanguageConfig {
             let adjustments = decoder.blocks.adjustments(&mut weights, root)?;
             let block = |index| decoder.blocks.block(&mut weights, &format!("{root}layers.{index}"), index);
             let blocks = (0..decoder.n_layers).map(block).collect::<Result<_>>()?;
-            let norm = Some(decoder.blocks.norm(&mut weights, &format!("{root}{}", decoder.blocks.final_norm()))?);
+            let has_norm = adjustments.streams.as_ref().is_none_or(|streams| streams.read.is_none());
+            let final_norm = format!("{root}{}", decoder.blocks.final_norm());
+            let norm = has_norm.then(|| decoder.blocks.norm(&mut weights, &final_norm)).transpose()?;
 
             let input = InputEnd {
                 d_model: decoder.d_model,
@@ -121,6 +123,7 @@ impl LanguageConfig {
             };
             let is_pooled = classifier.as_ref().is_some_and(|classifier| classifier.labelled == Labelled::Sequences);
             let output = OutputEnd {
+                streams: adjustments.streams,
                 norm,
                 scale: if head.is_some() && classifier.is_none() { adjustments.logit_scale } else { 1.0 },
                 pooling: Some(Pooling::Last),

@@ -119,9 +119,12 @@ impl Assembler<'_> {
                 let activation = if block.mlp == MlpKind::Relu { Activation::Relu } else { Activation::Gelu };
                 Mlp::Plain { up: linear("up", wide)?, activation, down: linear("down", narrow)? }
             }
-            MlpKind::SwiGlu => {
-                Mlp::SwiGlu { gate: linear("gate", wide)?, up: linear("up", wide)?, down: linear("down", narrow)? }
-            }
+            MlpKind::SwiGlu => Mlp::SwiGlu {
+                gate: linear("gate", wide)?,
+                up: linear("up", wide)?,
+                down: linear("down", narrow)?,
+                limits: None,
+            },
         };
         Ok(Some((mlp.into(), self.norm(&format!("{layer}.mlp_norm"), block)?)))
     }
@@ -144,6 +147,7 @@ impl Assembler<'_> {
         let head =
             ends.d_out.map(|d_out| self.weights.linear("head", [d_out, *d_model]).map(Into::into)).transpose()?;
         Ok(OutputEnd {
+            streams: None,
             norm,
             scale: 1.0,
             pooling: ends.pooling,

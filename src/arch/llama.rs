@@ -21,7 +21,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     fields.ignore(&["mlp_bias"]);
     let (d_model, heads) = (fields.size("hidden_size", 4096)?, fields.size("num_attention_heads", 32)?);
     let operator = attention::read_operator(fields, heads, heads, d_model / heads)?;
-    let rope::Positions { rope, context_length } = rope::read(fields, operator.head_dim, None, 2048)?;
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, operator.head_dim, None, 2048)?;
     let (d_ff, eps) = (fields.size("intermediate_size", 11008)?, fields.eps("rms_norm_eps", 1e-6)?);
     Ok(Decoder {
         vocab_size: fields.size("vocab_size", 32000)?,

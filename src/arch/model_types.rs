@@ -3,7 +3,7 @@
 use super::{
     Config, Decoder, Fields, bamba, falcon_h1, fla, granite, jamba,
     json::{Kind, parse},
-    lfm, lfm3, llama, mamba, mamba2, nemotron_h, olmo_hybrid, qwen3_5,
+    latent, lfm, lfm3, llama, mamba, mamba2, nemotron_h, olmo_hybrid, qwen3_5, qwen4_exp,
 };
 use crate::{Error, Result};
 
@@ -29,6 +29,12 @@ pub(super) const ARCHITECTURES: &[(&str, Read)] = &[
     ("mamba", mamba::read),
     ("falcon_mamba", mamba::read_falcon),
     ("jamba", jamba::read),
+    ("qwen4_exp", qwen4_exp::read),
+    ("qwen4_exp_text", qwen4_exp::read),
+    ("kimi_linear", latent::kimi_linear::read),
+    ("bailing_hybrid", latent::bailing_hybrid::read),
+    ("glm5_next", latent::glm5_next::read),
+    ("glm5_next_text", latent::glm5_next::read),
     ("mamba2", mamba2::read),
     ("bamba", bamba::read),
     ("falcon_h1", falcon_h1::read),

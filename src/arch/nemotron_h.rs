@@ -5,15 +5,12 @@ use serde::Deserialize;
 
 use super::{
     Blocks, Decoder, Fields, Size, attention,
-    feed_forward::{RoutedExperts, squared_relu},
+    feed_forward::{RoutedExperts, SigmoidRouting, squared_relu},
     mamba2::{MambaFields, MambaLayer},
 };
 use crate::{
     Error, Norm, Result, limits,
-    nn::{
-        Block, Branch, Ffn, Mixer, NormOn,
-        ffn::{Experts, Router, Scoring},
-    },
+    nn::{Block, Branch, Ffn, Mixer, NormOn, ffn::Experts},
     ops::SoftmaxAttention,
     weights::Weights,
 };
@@ -43,10 +40,7 @@ struct Moe {
     routed: RoutedExperts,
     shared_d_ff: usize,
     latent_width: Option<usize>,
-    groups: usize,
-    top_groups: usize,
-    renormalize: bool,
-    scale: f32,
+    routing: SigmoidRouting,
 }
 
 pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
@@ -146,41 +140,22 @@ impl Moe {
     fn read(fields: &mut Fields) -> Result<Self> {
         let (count, d_ff) = (fields.size("n_routed_experts", 8)?, fields.size("moe_intermediate_size", 7688)?);
         let routed = RoutedExperts::read(fields, Size::of("n_routed_experts", count), 2, d_ff)?;
-        let (groups, top_groups) = (fields.size("n_group", 1)?, fields.size("topk_group", 1)?);
-        attention::check_groups(Size::of("n_routed_experts", count), Size::of("n_group", groups))?;
-        if top_groups > groups
-            || top_groups * (count / groups) < routed.top_k
-            || (top_groups < groups && count == groups)
-        {
-            let reason = format!("topk_group {top_groups} of n_group {groups} cannot pick {} experts", routed.top_k);
-            return Err(Error::invalid(reason));
-        }
         Ok(Self {
             routed,
             shared_d_ff: fields.size("moe_shared_expert_intermediate_size", 7688)?,
             latent_width: fields.optional_size("moe_latent_size", None)?,
-            groups,
-            top_groups,
-            renormalize: fields.flag("norm_topk_prob", true)?,
-            scale: fields.factor("routed_scaling_factor")? as f32,
+            routing: SigmoidRouting::read(fields, routed)?,
         })
     }
 
     fn build(&self, weights: &mut Weights<'_>, at: &str, d_model: usize) -> Result<Ffn> {
-        let Self { routed, groups, top_groups, renormalize, scale, .. } = *self;
-        let bias = weights.tensor(&format!("{at}.gate.e_score_correction_bias"), &[routed.count])?;
-        let gate = weights.unquantized_linear(&format!("{at}.gate"), [routed.count, d_model])?;
+        let (routed, router) = (self.routed, self.routing.build(weights, at, d_model)?);
         let latent = |width| -> Result<_> {
             let down = weights.linear(&format!("{at}.fc1_latent_proj"), [width, d_model])?;
             Ok([down, weights.linear(&format!("{at}.fc2_latent_proj"), [d_model, width])?])
         };
         Ok(Ffn::Experts(Box::new(Experts {
-            router: Router {
-                gate,
-                top_k: routed.top_k,
-                scoring: Scoring::Sigmoid { bias, groups, top_groups, scale, eps: 1e-20 },
-                renormalize,
-            },
+            router,
             latent: self.latent_width.map(latent).transpose()?,
             experts: routed.squared_relu(weights, &format!("{at}.experts"), self.latent_width.unwrap_or(d_model))?,
             shared: Some(squared_relu(weights, &format!("{at}.shared_experts"), d_model, self.shared_d_ff)?),

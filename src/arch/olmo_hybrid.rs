@@ -43,7 +43,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
     // A null theta switches the positions off.
     let theta = fields.peek("rope_parameters").and_then(|all| all.get("rope_theta")).or(fields.peek("rope_theta"));
     let has_rope = !theta.is_some_and(|theta| theta.is_null());
-    let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, None, 65536)?;
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, softmax.head_dim, None, 65536)?;
     fields.remember("has_rope", [has_rope.into()]);
     let olmo = Olmo {
         d_model,

@@ -6,14 +6,14 @@ use linattn_kernels::StateShape;
 
 use super::{
     Blocks, Decoder, Fields, Size, attention,
-    decoder::{LayerType, layer_count, layer_types},
+    decoder::{LayerType, layer_count, layer_types, read_sparse_as_full},
     feed_forward::{ExpertsConfig, swiglu},
     rope,
 };
 use crate::{
     Error, Norm, Result,
     nn::{
-        Block, DraftBlock, Mixer, Pointwise, QkvConvolution, Rope,
+        Block, DraftBlock, Ffn, Mixer, Pointwise, QkvConvolution, Rope,
         mixer::{Attention, GatedDeltaNet},
     },
     ops::{HeadLayout, SoftmaxAttention},
@@ -21,46 +21,53 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq)]
-enum Family {
+pub(super) enum Family {
     Dense,
     Moe,
     Next,
+    /// `qwen4_exp`, which has these layers in blocks of its own.
+    Exp,
 }
 
-struct Qwen {
+pub(super) struct Qwen {
     family: Family,
-    d_model: usize,
+    pub d_model: usize,
     eps: f32,
-    layer_types: Vec<LayerType>,
+    pub layer_types: Vec<LayerType>,
     linear_heads: HeadLayout,
     conv_taps: usize,
     /// Of Gated DeltaNet's output.
     gate_activation: Pointwise,
     softmax: SoftmaxAttention,
-    rope: Rope,
+    pub rope: Rope,
     /// Of the layers that have no experts.
     d_ff: usize,
     /// For each layer.
-    experts: Vec<Option<ExpertsConfig>>,
+    pub experts: Vec<Option<ExpertsConfig>>,
 }
 
 pub(super) fn read_dense(fields: &mut Fields) -> Result<Decoder> {
-    read(fields, Family::Dense)
+    read(fields, Family::Dense, |_, qwen| Ok(Box::new(qwen)))
 }
 
 pub(super) fn read_moe(fields: &mut Fields) -> Result<Decoder> {
-    read(fields, Family::Moe)
+    read(fields, Family::Moe, |_, qwen| Ok(Box::new(qwen)))
 }
 
 pub(super) fn read_next(fields: &mut Fields) -> Result<Decoder> {
-    read(fields, Family::Next)
+    read(fields, Family::Next, |_, qwen| Ok(Box::new(qwen)))
 }
 
-fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
+/// `blocks` reads any further fields.
+pub(super) fn read(
+    fields: &mut Fields,
+    family: Family,
+    blocks: fn(&mut Fields, Qwen) -> Result<Box<dyn Blocks>>,
+) -> Result<Decoder> {
     // The defaults are those of transformers.
     let (vocab_size, d_model, d_ff, n_layers, kv_heads) = match family {
         Family::Dense => (248_320, 4096, 12288, 32, 4),
-        Family::Moe => (248_320, 2048, 5632, 40, 2),
+        Family::Moe | Family::Exp => (248_320, 2048, 5632, 40, 2),
         Family::Next => (151_936, 2048, 5632, 48, 2),
     };
     // Published folders describe a vision model too.
@@ -82,7 +89,11 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
     let (d_model, n_layers) = (fields.size("hidden_size", d_model)?, layer_count(fields, n_layers)?);
     let heads = fields.size("num_attention_heads", 16)?;
     let softmax = attention::read_operator(fields, heads, kv_heads, 256)?;
-    let rope::Positions { rope, context_length } = rope::read(fields, softmax.head_dim, Some(0.25), 32768)?;
+    let rotary_share = if family == Family::Exp { 1.0 } else { 0.25 };
+    if family == Family::Exp {
+        read_sparse_as_full(fields)?;
+    }
+    let rope::Positions { rope, context_length, .. } = rope::read(fields, softmax.head_dim, Some(rotary_share), 32768)?;
     let interval = fields.take::<Option<usize>>("full_attention_interval")?.flatten().unwrap_or(4);
     let qwen = Qwen {
         family,
@@ -105,7 +116,7 @@ fn read(fields: &mut Fields, family: Family) -> Result<Decoder> {
         embeddings: "embed_tokens",
         default_token_ids: [None; 2],
         context_length: Some(context_length),
-        blocks: Box::new(qwen),
+        blocks: blocks(fields, qwen)?,
     })
 }
 
@@ -121,6 +132,10 @@ fn experts(fields: &mut Fields, family: Family, n_layers: usize) -> Result<Vec<O
     Ok(match family {
         Family::Dense => vec![None; n_layers],
         Family::Moe => vec![Some(ExpertsConfig::read(fields, 256, 8, true)?); n_layers],
+        Family::Exp => {
+            let renormalize = fields.flag("norm_topk_prob", true)?;
+            vec![Some(ExpertsConfig::read(fields, 512, 10, renormalize)?); n_layers]
+        }
         Family::Next => {
             let (renormalize, step) = (fields.flag("norm_topk_prob", true)?, fields.size("decoder_sparse_step", 1)?);
             let experts = ExpertsConfig::read(fields, 512, 10, renormalize)?;
@@ -177,29 +192,32 @@ impl Qwen {
         let mixer_norm = self.norm(weights, &format!("{layer}.input_layernorm"))?;
         let mixer = match layer_type {
             LayerType::LinearAttention => self.gated_delta_net(weights, &format!("{layer}.linear_attn"))?,
-            LayerType::FullAttention => self.attention(weights, &format!("{layer}.self_attn"))?,
+            LayerType::FullAttention => self.attention(weights, &format!("{layer}.self_attn"))?.into(),
         };
         let ffn_norm = self.norm(weights, &format!("{layer}.post_attention_layernorm"))?;
-        let ffn = match experts {
+        Ok(Block::pre_norm(mixer_norm, mixer, ffn_norm, self.ffn(weights, layer, experts)?))
+    }
+
+    pub fn ffn(&self, weights: &mut Weights<'_>, layer: &str, experts: Option<ExpertsConfig>) -> Result<Ffn> {
+        Ok(match experts {
             Some(experts) => experts.build(weights, &format!("{layer}.mlp"), self.d_model)?,
             None => swiglu(weights, &format!("{layer}.mlp"), self.d_model, self.d_ff)?.into(),
-        };
-        Ok(Block::pre_norm(mixer_norm, mixer, ffn_norm, ffn))
+        })
     }
 
     /// The gain is 1 + weight. GGUF and MLX store the sum.
-    fn zero_centred_norm(&self, weights: &mut Weights<'_>, module: &str, width: usize) -> Result<Norm> {
+    pub fn zero_centred_norm(&self, weights: &mut Weights<'_>, module: &str, width: usize) -> Result<Norm> {
         let offset = if weights.is_gguf() || weights.is_mlx() { 0.0 } else { 1.0 };
         Norm::rms(&weights.gain(module, width)?.iter().map(|weight| offset + weight).collect::<Vec<_>>(), self.eps)
     }
 
-    fn attention(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
+    pub fn attention(&self, weights: &mut Weights<'_>, at: &str) -> Result<Attention> {
         let (wide, narrow, head_dim) = (self.softmax.query_width(), self.softmax.kv_width(), self.softmax.head_dim);
         let [q_and_gate, k, v] = attention::qkv(weights, at, [2 * wide, narrow, narrow], self.d_model)?;
         // Each head has its query's rows, and then its gate's.
         let [q, gate] = q_and_gate.split([head_dim; 2]);
         let mut norm = |name| self.zero_centred_norm(weights, &format!("{at}.{name}"), head_dim);
-        Ok(Mixer::Softmax(Box::new(Attention {
+        Ok(Attention {
             operator: self.softmax,
             qk_norms: Some([norm("q_norm")?, norm("k_norm")?]),
             q_proj: weights.pack(q)?,
@@ -208,10 +226,10 @@ impl Qwen {
             gate_proj: Some(weights.pack(gate)?),
             rope: Some(self.rope.clone()),
             o_proj: weights.linear(&format!("{at}.o_proj"), [self.d_model, wide])?,
-        })))
+        })
     }
 
-    fn gated_delta_net(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
+    pub fn gated_delta_net(&self, weights: &mut Weights<'_>, at: &str) -> Result<Mixer> {
         let layout = self.linear_heads;
         let (heads, keys, values) = (layout.value_heads, layout.key_width(), layout.value_width());
         let ([q, k, v, z], [b, mut a]) = (self.qkvz(weights, at)?, self.b_and_a(weights, at)?);

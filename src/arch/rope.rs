@@ -61,6 +61,8 @@ pub(super) fn plain(theta: f64, width: usize) -> Result<Rope> {
 pub(super) struct Positions {
     pub rope: Rope,
     pub context_length: u64,
+    /// What latent attention multiplies its scores by, since only a part of its heads turns.
+    pub latent_score_factor: f32,
 }
 
 /// `share` is the default of `partial_rotary_factor`, for an architecture that heeds it.
@@ -112,7 +114,8 @@ pub(super) fn read(fields: &mut Fields, head_dim: usize, share: Option<f64>, con
     let settings =
         [&always[..], &bands, &[trained, attention_factor, mscale, mscale_all_dim, beta_fast, beta_slow]].concat();
     fields.remember("rope", settings.into_iter().flat_map(|value| value.unwrap_or(-1.0).to_le_bytes()));
-    Ok(Positions { rope, context_length })
+    let latent_score_factor = yarn_growth(factor, mscale_all_dim.unwrap_or(0.0)).powi(2) as f32;
+    Ok(Positions { rope, context_length, latent_score_factor })
 }
 
 /// A GGUF file may have a divisor for each frequency: Llama 3's scaling, or a huge one for a pair that does not turn.
@@ -125,6 +128,10 @@ pub(super) fn apply_stored_divisors(rope: &mut Rope, weights: &mut Weights<'_>) 
         rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
     }
     Ok(())
+}
+
+fn yarn_growth(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 fn required(name: &str, value: Option<f64>) -> Result<f64> {
@@ -155,7 +162,7 @@ impl Parameters {
     }
 
     fn yarn_magnitude(&self, factor: f64) -> f64 {
-        let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let growth = |weight| yarn_growth(factor, weight);
         let weights = self.mscale.zip(self.mscale_all_dim).filter(|&(own, all)| own != 0.0 && all != 0.0);
         self.attention_factor.unwrap_or_else(|| weights.map_or(growth(1.0), |(own, all)| growth(own) / growth(all)))
     }

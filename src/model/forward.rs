@@ -8,6 +8,7 @@ use crate::{
     nn::{
         Sequences, Target,
         ends::{Tokens, scale},
+        hyper::ResidualStreams,
     },
 };
 
@@ -77,6 +78,10 @@ impl Pass<'_> {
             return self.run_layers(exec, input, y, sequences);
         }
         let mut hidden = Scratch::new(input.len());
+        if let Some(streams) = &network.output.streams {
+            self.run_on_streams(exec, streams, x.ids(), input, &mut hidden, sequences);
+            return self.read_out(exec, x, &mut hidden, y, sequences);
+        }
         if let Some(first) = self.first_spared_branch(sequences) {
             self.run_branches(exec, 0..first, Some(input), &mut hidden, sequences);
             return self.finish_last_rows(exec, x, first, &mut hidden, y, sequences);
@@ -91,6 +96,26 @@ impl Pass<'_> {
             return;
         }
         self.run_branches(exec, 0..usize::MAX, Some(input), hidden, sequences);
+        self.end_layers(exec, hidden, sequences);
+    }
+
+    /// [`run_layers`](Self::run_layers) for a language model with several residual streams.
+    fn run_on_streams(
+        self,
+        exec: Exec,
+        streams: &ResidualStreams,
+        ids: &[u32],
+        input: &[f32],
+        hidden: &mut [f32],
+        sequences: &mut Sequences,
+    ) {
+        if hidden.is_empty() {
+            return;
+        }
+        sequences.ids.insert(Scratch::words(ids.len())).copy_from_slice(ids);
+        let mut wide = streams.spread(exec, input, self.network.width());
+        self.run_branches(exec, 0..usize::MAX, None, &mut wide, sequences);
+        streams.merge(exec, &wide, self.network.width(), hidden);
         self.end_layers(exec, hidden, sequences);
     }
 

@@ -53,9 +53,10 @@ impl Network {
         Self {
             tuning_key: TuningKey::new([mixers().count(), input.d_model, flops, summary.bytes_per_token]),
             flops_per_token: input.flops_per_token() + flops + output.flops_per_token(),
-            scratch_per_token: 3 * input.d_model + branches().map(Branch::scratch_per_token).max().unwrap_or(0),
+            scratch_per_token: 3 * input.d_model * output.streams.as_ref().map_or(1, |streams| streams.count)
+                + branches().map(Branch::scratch_per_token).max().unwrap_or(0),
             sparsity: branches().map(sparsity).max().unwrap_or(1),
-            has_caches: mixers().any(|mixer| matches!(mixer, Mixer::Softmax(_))),
+            has_caches: mixers().any(|mixer| mixer.softmax().is_some()),
             model_type,
             input,
             blocks,
@@ -198,6 +199,11 @@ impl Network {
     /// The number of floats in the plain form of a state's fixed-size part.
     pub fn state_len(&self) -> usize {
         self.branches().map(Branch::state_len).sum::<usize>() + self.readout_len()
+    }
+
+    /// The number of values that a stream of `tokens` has cached.
+    pub(super) fn cache_len(&self, tokens: u64) -> u64 {
+        self.mixers().flat_map(Mixer::caches).map(|cache| cache.values(tokens)).fold(0, u64::saturating_add)
     }
 
     pub(super) fn readout_len(&self) -> usize {

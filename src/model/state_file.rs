@@ -50,12 +50,7 @@ fn all_values(network: &Network, streams: usize) -> (&'static str, Vec<usize>) {
 
 /// For states that grow: the number of cached values that a stream of `tokens` has.
 fn cache_len(network: &Network, tokens: u64) -> usize {
-    let of = |mixer: &Mixer| match mixer {
-        Mixer::Softmax(mixer) => (mixer.operator.kept(tokens).end - mixer.operator.kept(tokens).start)
-            .saturating_mul(2 * mixer.operator.kv_width() as u64),
-        _ => 0,
-    };
-    usize::try_from(network.mixers().map(of).fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
+    usize::try_from(network.cache_len(tokens)).unwrap_or(usize::MAX)
 }
 
 /// Each method takes the same writer.
@@ -156,7 +151,7 @@ impl StateWriter {
             if cache.shape.half != self.is_fast {
                 return Err(Error::invalid(format!("{what} was made with another precision; save it with that model")));
             }
-            values.resize(2 * cache.shape.head_dim, 0.0);
+            values.resize(cache.shape.row_len(), 0.0);
             for (head, token) in (0..cache.heads()).flat_map(|head| cache.kept(state.tokens()).map(move |t| (head, t)))
             {
                 cache.read(head, token, &mut values);
@@ -328,7 +323,7 @@ impl<'a> StateReader<'a> {
             for (head, start) in
                 (0..cache.heads()).flat_map(|head| kept.clone().step_by(PAGE_TOKENS).map(move |t| (head, t)))
             {
-                values.resize(PAGE_TOKENS.min((kept.end - start) as usize) * 2 * cache.shape.head_dim, 0.0);
+                values.resize(PAGE_TOKENS.min((kept.end - start) as usize) * cache.shape.row_len(), 0.0);
                 stored.read_floats(done, &mut values)?;
                 cache.restore(head, start, &values)?;
                 done += values.len();

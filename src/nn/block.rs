@@ -3,6 +3,7 @@ use serde::Deserialize;
 
 use super::{
     Convolution, Ffn, Input, LayerState, Mixer, Norm, Residual, Role, Sequences, Target, elementwise::add_scaled,
+    hyper::HyperConnection,
 };
 use crate::{
     AttentionState, Precision, Result,
@@ -54,8 +55,10 @@ pub(crate) struct Block {
 #[derive(Clone, Debug)]
 pub(crate) struct Branch {
     pub layer: Layer,
-    /// Without one there is no residual connection either, and the branch is the only one of its model.
+    /// Without this or a `connection` there is no residual stream, and the branch is the only one of its model.
     pub norm: Option<(NormOn, Norm)>,
+    /// In place of the norm, in a model with several residual streams.
+    pub connection: Option<Box<HyperConnection>>,
     /// A second norm m beside one on [`NormOn::Input`], for `x + m(f(n(x)))`.
     pub output_norm: Option<Norm>,
 }
@@ -91,11 +94,15 @@ impl From<Ffn> for Layer {
 
 impl Branch {
     pub fn new(norm_on: NormOn, norm: Norm, layer: impl Into<Layer>) -> Self {
-        Self { layer: layer.into(), norm: Some((norm_on, norm)), output_norm: None }
+        Self { layer: layer.into(), norm: Some((norm_on, norm)), output_norm: None, connection: None }
     }
 
     pub fn bare(mixer: Mixer) -> Self {
-        Self { layer: mixer.into(), norm: None, output_norm: None }
+        Self { layer: mixer.into(), norm: None, output_norm: None, connection: None }
+    }
+
+    pub fn connected(connection: HyperConnection, layer: impl Into<Layer>) -> Self {
+        Self { layer: layer.into(), norm: None, output_norm: None, connection: Some(connection.into()) }
     }
 
     pub fn mixer(&self) -> Option<&Mixer> {
@@ -111,10 +118,11 @@ impl Branch {
     }
 
     pub fn flops_per_token(&self) -> usize {
-        match &self.layer {
+        let layer = match &self.layer {
             Layer::Mixer(mixer) => mixer.flops_per_token(),
             Layer::Ffn(ffn) => ffn.flops_per_token(),
-        }
+        };
+        layer + self.connection.as_ref().map_or(0, |connection| connection.flops_per_token())
     }
 
     /// About the most floats of scratch memory that a token needs at once.
@@ -132,11 +140,16 @@ impl Branch {
     }
 
     pub fn new_state(&self, precision: Precision, arena: &mut Arena) -> Result<LayerState> {
+        let mut caches = self.mixer().into_iter().flat_map(Mixer::caches).map(|layout| layout.new_cache(precision));
+        match (caches.next(), caches.next()) {
+            (Some(cache), Some(index)) => return Ok(LayerState::Indexed([cache, index].into())),
+            (Some(cache), None) => return Ok(LayerState::Softmax(cache)),
+            _ => {}
+        }
         Ok(match self.mixer() {
             Some(Mixer::Linear(mixer)) => {
                 LayerState::Linear(AttentionState::zeros_in(arena, mixer.layout.value_heads, mixer.layout.shape)?)
             }
-            Some(Mixer::Softmax(mixer)) => LayerState::Softmax(mixer.operator.new_cache(precision)),
             None if self.convolutions().is_empty() => LayerState::Stateless,
             _ => {
                 let [matrices, history] = self.gated_lens().map(|len| memory::buffer_in(arena, "a state", len));
@@ -149,13 +162,16 @@ impl Branch {
     pub fn state_len(&self) -> usize {
         match self.mixer() {
             Some(Mixer::Linear(mixer)) => AttentionState::plain_shape(mixer.layout.state_dims()).iter().product(),
-            Some(Mixer::Softmax(_)) => 0,
+            Some(mixer) if mixer.softmax().is_some() => 0,
             _ => self.gated_lens().iter().sum(),
         }
     }
 
     /// `y = self(x)`, or in place without `x`. Tokens that serve only as keys just update the streams.
     pub fn forward(&self, exec: Exec, x: Option<&[f32]>, y: &mut [f32], sequences: &mut Sequences) {
+        if let Some(connection) = &self.connection {
+            return connection.forward(exec, y, |residual| self.layer.forward(exec, residual, sequences));
+        }
         let Some((norm_on, norm)) = &self.norm else {
             let x = x.expect("a bare mixer is a model's first layer");
             return self.layer.forward(exec, Residual::Apart { x: x.into(), y: Target::Overwrite(y) }, sequences);

@@ -32,6 +32,12 @@ impl Convolution {
         })
     }
 
+    /// The same filters, on every `step`th token back.
+    pub fn dilated(self, step: usize) -> Self {
+        let gap = vec![0.0; (step - 1) * self.channels()];
+        Self { taps: self.taps.chunks(self.channels()).collect::<Vec<_>>().join(&gap[..]), ..self }
+    }
+
     pub fn channels(&self) -> usize {
         self.bias.len()
     }

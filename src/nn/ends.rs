@@ -10,7 +10,7 @@ pub(crate) use pooling::Pooling;
 pub(crate) use positions::{Positions, Sinusoids};
 pub(crate) use tokens::{TokenBuffer, Tokens};
 
-use super::{Linear, Norm, Sequences};
+use super::{Linear, Norm, Sequences, hyper::ResidualStreams};
 use crate::exec::{Exec, Scratch};
 
 #[derive(Clone)]
@@ -33,6 +33,8 @@ pub(crate) struct InputEnd {
 /// `head(pooling(scale · norm(x)))`, where any step may be absent.
 #[derive(Clone)]
 pub(crate) struct OutputEnd {
+    /// If the blocks have several residual streams, which become one before the norm.
+    pub streams: Option<ResidualStreams>,
     pub norm: Option<Norm>,
     pub scale: f32,
     /// What a stream keeps of its rows. A language model keeps the last, from which it predicts.

@@ -8,7 +8,7 @@ use std::{array, iter};
 
 use linattn_kernels::{Curve, Epilogue, MatMut, MatRef, STRIP, row_runs};
 
-use super::{Input, Linear, Pointwise, input::Roundings};
+use super::{Input, Linear, Pointwise, SwiGluLimits, input::Roundings};
 use crate::{
     exec::{Exec, Scratch, cut_into},
     ops::Patch,
@@ -48,7 +48,7 @@ pub(super) enum Projection<'a> {
     /// `y += linear(x)`.
     Add(&'a Linear),
     /// `y = silu(gate(x)) · up(x)`.
-    SwiGlu { gate: &'a Linear, up: &'a Linear },
+    SwiGlu { gate: &'a Linear, up: &'a Linear, limits: Option<SwiGluLimits> },
 }
 
 /// `linear(x)`, if there is such a layer.
@@ -82,9 +82,10 @@ impl<'a> Projection<'a> {
             Self::LogDecay { curve, factors, floor, .. } => {
                 exec.kernels.gate(curve, &factors[columns], floor, y.values.reborrow());
             }
-            Self::SwiGlu { up, .. } => {
+            Self::SwiGlu { up, limits, .. } => {
                 let mut factors = Scratch::new(y.values.rows() * columns.len());
                 up.write_tile(exec, x, columns.start, epilogue, MatMut::new(&mut factors, columns.len()));
+                limits.inspect(|limits| limits.apply(y.values.reborrow(), &mut factors));
                 exec.kernels.swiglu(y.values.reborrow(), MatRef::new(&factors, columns.len()));
             }
             Self::Add(_) => {}

@@ -24,7 +24,23 @@ impl Rope {
         if position < 1 << 18 { f64::from(position as f32 * frequency) } else { position as f64 * f64::from(frequency) }
     }
 
-    /// For each token: the cosines, and then the sines.
+    /// The cosines, and then the sines.
+    fn fill_row(&self, position: u64, row: &mut [f32]) {
+        let pairs = self.frequencies.len();
+        for (pair, &frequency) in self.frequencies.iter().enumerate() {
+            let (sin, cos) = Self::angle(position, frequency).sin_cos();
+            (row[pair], row[pairs + pair]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+        }
+    }
+
+    /// Turns one head, as if its token were at `position`.
+    pub(super) fn apply_at(&self, exec: Exec, position: u64, head: &mut [f32]) {
+        let (mut row, width) = (Scratch::new(2 * self.frequencies.len()), head.len());
+        self.fill_row(position, &mut row);
+        exec.kernels.rotate(MatRef::new(&row, row.len()), width, MatMut::new(head, width));
+    }
+
+    /// A row for each token.
     fn table(&self, exec: Exec, sequences: &mut Sequences) -> Scratch {
         let pairs = self.frequencies.len();
         let [table] =
@@ -32,11 +48,7 @@ impl Rope {
                 let (first, work) = (sequence.position, pairs * FLOPS_PER_ANGLE / FLOPS_PER_VALUE);
                 exec.map_rows_of(table.rows(), work, table, MatMut::split_rows, |rows, mut table| {
                     for (row, position) in (0..rows.len()).zip(first + rows.start as u64..) {
-                        let row = table.row(row);
-                        for (pair, &frequency) in self.frequencies.iter().enumerate() {
-                            let (sin, cos) = Self::angle(position, frequency).sin_cos();
-                            (row[pair], row[pairs + pair]) = (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
-                        }
+                        self.fill_row(position, table.row(row));
                     }
                 });
             });

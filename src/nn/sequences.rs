@@ -9,7 +9,7 @@ use super::{Activations, LayerState, Linear, Stream};
 use crate::{
     GatedAttention, LinearAttention,
     exec::{Exec, FLOPS_PER_VALUE, Scratch, cut_into, runs_of_work},
-    ops::{Divide, Finish, GateRows, HeadLayout, Offsets, Operands, Plan, Rows, SoftmaxAttention},
+    ops::{Divide, Finish, GateRows, HeadLayout, Offsets, Operands, Plan, Rows, Selection, SoftmaxAttention, Sparsity},
 };
 
 /// What the tokens of a block serve as. A bidirectional sequence that spans blocks goes through a layer twice.
@@ -35,6 +35,10 @@ pub(crate) struct Sequences<'a, 's> {
     pub(super) shared_input: Option<Scratch>,
     /// Those of the last rotary embedding, which the next layer's is likely to equal.
     pub(super) angles: Option<Angles>,
+    /// The tokens themselves, in a model with several residual streams. A layer of n-grams reads them.
+    pub ids: Option<Scratch<u32>>,
+    /// What the last indexer chose. The softmax layers after it see only that.
+    chosen: Option<(Sparsity, Scratch<u32>)>,
 }
 
 /// The cosines and sines of a block's tokens, and the rotary embedding that they are for.
@@ -110,6 +114,8 @@ impl<'a, 's> Sequences<'a, 's> {
             first_values: None,
             shared_input: None,
             angles: None,
+            ids: None,
+            chosen: None,
         }
     }
 
@@ -243,18 +249,42 @@ impl<'a, 's> Sequences<'a, 's> {
         });
     }
 
+    /// Has `choose` fill each sequence's rows of a new [`Selection`].
+    pub(super) fn select(
+        &mut self,
+        exec: Exec,
+        sparsity: Sparsity,
+        choose: &(dyn Fn(Exec, Sequence<'_>, &mut [u32]) + Sync),
+    ) {
+        let (mut groups, offsets, layer) =
+            (Scratch::words(self.rows() * sparsity.top_groups), self.offsets, self.layer);
+        let (mut streams, mut rest) = (self.streams.iter_mut().flat_map(|all| all.iter_mut()), &mut groups[..]);
+        let tasks = (0..self.count).filter_map(|sequence| {
+            let (rows, stream) = (offsets.rows(sequence..sequence + 1), streams.next());
+            let own = rest.split_off_mut(..rows.len() * sparsity.top_groups).filter(|own| !own.is_empty())?;
+            let position = stream.as_ref().map_or(0, |stream| stream.tokens);
+            Some((Sequence { rows, position, state: stream.map(|stream| &mut stream.layers[layer]) }, own))
+        });
+        exec.for_each(tasks, |exec, (sequence, own)| choose(exec, sequence, own));
+        self.chosen = Some((sparsity, groups));
+    }
+
     pub(super) fn softmax_attention(
         &mut self,
         exec: Exec,
         operator: SoftmaxAttention,
         [q, k, v]: [&[f32]; 3],
     ) -> Scratch {
-        let (wide, narrow) = (operator.query_width(), operator.kv_width());
+        let (wide, narrow, chosen) = (operator.query_width(), operator.kv_width(), self.chosen.take());
         let [out] =
             self.map(exec, [wide], &|position, rows| operator.work(position, rows), &|exec, sequence, [out]| {
                 let qkv = [sequence.of(q, wide), sequence.of(k, narrow), sequence.of(v, narrow)];
-                operator.run(exec, qkv, sequence.position, sequence.state.map(LayerState::cache), out);
+                let (position, cache) = (sequence.position, sequence.state.map(LayerState::cache));
+                let Some((sparsity, groups)) = &chosen else { return operator.run(exec, qkv, position, cache, out) };
+                let selection = Selection { sparsity: *sparsity, groups }.rows(sequence.rows);
+                operator.run_sparse(exec, qkv, selection, position, cache, out);
             });
+        self.chosen = chosen;
         out
     }
 }

@@ -1,5 +1,7 @@
 //! What the layers remember of a stream.
 
+use std::slice;
+
 use linattn_kernels::{Arena, Buffer};
 
 use super::journal::Journal;
@@ -29,6 +31,8 @@ pub(crate) enum LayerState {
         history: Buffer,
     },
     Softmax(KvCache),
+    /// The cache of sparse attention, and then that of its indexer.
+    Indexed(Box<[KvCache; 2]>),
     Stateless,
 }
 
@@ -50,9 +54,25 @@ impl LayerState {
         history
     }
 
+    /// That of the layer's attention.
     pub fn cache(&mut self) -> &mut KvCache {
-        let Self::Softmax(cache) = self else { unreachable!("{MADE_BY_THE_LAYER}") };
-        cache
+        self.caches_mut().first_mut().expect(MADE_BY_THE_LAYER)
+    }
+
+    pub fn caches(&self) -> &[KvCache] {
+        match self {
+            Self::Softmax(cache) => slice::from_ref(cache),
+            Self::Indexed(caches) => &caches[..],
+            _ => &[],
+        }
+    }
+
+    pub fn caches_mut(&mut self) -> &mut [KvCache] {
+        match self {
+            Self::Softmax(cache) => slice::from_mut(cache),
+            Self::Indexed(caches) => &mut caches[..],
+            _ => &mut [],
+        }
     }
 
     fn try_clone(&self, arena: &mut Arena) -> Result<Self> {
@@ -62,8 +82,7 @@ impl LayerState {
                 let mut copy = |values| memory::copy_in(arena, "a state", values);
                 Self::Gated { matrices: copy(matrices)?, history: copy(history)? }
             }
-            Self::Softmax(cache) => Self::Softmax(cache.clone()),
-            Self::Stateless => Self::Stateless,
+            Self::Softmax(_) | Self::Indexed(_) | Self::Stateless => self.clone(),
         })
     }
 
@@ -71,7 +90,7 @@ impl LayerState {
         match self {
             Self::Linear(state) => state.reset(),
             Self::Gated { matrices, history } => [matrices, history].into_iter().for_each(|values| values.fill(0.0)),
-            Self::Softmax(cache) => cache.reset(),
+            Self::Softmax(_) | Self::Indexed(_) => self.caches_mut().iter_mut().for_each(KvCache::reset),
             Self::Stateless => {}
         }
     }
@@ -81,7 +100,7 @@ impl LayerState {
         match self {
             Self::Linear(state) => state.export(plain),
             Self::Gated { matrices, history } => plain.extend(matrices.iter().chain(history.iter())),
-            Self::Softmax(_) | Self::Stateless => {}
+            Self::Softmax(_) | Self::Indexed(_) | Self::Stateless => {}
         }
     }
 
@@ -98,7 +117,7 @@ impl LayerState {
                     values.copy_from_slice(stored);
                 }
             }
-            Self::Softmax(_) | Self::Stateless => {}
+            Self::Softmax(_) | Self::Indexed(_) | Self::Stateless => {}
         }
         plain
     }
@@ -136,12 +155,11 @@ impl Stream {
     }
 
     pub fn caches(&self) -> impl Iterator<Item = &KvCache> {
-        self.layers.iter().filter_map(|layer| if let LayerState::Softmax(cache) = layer { Some(cache) } else { None })
+        self.layers.iter().flat_map(LayerState::caches)
     }
 
     pub fn caches_mut(&mut self) -> impl Iterator<Item = &mut KvCache> {
-        let layers = self.layers.iter_mut();
-        layers.filter_map(|layer| if let LayerState::Softmax(cache) = layer { Some(cache) } else { None })
+        self.layers.iter_mut().flat_map(LayerState::caches_mut)
     }
 
     /// The bytes that [`reserve`](Self::reserve) needs.

@@ -5,9 +5,36 @@ use std::{collections::VecDeque, fmt, ops::Range, sync::Arc};
 use linattn_kernels::{MatRef, PAGE_TOKENS, Page, PageShape};
 
 use crate::{
-    Result,
+    Precision, Result,
     exec::{Exec, FLOPS_PER_VALUE, memory},
 };
+
+/// What a cache keeps of each token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheLayout {
+    pub heads: usize,
+    pub head_dim: usize,
+    /// Whether each key is its own value.
+    pub keys_only: bool,
+    /// The most tokens that a query sees, its own included.
+    pub window: Option<usize>,
+}
+
+impl CacheLayout {
+    pub(super) fn page_shape(self, precision: Precision) -> PageShape {
+        PageShape { head_dim: self.head_dim, half: precision == Precision::Fast, keys_only: self.keys_only }
+    }
+
+    pub fn new_cache(self, precision: Precision) -> KvCache {
+        KvCache { shape: self.page_shape(precision), window: self.window, heads: vec![Pages::default(); self.heads] }
+    }
+
+    /// The number of values that a stream of `tokens` has cached.
+    pub fn values(self, tokens: u64) -> u64 {
+        let per_token = self.heads * self.page_shape(Precision::Exact).row_len();
+        (tokens - first_visible(self.window, tokens)).saturating_mul(per_token as u64)
+    }
+}
 
 /// Clones share their pages, and a page is copied before it is written, so a fork costs next to nothing.
 #[derive(Clone)]
@@ -58,7 +85,7 @@ impl Pages {
 
     /// Stores the keys and values of the tokens from `position` on, in pages that have been reserved.
     pub fn append(&mut self, exec: Exec, shape: PageShape, position: u64, key_and_value: [MatRef<'_>; 2]) {
-        let exec = exec.for_work(key_and_value[0].rows() * 2 * shape.head_dim * FLOPS_PER_VALUE);
+        let exec = exec.for_work(key_and_value[0].rows() * shape.row_len() * FLOPS_PER_VALUE);
         let pages = self.extend(shape, position..position + key_and_value[0].rows() as u64);
         exec.for_each(pages, |_, (tokens, page)| {
             for token in tokens {
@@ -97,10 +124,6 @@ impl Pages {
 }
 
 impl KvCache {
-    pub(super) fn new(shape: PageShape, heads: usize, window: Option<usize>) -> Self {
-        Self { shape, window, heads: vec![Pages::default(); heads] }
-    }
-
     pub fn heads(&self) -> usize {
         self.heads.len()
     }
@@ -146,7 +169,8 @@ impl KvCache {
         Ok(())
     }
 
-    /// Stores the keys and values of all heads, `[tokens, heads × head_dim]`, from `position` on.
+    /// Stores the keys and values of all heads, `[tokens, heads × head_dim]`, from `position` on. They
+    /// replace any that are there.
     pub fn append(&mut self, exec: Exec, position: u64, key_and_value: [MatRef<'_>; 2]) {
         let (width, next) = (self.shape.head_dim, position + key_and_value[0].rows() as u64);
         for (head, pages) in self.heads.iter_mut().enumerate() {
@@ -175,7 +199,7 @@ impl KvCache {
         self.heads.iter_mut().for_each(|head| head.forget_before(u64::MAX));
     }
 
-    /// Fills `row` with a token's key and then its value.
+    /// Fills `row` with a token's key and then any value.
     pub fn read(&self, head: usize, token: u64, row: &mut [f32]) {
         let page = self.heads[head].page(token / PAGE_TOKENS as u64);
         page.read(self.shape, (token % PAGE_TOKENS as u64) as usize, row);
@@ -184,7 +208,7 @@ impl KvCache {
     /// Appends rows as [`read`](Self::read) gives them, from `position` on, to a cache that has never been reset.
     pub fn restore(&mut self, head: usize, position: u64, rows: &[f32]) -> Result<()> {
         let (pages, width) = (&mut self.heads[head], self.shape.head_dim);
-        let rows = MatRef::new(rows, 2 * width);
+        let rows = MatRef::new(rows, self.shape.row_len());
         let needed = pages_of(position..position + rows.rows() as u64).end;
         let held =
             if pages.used.is_empty() { position / PAGE_TOKENS as u64 } else { pages.first + pages.used.len() as u64 };

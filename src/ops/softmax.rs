@@ -5,16 +5,13 @@
 
 use std::ops::Range;
 
-use linattn_kernels::{HeadsMut, MatMut, MatRef, PAGE_TOKENS, PageRef, PageShape, even_runs};
+use linattn_kernels::{HeadsMut, MatMut, MatRef, PAGE_TOKENS, PageRef, PageShape, StateShape, even_runs};
 
 use super::{
-    KvCache,
+    CacheLayout, HeadLayout, KvCache,
     kv_cache::{Pages, first_visible, pages_of},
 };
-use crate::{
-    Precision,
-    exec::{Exec, Scratch, cut_into},
-};
+use crate::exec::{Exec, Scratch, cut_into};
 
 /// Queries that go through the pages together. With their sums and a page, they fit the second-level cache.
 const TILE_QUERIES: usize = 72;
@@ -34,20 +31,18 @@ pub(crate) struct SoftmaxAttention {
     pub scale: f32,
     /// The most tokens that a query sees, its own included.
     pub window: Option<usize>,
+    /// Whether each key is its own value, and is cached once.
+    pub keys_only: bool,
 }
 
 impl SoftmaxAttention {
-    fn page_shape(&self, precision: Precision) -> PageShape {
-        PageShape { head_dim: self.head_dim, half: precision == Precision::Fast, keys_only: false }
+    pub fn cache_layout(&self) -> CacheLayout {
+        CacheLayout { heads: self.kv_heads, head_dim: self.head_dim, keys_only: self.keys_only, window: self.window }
     }
 
-    pub fn new_cache(&self, precision: Precision) -> KvCache {
-        KvCache::new(self.page_shape(precision), self.kv_heads, self.window)
-    }
-
-    /// Which of a stream's `tokens` the next one will see.
-    pub fn kept(&self, tokens: u64) -> Range<u64> {
-        first_visible(self.window, tokens)..tokens
+    pub fn layout(&self) -> HeadLayout {
+        let shape = StateShape { key_dim: self.head_dim, value_dim: self.head_dim };
+        HeadLayout::new([self.query_heads, self.kv_heads, self.kv_heads], shape)
     }
 
     pub fn query_width(&self) -> usize {
@@ -71,11 +66,24 @@ impl SoftmaxAttention {
 
     /// Attends for the tokens of one sequence, which follow `position` others in `cache`, and adds them to it.
     /// `q` and `out` are `[tokens, query_heads × head_dim]`; `k` and `v` have `kv_heads`.
-    pub fn run(&self, exec: Exec, [q, k, v]: [&[f32]; 3], position: u64, cache: Option<&mut KvCache>, out: MatMut<'_>) {
+    pub fn run(&self, exec: Exec, qkv: [&[f32]; 3], position: u64, cache: Option<&mut KvCache>, out: MatMut<'_>) {
+        self.run_with(exec, qkv, position, cache, out, &|exec, head, q, out| head.attend(exec, q, position, out));
+    }
+
+    /// Stores the keys and values, and has `attend` fill the output of each key head's queries.
+    pub(super) fn run_with(
+        &self,
+        exec: Exec,
+        [q, k, v]: [&[f32]; 3],
+        position: u64,
+        cache: Option<&mut KvCache>,
+        out: MatMut<'_>,
+        attend: &(dyn Fn(Exec, &Head<'_>, MatRef<'_>, HeadsMut<'_>) + Sync),
+    ) {
         let (width, group) = (self.head_dim, self.group());
         let [k, v] = [k, v].map(|values| MatRef::new(values, self.kv_width()));
         let q = MatRef::new(q, self.query_width());
-        let (shape, work) = (self.page_shape(exec.precision), self.work(position, q.rows()));
+        let (shape, work) = (self.cache_layout().page_shape(exec.precision), self.work(position, q.rows()));
 
         let cut = |(pages, out): (Option<_>, _), heads: usize| {
             let pages = pages.map(|pages| <[Pages]>::split_at_mut(pages, heads)).unzip();
@@ -89,7 +97,7 @@ impl SoftmaxAttention {
             let q = q.slice_cols(heads.start * group * width..heads.end * group * width);
             if let Some([pages]) = pages {
                 pages.append(exec, shape, position, [k, v]);
-                Head { operator: self, shape, page: &|page| pages.page(page).view() }.attend(exec, q, position, out);
+                attend(exec, &Head { operator: self, shape, page: &|page| pages.page(page).view() }, q, out);
                 pages.forget_before(first_visible(self.window, position + q.rows() as u64));
             } else {
                 let mut pages = Scratch::new(k.rows().div_ceil(PAGE_TOKENS) * shape.values());
@@ -98,22 +106,22 @@ impl SoftmaxAttention {
                     shape.write(page, token % PAGE_TOKENS, [k.row(token), v.row(token)]);
                 }
                 let page = &|page| PageRef::F32(&pages[page as usize * shape.values()..][..shape.values()]);
-                Head { operator: self, shape, page }.attend(exec, q, 0, out);
+                attend(exec, &Head { operator: self, shape, page }, q, out);
             }
         });
     }
 }
 
 /// One key/value head, and the group of query heads that reads it.
-struct Head<'a> {
-    operator: &'a SoftmaxAttention,
-    shape: PageShape,
-    page: &'a (dyn Fn(u64) -> PageRef<'a> + Sync),
+pub(super) struct Head<'a> {
+    pub operator: &'a SoftmaxAttention,
+    pub shape: PageShape,
+    pub page: &'a (dyn Fn(u64) -> PageRef<'a> + Sync),
 }
 
 impl Head<'_> {
     /// Divides the queries among the threads or, if they are few, the pages.
-    fn attend(&self, exec: Exec, q: MatRef<'_>, position: u64, out: HeadsMut<'_>) {
+    pub fn attend(&self, exec: Exec, q: MatRef<'_>, position: u64, out: HeadsMut<'_>) {
         let tiles = (q.rows() * self.operator.group()).div_ceil(TILE_QUERIES);
         // From the back, since late queries take longest.
         let cut = |out, tokens| {

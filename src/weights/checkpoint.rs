@@ -188,6 +188,13 @@ impl<'a> Weights<'a> {
         self.read(name, shape).inspect(|values| self.record(values))
     }
 
+    /// A short list of 64-bit integers, by its whole name.
+    pub fn integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>> {
+        let values = self.take(name, &[len])?.read_integers()?;
+        self.fingerprint.bytes(&values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
+        Ok(values)
+    }
+
     pub fn gain(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
         self.tensor(&format!("{module}.weight"), &[len])
     }

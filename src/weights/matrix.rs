@@ -60,6 +60,16 @@ impl Matrix {
         }
     }
 
+    /// Its transpose, in `f32` and without a bias.
+    pub fn transposed(&self) -> Result<Self> {
+        let (inputs, factor) = (self.inputs(), self.factor().unwrap_or(1.0));
+        let mut values = vec![0.0; self.rows.len() * inputs];
+        values.chunks_mut(inputs).enumerate().try_for_each(|(row, values)| self.read_row(row, values))?;
+        values.iter_mut().for_each(|value| *value *= factor);
+        let tensor = Tensor::from_values(&self.tensor.name, &[inputs, self.rows.len()], transposed(&values, inputs));
+        Ok(Self::new(tensor, None))
+    }
+
     /// One of `count` equal matrices that are stacked in this one.
     pub fn part(&self, index: usize, count: usize) -> Self {
         let rows = self.rows.len() / count;

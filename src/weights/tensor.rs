@@ -208,6 +208,17 @@ impl Tensor {
         self.read_floats(0, &mut values).map(|()| values)
     }
 
+    pub(super) fn read_integers(&self) -> Result<Vec<i64>> {
+        let (source, offset) = match &self.data {
+            Data::Stored { source, offset, element: Element::Other(Dtype::I64) } => (source, offset),
+            Data::Absent(Element::Other(Dtype::I64)) => return Ok(vec![1; self.len()]),
+            _ => return Err(Error::format(format!("tensor {:?} must be I64", self.name))),
+        };
+        let mut values = try_zeros::<[u8; 8]>(self.len())?;
+        source.read_at(*offset, values.as_flattened_mut())?;
+        Ok(values.into_iter().map(i64::from_le_bytes).collect())
+    }
+
     /// Fails unless it has this shape.
     pub(super) fn with_shape(self, shape: &[usize]) -> Result<Self> {
         if self.shape != shape {

@@ -3,7 +3,7 @@
 use linattn::LanguageModel;
 use serde_json::{Value, json};
 
-use crate::{checkpoint::*, wider::WIDER};
+use crate::{checkpoint::*, latent::LATENT, wider::WIDER};
 
 /// Granite and Nemotron-H come with and without experts.
 pub const FAMILY: [&str; 9] =
@@ -12,9 +12,9 @@ pub const FAMILY: [&str; 9] =
 /// Heads, their width, groups and the state's size.
 pub const MAMBA: [usize; 4] = [6, 8, 2, 24];
 
-/// With the types in `wider.rs`.
+/// With the types in `wider.rs` and `latent.rs`.
 pub fn family_names() -> impl Iterator<Item = &'static str> {
-    FAMILY.into_iter().chain(WIDER)
+    FAMILY.into_iter().chain(WIDER).chain(LATENT)
 }
 
 pub fn family() -> impl Iterator<Item = LanguageModel> {
@@ -31,6 +31,7 @@ pub fn member(name: &str) -> Checkpoint {
         "kda" => new.kda(),
         "retnet" => new.retnet(),
         "rwkv7" => new.rwkv7(),
+        _ if LATENT.contains(&name) => new.latent(name),
         _ => new.wider(name),
     }
 }

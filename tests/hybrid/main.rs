@@ -15,6 +15,8 @@ mod forms;
 mod gguf;
 mod heads;
 mod large;
+mod latent;
+mod latent_gguf;
 mod mamba_gguf;
 mod outputs;
 #[cfg(feature = "cli")]

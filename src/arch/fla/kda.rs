@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Error, Result,
     arch::{Decoder, Fields, attention::decay_rates},
-    nn::{LowRank, Mixer, Pointwise, mixer::Kda},
+    nn::{Factored, Mixer, Pointwise, mixer::Kda},
 };
 
 pub(in crate::arch) fn read(fields: &mut Fields) -> Result<Decoder> {
@@ -32,7 +32,7 @@ fn recurrent(fields: &mut Fields, _: usize) -> Result<Recurrent> {
         let ([q_proj, k_proj, v_proj], conv) = layer.qkv(taps, [Pointwise::SILU; 3])?;
         let mut f_up = layer.weights.matrix(&layer.name("f_proj.1"), [heads * key_dim, rank])?;
         f_up.add_bias(layer.weights.read(&layer.name("dt_bias"), &[heads * key_dim])?);
-        let (rates, activation) = (decay_rates(layer.weights, &layer.at, heads)?, Pointwise::IDENTITY);
+        let rates = decay_rates(layer.weights, &layer.at, heads)?;
         let g_up = layer.linear("g_proj.1", [layout.value_width(), rank])?;
         Ok(Mixer::Kda(Box::new(Kda {
             layout,
@@ -41,8 +41,8 @@ fn recurrent(fields: &mut Fields, _: usize) -> Result<Recurrent> {
             v_proj,
             conv,
             b_proj: layer.input("b_proj", heads)?,
-            f_proj: LowRank { down: layer.input("f_proj.0", rank)?, activation, up: layer.weights.pack(f_up)? },
-            g_proj: LowRank { down: layer.input("g_proj.0", rank)?, activation, up: g_up },
+            f_proj: Factored { down: Some(layer.input("f_proj.0", rank)?), up: layer.weights.pack(f_up)? },
+            g_proj: Factored { down: Some(layer.input("g_proj.0", rank)?), up: g_up },
             decay_rates: rates.into_iter().flat_map(|rate| iter::repeat_n(rate, key_dim)).collect(),
             lowest_decay,
             largest_beta,

@@ -1,8 +1,10 @@
 //! Puts a GGUF file into the words of transformers, so that one architecture reads both a folder and its conversion.
 
 mod keys;
+mod latent;
 mod lfm;
 mod names;
+mod qwen;
 mod shared;
 mod state_space;
 
@@ -18,9 +20,13 @@ type Read = fn(&mut Keys<'_>, usize) -> Result<()>;
 
 /// llama.cpp's name for each architecture, and its `model_type`.
 const ARCHITECTURES: &[(&str, &str, Read)] = &[
-    ("qwen35", "qwen3_5", qwen),
-    ("qwen35moe", "qwen3_5_moe", qwen),
-    ("qwen3next", "qwen3_next", qwen),
+    ("qwen35", "qwen3_5", qwen::qwen),
+    ("qwen35moe", "qwen3_5_moe", qwen::qwen),
+    ("qwen3next", "qwen3_next", qwen::qwen),
+    ("qwen4exp", "qwen4_exp", qwen::qwen4),
+    ("kimi-linear", "kimi_linear", latent::kimi_linear),
+    ("bailingmoe3", "bailing_hybrid", latent::bailing),
+    ("glm5-next", "glm5_next", latent::glm5_next),
     ("granitehybrid", "granitemoehybrid", granite),
     ("mamba2", "mamba2", mamba2),
     ("nemotron_h", "nemotron_h", nemotron),
@@ -87,39 +93,6 @@ fn decoder(keys: &mut Keys<'_>, tensors: &Tensors) -> Result<usize> {
 fn llama(keys: &mut Keys<'_>, _: usize) -> Result<()> {
     eps(keys, "rms_norm_eps")?;
     attention(keys).and_then(|head_dim| rope(keys, head_dim))
-}
-
-fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
-    llama(keys, blocks)?;
-    let sizes = [
-        "linear_num_value_heads",
-        "linear_value_head_dim",
-        "linear_num_key_heads",
-        "linear_key_head_dim",
-        "linear_conv_kernel_dim",
-    ];
-    recurrent_layer(keys, sizes)?;
-
-    let interval = keys.size("full_attention_interval")?;
-    keys.set("full_attention_interval", interval);
-    let recurrent = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))?;
-    // Ollama marks a recurrent layer by giving it no key heads.
-    let by_heads = Some(keys.applies("attention.head_count_kv", blocks)?).filter(|full| full.contains(&false));
-    let by_heads = by_heads.filter(|full| full.contains(&true));
-    if let Some(is_full) = recurrent.map(|flags| flags.iter().map(|&flag| flag == 0).collect()).or(by_heads) {
-        let name = |&is_full: &bool| if is_full { "full_attention" } else { "linear_attention" };
-        keys.set("layer_types", is_full.iter().take(blocks).map(name).collect::<Vec<_>>());
-    }
-    // Ollama states what llama.cpp takes for granted.
-    keys.expect_flag("ssm.v_head_reordered", keys.architecture != "qwen3next")?;
-    keys.expect_flag("norm_top_k_prob", true)?;
-    if keys.architecture != "qwen35" {
-        keys.copy("expert_count", "num_experts")?;
-        keys.copy("expert_used_count", "num_experts_per_tok")?;
-        keys.copy("expert_feed_forward_length", "moe_intermediate_size")?;
-        keys.copy("expert_shared_feed_forward_length", "shared_expert_intermediate_size")?;
-    }
-    Ok(())
 }
 
 fn mamba2(keys: &mut Keys<'_>, _: usize) -> Result<()> {

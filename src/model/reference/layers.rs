@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::{
     Linear, Norm,
     nn::{
-        LowRank, Pointwise,
+        Factored, LowRank, Pointwise, Rope,
         ffn::{Experts, Mlp, Router, Scoring},
     },
 };
@@ -87,12 +87,19 @@ pub(super) fn low_rank(weights: &LowRank, x: &Rows) -> Rows {
     linear(&weights.up, &pointwise(weights.activation, &linear(&weights.down, x)))
 }
 
+pub(super) fn factored(weights: &Factored, x: &Rows) -> Rows {
+    linear(&weights.up, &weights.down.iter().fold(x.clone(), |x, down| linear(down, &x)))
+}
+
 pub(super) fn mlp(mlp: &Mlp, x: &Rows) -> Rows {
     let hidden = match mlp {
         Mlp::Plain { up, activation, .. } => map(&linear(up, x), |_, x| activate(*activation)(x)),
         Mlp::SquaredRelu { up, .. } => pointwise(Pointwise::SQUARED_RELU, &linear(up, x)),
-        Mlp::SwiGlu { gate, up, .. } => {
-            combine(&linear(gate, x), &linear(up, x), |gate, up| reference::silu(gate) * up)
+        Mlp::SwiGlu { gate, up, limits, .. } => {
+            let [most_gate, most_up] = limits.map_or([f32::INFINITY; 2], |most| [most.gate, most.up]).map(f64::from);
+            combine(&linear(gate, x), &linear(up, x), |gate, up| {
+                reference::silu(gate.clamp(f64::NEG_INFINITY, most_gate)) * up.clamp(-most_up, most_up)
+            })
         }
     };
     linear(mlp.down(), &hidden)
@@ -146,4 +153,13 @@ fn route(router: &Router, logits: &[f64]) -> Vec<(usize, f64)> {
     let eps = if let Scoring::Sigmoid { eps, .. } = router.scoring { f64::from(eps) } else { 0.0 };
     let total = if router.renormalize { order.iter().map(|&expert| weights[expert]).sum::<f64>() + eps } else { 1.0 };
     order.into_iter().map(|expert| (expert, scale * weights[expert] / total)).collect()
+}
+
+/// The heads of the tokens from `position` on, turned.
+pub(super) fn rotate(rope: &Rope, x: &Rows, head_dim: usize, position: u64) -> Rows {
+    let turn = |(row, position): (&Vec<f64>, u64)| {
+        let angles: Vec<_> = rope.frequencies.iter().map(|&each| Rope::angle(position, each)).collect();
+        row.chunks(head_dim).flat_map(|head| reference::rotate(head, &angles, f64::from(rope.magnitude))).collect()
+    };
+    x.iter().zip(position..).map(turn).collect()
 }

@@ -4,11 +4,11 @@ use std::{array, mem};
 
 use linattn_kernels::reference::{self, widen};
 
-use super::layers::{Rows, combine, experts, linear, map, mlp, pointwise};
+use super::layers::{Rows, combine, linear, map, pointwise};
 use crate::{
     GatedAttention, Linear,
-    nn::{Branch, Convolution, Ffn, LayerState, QkvConvolution, TokenShift},
-    ops::HeadLayout,
+    nn::{Branch, Convolution, LayerState, QkvConvolution, TokenShift},
+    ops::{HeadLayout, KvCache},
 };
 
 /// What one branch remembers.
@@ -17,8 +17,8 @@ pub(super) struct Memory {
     /// For each value head: `[K, V]`, or `[K, V + 1]` with a normaliser.
     heads: Rows,
     /// The last inputs of each convolution.
-    histories: Vec<Rows>,
-    /// For each key/value head: each kept token's key and then its value.
+    pub histories: Vec<Rows>,
+    /// For each key/value head: each kept token's key and then its value. An indexer's head comes last.
     pub caches: Vec<Rows>,
 }
 
@@ -48,14 +48,18 @@ impl Memory {
                 let histories = branch.convolutions().iter().map(own).collect();
                 Self { heads: per_head(widen(matrices)), histories, ..Self::default() }
             }
-            LayerState::Softmax(cache) => {
-                let row = |head, token| {
-                    let mut row = vec![0.0; 2 * cache.shape.head_dim];
-                    cache.read(head, token, &mut row);
-                    widen(&row)
+            LayerState::Softmax(_) | LayerState::Indexed(_) => {
+                let rows = |cache: &KvCache, head| {
+                    let (mut row, copies) = (vec![0.0; cache.shape.row_len()], 1 + usize::from(cache.shape.keys_only));
+                    let read = |token| {
+                        cache.read(head, token, &mut row);
+                        widen(&row.repeat(copies))
+                    };
+                    cache.kept(tokens).map(read).collect()
                 };
-                let caches = (0..cache.heads()).map(|head| cache.kept(tokens).map(|token| row(head, token)).collect());
-                Self { caches: caches.collect(), ..Self::default() }
+                let heads =
+                    state.caches().iter().flat_map(|cache| (0..cache.heads()).map(move |head| rows(cache, head)));
+                Self { caches: heads.collect(), ..Self::default() }
             }
         }
     }
@@ -84,14 +88,6 @@ impl Memory {
         let blend =
             |mix: &Vec<f32>| combine(x, &map(&difference, |column, d| d * f64::from(mix[column])), |x, d| x + d);
         shift.mixes.each_ref().map(blend)
-    }
-
-    pub fn feed_forward(&mut self, ffn: &Ffn, x: &Rows) -> Rows {
-        match ffn {
-            Ffn::Dense(weights) => mlp(weights, x),
-            Ffn::Experts(weights) => experts(weights, x),
-            Ffn::Shifted(parts) => mlp(&parts.1, &self.shift(&parts.0, x)[0]),
-        }
     }
 
     /// The gates are the decay and beta.

@@ -8,20 +8,30 @@ use linattn_kernels::{
 };
 
 use super::{
-    layers::{Rows, activate, combine, linear, low_rank, map, map_heads, norm, pointwise},
+    attention::Seen,
+    layers::{Rows, activate, combine, factored, linear, low_rank, map, map_heads, norm, pointwise, rotate},
     memory::Memory,
 };
 use crate::{
     GatedAttention, Linear, LinearAttention, Mode, Norm,
     nn::{
-        Mixer, Pointwise, Rope,
+        Mixer, Pointwise,
         mixer::{Attention, DeltaNet, FeatureLayer, GatedDeltaNet, Gla, Kda, LinearMixer, Retention, Rwkv7},
     },
 };
 
+/// What a layer hands on to later ones.
+#[derive(Default)]
+pub(super) struct Passed {
+    /// Those of RWKV-7's first layer.
+    first_values: Option<Rows>,
+    /// What the last indexer chose.
+    seen: Option<Seen>,
+}
+
 impl Memory {
-    /// The mixer's output for the tokens from `position` on. `first_values` passes between RWKV-7's layers.
-    pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64, first_values: &mut Option<Rows>) -> Rows {
+    /// The mixer's output for the tokens from `position` on.
+    pub fn mix(&mut self, mixer: &Mixer, x: &Rows, position: u64, passed: &mut Passed) -> Rows {
         match mixer {
             Mixer::Linear(mixer) => self.linear_attention(mixer, x, position),
             Mixer::Gla(mixer) => self.gla(mixer, x),
@@ -32,8 +42,13 @@ impl Memory {
             Mixer::ShortConv(mixer) => self.short_conv(mixer, x),
             Mixer::Mamba(mixer) => self.mamba(mixer, x),
             Mixer::Mamba2(mixer) => self.mamba2(mixer, x),
-            Mixer::Rwkv7(mixer) => self.rwkv7(mixer, x, first_values),
-            Mixer::Softmax(mixer) => self.softmax_attention(mixer, x, position),
+            Mixer::Rwkv7(mixer) => self.rwkv7(mixer, x, &mut passed.first_values),
+            Mixer::Softmax(mixer) => self.softmax_attention(mixer, x, position, None),
+            Mixer::Sparse(mixer) => {
+                let seen = self.choose(&mixer.indexer, x, x, position);
+                self.softmax_attention(&mixer.attention, x, position, Some(&seen))
+            }
+            Mixer::Latent(mixer) => self.latent_attention(mixer, x, position, &mut passed.seen),
         }
     }
 
@@ -88,7 +103,7 @@ impl Memory {
     fn kda(&mut self, mixer: &Kda, x: &Rows) -> Rows {
         let [q, k, v] = self.qkv([&mixer.q_proj, &mixer.k_proj, &mixer.v_proj], &mixer.conv, x);
         let beta = pointwise(Pointwise::Curve(Curve::Sigmoid, mixer.largest_beta), &linear(&mixer.b_proj, x));
-        let decay = map(&low_rank(&mixer.f_proj, x), |column, f| {
+        let decay = map(&factored(&mixer.f_proj, x), |column, f| {
             let rate = f64::from(mixer.decay_rates[column]);
             let bounded = |lowest| f64::from(lowest) * reference::sigmoid(-rate * f);
             mixer.lowest_decay.map_or(rate * reference::softplus(f), bounded)
@@ -96,7 +111,7 @@ impl Memory {
         let out =
             self.gated_attention(GatedDeltaNet::operator(), mixer.layout, [&q, &k, &v], [Some(&decay), Some(&beta)]);
         let gated =
-            combine(&norm(&mixer.norm, &out), &low_rank(&mixer.g_proj, x), |out, g| out * reference::sigmoid(g));
+            combine(&norm(&mixer.norm, &out), &factored(&mixer.g_proj, x), |out, g| out * reference::sigmoid(g));
         linear(&mixer.o_proj, &gated)
     }
 
@@ -139,37 +154,17 @@ impl Memory {
         linear(&mixer.o_proj, &product(&out, &low_rank(&mixer.g_lora, &x_g)))
     }
 
-    fn softmax_attention(&mut self, mixer: &Attention, x: &Rows, position: u64) -> Rows {
+    fn softmax_attention(&mut self, mixer: &Attention, x: &Rows, position: u64, seen: Option<&Seen>) -> Rows {
         let [mut q, mut k, v] = [&mixer.q_proj, &mixer.k_proj, &mixer.v_proj].map(|weights| linear(weights, x));
         if let Some([q_norm, k_norm]) = &mixer.qk_norms {
             (q, k) = (norm(q_norm, &q), norm(k_norm, &k));
         }
-        let (operator, width, mut out) = (mixer.operator, mixer.operator.head_dim, Rows::new());
         if let Some(rope) = &mixer.rope {
-            [q, k] = [q, k].map(|x| rotate(rope, &x, width, position));
+            [q, k] = [q, k].map(|x| rotate(rope, &x, mixer.operator.head_dim, position));
         }
-        for token in 0..x.len() {
-            for ((cache, k), v) in self.caches.iter_mut().zip(k[token].chunks(width)).zip(v[token].chunks(width)) {
-                cache.push([k, v].concat());
-                cache.drain(..cache.len().saturating_sub(operator.window.unwrap_or(usize::MAX)));
-            }
-            let attend = |(head, q): (usize, _)| {
-                let cache: &Rows = &self.caches[head * operator.kv_heads / operator.query_heads];
-                reference::softmax_attention(q, cache, f64::from(operator.scale))
-            };
-            out.push(q[token].chunks(width).enumerate().flat_map(attend).collect());
-        }
+        let out = self.attend(mixer.operator, [&q, &k, &v], seen);
         linear(&mixer.o_proj, &gate(out, mixer.gate_proj.as_ref(), Pointwise::SIGMOID, x))
     }
-}
-
-/// The heads of the tokens from `position` on, turned.
-fn rotate(rope: &Rope, x: &Rows, head_dim: usize, position: u64) -> Rows {
-    let turn = |(row, position): (&Vec<f64>, u64)| {
-        let angles: Vec<_> = rope.frequencies.iter().map(|&each| Rope::angle(position, each)).collect();
-        row.chunks(head_dim).flat_map(|head| reference::rotate(head, &angles, f64::from(rope.magnitude))).collect()
-    };
-    x.iter().zip(position..).map(turn).collect()
 }
 
 /// `out · activation(projection(x))`, if there is a projection. Neighbouring columns may share a value of it.

@@ -1,6 +1,8 @@
 //! The whole model in plain `f64`, token by token, with none of the kernels or their scheduling.
 
+mod attention;
 mod ends;
+mod hyper;
 mod layers;
 mod memory;
 mod mixers;
@@ -9,13 +11,14 @@ mod state_space;
 use linattn_kernels::reference::widen;
 
 use self::{
-    layers::{Rows, combine, linear, norm},
+    layers::{Rows, combine, experts, linear, mlp, norm},
     memory::Memory,
+    mixers::Passed,
 };
 use super::{Network, State, batch::AnyBatch};
 use crate::{
     Result, exec,
-    nn::{Layer, Mixer, NormOn, ends::Tokens},
+    nn::{Ffn, Layer, NormOn, ends::Tokens},
 };
 
 /// The reference's own state of a stream.
@@ -40,13 +43,9 @@ impl ReferenceState {
 
 /// Fails unless there is memory for the state of a stream of `tokens`, and for `rows` rows with `outputs` each.
 fn check_room(network: &Network, tokens: u64, rows: usize, outputs: usize) -> Result<()> {
-    let cached = |mixer: &Mixer| match mixer {
-        Mixer::Softmax(mixer) => (tokens - mixer.operator.kept(tokens).start) * 2 * mixer.operator.kv_width() as u64,
-        _ => 0,
-    };
     // Every step makes new rows, and the last few are alive together.
     let working = rows as u64 * (2 * network.scratch_per_token + 3 * outputs) as u64;
-    let values = 2 * network.state_len() as u64 + network.mixers().map(cached).sum::<u64>() + working;
+    let values = 2 * network.state_len() as u64 + 2 * network.cache_len(tokens) + working;
     exec::memory::check("the f64 reference", values.saturating_mul(size_of::<f64>() as u64))
 }
 
@@ -69,7 +68,7 @@ impl Network {
         let (end, first, tokens) = (&self.output, state.tokens, x.len() / self.input.width());
         check_room(self, first + tokens as u64, tokens, self.input.width().max(self.output_width()))?;
         state.tokens += tokens as u64;
-        let rows = self.reference_layers(ends::input(&self.input, x, first), first, &mut state.layers);
+        let rows = self.reference_layers(x, first, &mut state.layers);
         let mut rows = ends::scale(&end.norm.iter().fold(rows, |rows, last| norm(last, &rows)), end.scale);
         if let Some(pooling) = end.pooling.filter(|_| end.is_pooled) {
             if state.tokens == 0 {
@@ -86,15 +85,22 @@ impl Network {
         Ok(end.head.iter().fold(rows, |rows, head| linear(head, &rows)).concat())
     }
 
-    fn reference_layers(&self, mut x: Rows, position: u64, memories: &mut [Memory]) -> Rows {
-        let (mut first_values, mut shared_input) = (None, None);
+    fn reference_layers(&self, tokens: Tokens<'_>, position: u64, memories: &mut [Memory]) -> Rows {
+        let (mut x, mut passed, mut shared_input) =
+            (ends::input(&self.input, tokens, position), Passed::default(), None);
+        if let Some(streams) = &self.output.streams {
+            x.iter_mut().for_each(|row| *row = row.repeat(streams.count));
+        }
         for (branch, memory) in self.branches().zip(memories) {
             let mut f = |x: &Rows| match &branch.layer {
-                Layer::Mixer(mixer) => memory.mix(mixer, x, position, &mut first_values),
-                Layer::Ffn(ffn) => memory.feed_forward(ffn, x),
+                Layer::Mixer(mixer) => memory.mix(mixer, x, position, &mut passed),
+                Layer::Ffn(ffn) => memory.feed_forward(ffn, x, tokens),
             };
             x = match &branch.norm {
-                None => f(&x),
+                None => match &branch.connection {
+                    Some(connection) => hyper::connect(connection, &x, f),
+                    None => f(&x),
+                },
                 Some((NormOn::Input, weights)) => {
                     let y = branch.output_norm.iter().fold(f(&norm(weights, &x)), |y, after| norm(after, &y));
                     combine(&x, &y, |x, y| x + y)
@@ -107,6 +113,17 @@ impl Network {
                 Some((NormOn::Sum, weights)) => norm(weights, &combine(&x, &f(&x), |x, y| x + y)),
             };
         }
-        x
+        self.output.streams.iter().fold(x, |x, streams| hyper::merge(streams, &x))
+    }
+}
+
+impl Memory {
+    fn feed_forward(&mut self, ffn: &Ffn, x: &Rows, tokens: Tokens<'_>) -> Rows {
+        match ffn {
+            Ffn::Dense(weights) => mlp(weights, x),
+            Ffn::Experts(weights) => experts(weights, x),
+            Ffn::Ngrams(layer) => self.ngrams(layer, x, tokens.ids()),
+            Ffn::Shifted(parts) => mlp(&parts.1, &self.shift(&parts.0, x)[0]),
+        }
     }
 }

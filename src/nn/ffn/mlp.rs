@@ -3,7 +3,7 @@ use linattn_kernels::Activation;
 use crate::{
     exec::{Exec, Scratch},
     nn::{
-        Activations, Input, Linear, Pointwise, Target,
+        Activations, Input, Linear, Pointwise, SwiGluLimits, Target,
         project::{Projection, project},
     },
 };
@@ -16,10 +16,18 @@ pub(crate) enum Mlp {
     /// `down(relu(up(x))²)`.
     SquaredRelu { up: Linear, down: Linear },
     /// `down(silu(gate(x)) · up(x))`.
-    SwiGlu { gate: Linear, up: Linear, down: Linear },
+    SwiGlu { gate: Linear, up: Linear, down: Linear, limits: Option<SwiGluLimits> },
 }
 
 impl Mlp {
+    /// Gives a SwiGLU layer these limits.
+    pub fn limited(mut self, to: Option<SwiGluLimits>) -> Self {
+        if let Self::SwiGlu { limits, .. } = &mut self {
+            *limits = to;
+        }
+        self
+    }
+
     pub fn down(&self) -> &Linear {
         let (Self::Plain { down, .. } | Self::SquaredRelu { down, .. } | Self::SwiGlu { down, .. }) = self;
         down
@@ -45,7 +53,7 @@ impl Mlp {
         match self {
             Self::Plain { up, activation, .. } => Projection::Through(up, Pointwise::Activation(*activation)),
             Self::SquaredRelu { up, .. } => Projection::Through(up, Pointwise::SQUARED_RELU),
-            Self::SwiGlu { gate, up, .. } => Projection::SwiGlu { gate, up },
+            Self::SwiGlu { gate, up, limits, .. } => Projection::SwiGlu { gate, up, limits: *limits },
         }
     }
 

@@ -1,11 +1,13 @@
-//! The feed-forward networks. All but RWKV's treat each token by itself.
+//! The feed-forward networks. All but RWKV's and the n-grams treat each token by itself.
 
 mod experts;
 mod mlp;
+mod ngrams;
 mod router;
 
 pub(crate) use experts::Experts;
 pub(crate) use mlp::Mlp;
+pub(crate) use ngrams::{HeadRows, NgramLayer, NgramTable};
 pub(crate) use router::{Router, Scoring};
 
 use super::{Convolution, Residual, Sequences, TokenShift};
@@ -17,6 +19,7 @@ pub(crate) enum Ffn {
     Experts(Box<Experts>),
     /// RWKV's channel mixing.
     Shifted(Box<(TokenShift<1>, Mlp)>),
+    Ngrams(Box<NgramLayer>),
 }
 
 impl Ffn {
@@ -25,6 +28,7 @@ impl Ffn {
             Self::Dense(mlp) => mlp.flops_per_token(),
             Self::Experts(experts) => experts.flops_per_token(),
             Self::Shifted(parts) => parts.1.flops_per_token(),
+            Self::Ngrams(layer) => layer.flops_per_token(),
         }
     }
 
@@ -34,12 +38,17 @@ impl Ffn {
             Self::Dense(mlp) => mlp.down().inputs(),
             Self::Experts(experts) => experts.scratch_per_token(),
             Self::Shifted(parts) => parts.1.down().inputs() + 2 * parts.1.down().outputs(),
+            Self::Ngrams(layer) => layer.key_proj.inputs() + 4 * layer.key_proj.outputs(),
         }
     }
 
     /// Those whose history a stream must keep.
     pub fn convolutions(&self) -> &[Convolution] {
-        if let Self::Shifted(parts) = self { std::slice::from_ref(&parts.0.difference) } else { &[] }
+        match self {
+            Self::Shifted(parts) => std::slice::from_ref(&parts.0.difference),
+            Self::Ngrams(layer) => &layer.convolutions,
+            Self::Dense(_) | Self::Experts(_) => &[],
+        }
     }
 
     /// How many times as many weights it has as one token reads.
@@ -54,6 +63,7 @@ impl Ffn {
                 mlp.down().write(exec, &hidden, residual.output());
             }
             Self::Experts(experts) => experts.forward(exec, residual),
+            Self::Ngrams(layer) => layer.forward(exec, residual, sequences),
             Self::Shifted(parts) => {
                 let [blended] = parts.0.forward(exec, residual.input(), sequences);
                 parts.1.forward(exec, (&blended).into(), residual.output());

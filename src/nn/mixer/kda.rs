@@ -7,7 +7,7 @@ use crate::{
     Linear, Norm,
     exec::{Exec, Scratch},
     nn::{
-        LowRank, Pointwise, QkvConvolution, Residual, Sequences,
+        Factored, Pointwise, QkvConvolution, Residual, Sequences,
         project::{Projection, plain, project_each},
         sequences::Gated,
     },
@@ -22,9 +22,9 @@ pub(crate) struct Kda {
     pub v_proj: Linear,
     pub b_proj: Linear,
     /// The decay. Its bias is `dt_bias`.
-    pub f_proj: LowRank,
+    pub f_proj: Factored,
     /// The output gate.
-    pub g_proj: LowRank,
+    pub g_proj: Factored,
     pub conv: QkvConvolution,
     /// `−exp(A_log)`, for each key channel of each value head.
     pub decay_rates: Vec<f32>,
@@ -39,31 +39,38 @@ pub(crate) struct Kda {
 
 impl Kda {
     pub(super) fn forward(&self, exec: Exec, residual: Residual<'_>, sequences: &mut Sequences) {
-        let [q, k, v, beta, narrow_f, narrow_g] = project_each(exec, residual.input(), self.inputs());
+        let [q, k, v, beta, f, g] = project_each(exec, residual.input(), self.inputs());
         let [q, k, v] = self.conv.forward(exec, [q, k, v], sequences);
-        let decay = self.decay(exec, &narrow_f);
+        let decay = self.decay(exec, f);
 
         // With q and k of unit length: S ← exp(decay)·S;  S ← S + k ⊗ beta·(v − Sᵀk);  out = Sᵀq / √K
         let inputs = Gated::new(GatedDeltaNet::operator(), self.layout, [&q, &k, &v]);
         let inputs = Gated { decay: Some(&decay), beta: Some(&beta), ..inputs };
 
         // out = rms_norm(out) · sigmoid(g), head by head
-        let gate = self.g_proj.up.apply(exec, &narrow_g);
+        let gate = self.g_proj.finish(exec, g, self.gate_projection());
         let finish = gated_norm(exec, &self.norm, Pointwise::SIGMOID, &gate);
         let out = sequences.gated_attention(exec, inputs, Some(&self.o_proj), &finish);
         self.o_proj.write(exec, &out, residual.output());
     }
 
-    fn decay(&self, exec: Exec, narrow: &[f32]) -> Scratch {
+    fn gate_projection(&self) -> Projection<'_> {
+        Projection::Through(&self.g_proj.up, Pointwise::IDENTITY)
+    }
+
+    fn decay_projection(&self) -> Projection<'_> {
         let (linear, factors) = (&self.f_proj.up, &self.decay_rates);
-        let Some(lowest) = self.lowest_decay else {
+        match self.lowest_decay {
             // decay = −exp(A_log) · softplus(f)
-            let decay = Projection::LogDecay { linear, curve: Curve::Softplus, factors, floor: f32::MIN };
-            let [decay] = project_each(exec, narrow.into(), [Some(decay)]);
-            return decay;
-        };
+            None => Projection::LogDecay { linear, curve: Curve::Softplus, factors, floor: f32::MIN },
+            Some(_) => Projection::Through(linear, Pointwise::IDENTITY),
+        }
+    }
+
+    fn decay(&self, exec: Exec, f: Scratch) -> Scratch {
+        let (mut decay, factors) = (self.f_proj.finish(exec, f, self.decay_projection()), &self.decay_rates);
+        let Some(lowest) = self.lowest_decay else { return decay };
         // decay = lowest · sigmoid(exp(A_log) · f)
-        let mut decay = linear.apply(exec, narrow);
         exec.map_rows(&mut decay, factors.len(), |_, rows| {
             for row in rows.chunks_mut(factors.len()) {
                 row.iter_mut().zip(factors).for_each(|(f, rate)| *f *= -rate);
@@ -76,11 +83,12 @@ impl Kda {
     fn inputs(&self) -> [Option<Projection<'_>>; 6] {
         let beta = Projection::Through(&self.b_proj, Pointwise::Curve(Curve::Sigmoid, self.largest_beta));
         let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(plain);
-        [q, k, v, Some(beta), Some(self.f_proj.narrow()), Some(self.g_proj.narrow())]
+        [q, k, v, Some(beta), self.f_proj.first(self.decay_projection()), self.g_proj.first(self.gate_projection())]
     }
 
     pub(super) fn flops_per_token(&self) -> usize {
-        let products = flops_of(self.inputs()) + flops_of([&self.f_proj.up, &self.g_proj.up, &self.o_proj].map(plain));
-        products + self.conv.flops_per_token() + self.layout.flops(1, 2)
+        let products = flops_of([&self.q_proj, &self.k_proj, &self.v_proj, &self.b_proj, &self.o_proj].map(plain));
+        let gates = self.f_proj.flops_per_row() + self.g_proj.flops_per_row();
+        products + gates + self.conv.flops_per_token() + self.layout.flops(1, 2)
     }
 }

@@ -6,32 +6,37 @@ mod attention;
 mod delta_net;
 mod gated_delta_net;
 mod gla;
+mod indexer;
 mod kda;
+mod latent;
 mod linear;
 mod mamba;
 mod mamba2;
 mod retention;
 mod rwkv7;
 mod short_conv;
+mod sparse;
 
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::{Beta, DeltaNet};
 pub(crate) use gated_delta_net::GatedDeltaNet;
 pub(crate) use gla::Gla;
+pub(crate) use indexer::{Indexer, IndexerKind};
 pub(crate) use kda::Kda;
-use linattn_kernels::StateShape;
+pub(crate) use latent::LatentAttention;
 pub(crate) use linear::{FeatureLayer, LinearMixer, QkFeatures};
 pub(crate) use mamba::{Mamba, SelectiveScan};
 pub(crate) use mamba2::{GateNorm, Mamba2};
 pub(crate) use retention::Retention;
 pub(crate) use rwkv7::Rwkv7;
 pub(crate) use short_conv::ShortConv;
+pub(crate) use sparse::SparseAttention;
 
 use super::{Convolution, Norm, Pointwise, Residual, Sequences, project::Projection};
 use crate::{
     Mode,
     exec::Exec,
-    ops::{HeadLayout, Patch},
+    ops::{CacheLayout, HeadLayout, Patch, SoftmaxAttention},
 };
 
 #[derive(Clone, Debug)]
@@ -47,6 +52,8 @@ pub(crate) enum Mixer {
     Mamba2(Box<Mamba2>),
     Rwkv7(Box<Rwkv7>),
     Softmax(Box<Attention>),
+    Sparse(Box<SparseAttention>),
+    Latent(Box<LatentAttention>),
 }
 
 /// Evaluates an expression for whichever kind a [`Mixer`] is.
@@ -64,6 +71,8 @@ macro_rules! each_kind {
             Mixer::Mamba2($kind) => $body,
             Mixer::Rwkv7($kind) => $body,
             Mixer::Softmax($kind) => $body,
+            Mixer::Sparse($kind) => $body,
+            Mixer::Latent($kind) => $body,
         }
     };
 }
@@ -92,6 +101,8 @@ impl Mixer {
             Self::Mamba2(_) => "Mamba-2",
             Self::Rwkv7(_) => "RWKV-7",
             Self::Softmax(_) => "softmax attention",
+            Self::Sparse(_) => "sparse attention",
+            Self::Latent(_) => "latent attention",
         }
     }
 
@@ -107,21 +118,42 @@ impl Mixer {
             Self::Mamba(mixer) => mixer.layout,
             Self::Mamba2(mixer) => mixer.layout,
             Self::Rwkv7(mixer) => mixer.layout,
-            Self::Softmax(mixer) => {
-                let (heads, width) = (mixer.operator.kv_heads, mixer.operator.head_dim);
-                HeadLayout::new(
-                    [mixer.operator.query_heads, heads, heads],
-                    StateShape { key_dim: width, value_dim: width },
-                )
-            }
+            Self::Softmax(mixer) => mixer.operator.layout(),
+            Self::Sparse(mixer) => mixer.attention.operator.layout(),
+            Self::Latent(mixer) => mixer.operator.layout(),
         }
+    }
+
+    /// The operator of any kind of softmax attention.
+    pub fn softmax(&self) -> Option<SoftmaxAttention> {
+        match self {
+            Self::Softmax(mixer) => Some(mixer.operator),
+            Self::Sparse(mixer) => Some(mixer.attention.operator),
+            Self::Latent(mixer) => Some(mixer.operator),
+            _ => None,
+        }
+    }
+
+    fn indexer(&self) -> Option<&Indexer> {
+        match self {
+            Self::Sparse(mixer) => Some(&mixer.indexer),
+            Self::Latent(mixer) => mixer.indexer.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// What grows with a stream, in the order of its state.
+    pub fn caches(&self) -> impl Iterator<Item = CacheLayout> {
+        let own = self.softmax().map(|operator| operator.cache_layout());
+        own.into_iter().chain(self.indexer().map(Indexer::cache_layout))
     }
 
     /// About the most floats of scratch memory that a token needs at once.
     pub fn scratch_per_token(&self) -> usize {
         let layout = self.layout();
         let qkv_and_output = layout.query_width() + layout.key_width() + layout.value_width() + layout.output_width();
-        qkv_and_output * if matches!(self, Self::Rwkv7(_) | Self::Mamba(_)) { 5 } else { 2 }
+        let index = self.indexer().map_or(0, |indexer| indexer.q_proj.outputs() + indexer.sparsity.top_groups);
+        index + qkv_and_output * if matches!(self, Self::Rwkv7(_) | Self::Mamba(_)) { 5 } else { 2 }
     }
 
     /// In the order of their histories in a state.
@@ -136,7 +168,7 @@ impl Mixer {
             Self::Mamba(mixer) => std::slice::from_ref(&mixer.conv),
             Self::Mamba2(mixer) => mixer.conv.as_slice(),
             Self::Rwkv7(mixer) => std::slice::from_ref(&mixer.shift.difference),
-            Self::Linear(_) | Self::Softmax(_) => &[],
+            Self::Linear(_) | Self::Softmax(_) | Self::Sparse(_) | Self::Latent(_) => &[],
         }
     }
 
