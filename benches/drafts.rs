@@ -21,7 +21,7 @@ use linattn_kernels::Random;
 const TOKENS: usize = 300;
 
 const PASSAGE: &str = "The ferry to the outer island leaves at seven, unless the wind is from the north. Marta has sold \
-    its tickets for nineteen years, and she knows every passenger by their luggage. The teacher brings crates of books, \
+    her tickets for nineteen years, and she knows every passenger by their luggage. The teacher brings crates of books, \
     the doctor a bicycle, and the two brothers who keep sheep never bring anything but a dog. In winter the crossing \
     takes almost two hours. People drink tea from the machine, complain about the price of diesel, and watch the \
     lighthouse grow slowly out of the rain. Last March the engine failed halfway across. Nobody was frightened, because \
