@@ -14,11 +14,11 @@ use std::{
     path::Path,
 };
 
+#[cfg(any(feature = "cli", feature = "jobs"))]
+pub(crate) use self::atomic::FileId;
 #[cfg(any(feature = "jobs", all(feature = "cli", feature = "text")))]
 pub(crate) use self::atomic::resolve;
 pub(crate) use self::{access::Access, atomic::AtomicFile};
-#[cfg(any(feature = "cli", feature = "jobs"))]
-pub(crate) use self::{atomic::FileId, watch::changed};
 use crate::{Error, Result};
 
 /// Opens a regular file, and gives its length. Sizes are checked against that length, which a

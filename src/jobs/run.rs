@@ -20,7 +20,7 @@ use super::{
     tasks::{self, Driver},
     work::{Work, is_of_record},
 };
-use crate::{Engine, Error, Result, error::in_any_file, files::changed, text::TextModel};
+use crate::{Engine, Error, Result, error::in_any_file, files::watch::changed, text::TextModel};
 
 /// The most records that wait for their results, or for those of an earlier one.
 const MAX_WAITING: usize = 4096;

@@ -11,7 +11,7 @@ use crate::{
         LoadOptions,
         adapter::Adapter,
         folder::{Folder, names_gguf},
-        gguf::{Gguf, is_gguf},
+        gguf::{Gguf, Metadata, is_gguf},
         room,
         threads::{join, with_threads},
     },
@@ -122,12 +122,16 @@ impl Loader {
     }
 
     fn open_gguf(&self, path: &Path) -> Result<(LanguageConfig, Tensors)> {
+        let Gguf { metadata, files, tensors } = Gguf::open(path)?;
+        let tensors = Tensors::from_gguf(path, files, tensors)?;
+        Ok((self.gguf_config(&metadata, &tensors)?, tensors))
+    }
+
+    pub(super) fn gguf_config(&self, metadata: &Metadata, tensors: &Tensors) -> Result<LanguageConfig> {
         if self.config_file.is_some() {
             return Err(Error::invalid("a GGUF file has its own config, so it takes no other"));
         }
-        let Gguf { metadata, files, tensors } = Gguf::open(path)?;
-        let tensors = Tensors::from_gguf(path, files, tensors)?;
-        Ok((LanguageConfig::from_gguf(&metadata, &tensors)?, tensors))
+        LanguageConfig::from_gguf(metadata, tensors)
     }
 
     /// The files at `path`, or those of the model that an adapter there names. Nothing is downloaded.

@@ -29,7 +29,7 @@ impl Loader {
     pub(crate) fn load_outline(&self, outline: &mut Outline) -> Result<LoadedModel> {
         let Outline { tensors, form, .. } = outline;
         let config = match form {
-            Form::Gguf(metadata) => LanguageConfig::from_gguf(metadata, tensors)?,
+            Form::Gguf(metadata) => self.gguf_config(metadata, tensors)?,
             Form::Folder { config, adapter } => {
                 let config = self.config_file.as_ref().unwrap_or(config);
                 let adapter = adapter.as_deref().map(Adapter::open).transpose()?;

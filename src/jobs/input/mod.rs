@@ -16,7 +16,7 @@ use std::{
 
 use self::entry::{Entry, Visit, Wanted};
 use super::format::{Compression, Format, extension};
-use crate::{Error, Result, error::in_file, files::changed};
+use crate::{Error, Result, error::in_file, files::watch::changed};
 
 const STANDARD_INPUT: &str = "-";
 

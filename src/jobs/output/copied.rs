@@ -96,7 +96,7 @@ impl Copied<'_> {
             let (reader, column) = open(self.input, places[0].file, self.field)?;
             let schema = reader.metadata().file_metadata().schema_descr();
             let first = (0..schema.num_columns()).position(|own| Some(schema.get_column_root_idx(own)) == column);
-            let first = first.ok_or_else(crate::files::changed)?;
+            let first = first.ok_or_else(crate::files::watch::changed)?;
             guarded(|| copy(&reader, first + leaf, places, writer))?;
         }
         Ok(())
