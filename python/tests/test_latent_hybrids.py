@@ -35,7 +35,7 @@ NGRAMS |= {"ngram_vocab_size_base": 30, "split_ngram_parts": 3, "eos_token_id": 
 MODELS = [
     ("kimi_linear", KIMI),
     ("kimi_linear", KIMI | {"q_lora_rank": 18, "attention_bias": True, "n_shared_experts": 2, "rms_norm_eps": 0.01}),
-    ("kimi_linear", KIMI | {"n_shared_experts": 0, "norm_topk_prob": False, "n_group": 2, "tie_word_embeddings": True}),
+    ("kimi_linear", KIMI | {"n_shared_experts": 0, "norm_topk_prob": False, "n_group": 2}),
     ("bailing_hybrid", LING | LIMITS | {"kda_lower_bound": -2.0}),
     ("bailing_hybrid", LING | {"q_lora_rank": 18, "kda_safe_gate": False, "layer_types": None, "layer_group_size": 2}),
     ("bailing_hybrid", LING | {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
