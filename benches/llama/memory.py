@@ -68,17 +68,8 @@ class Bench:
 
     def start(self) -> None:
         path = random_gguf("qwen-4b", "q4_k_m", chat=True)
-        command = [
-            self.program,
-            "generate",
-            path,
-            "--prompt",
-            "Hi",
-            "--max-tokens",
-            "1",
-            "--threads",
-            str(self.threads),
-        ]
+        command = [str(self.program), "generate", str(path), "--prompt=Hi", "--max-tokens=1"]
+        command.append(f"--threads={self.threads}")
 
         def seconds(settings: dict[str, str]) -> float:
             started = time.monotonic()
