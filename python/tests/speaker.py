@@ -26,6 +26,7 @@ CALLS = {
     "ling": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Rome</arg_value>"
     "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
     "nemotron": '<TOOLCALL>[{"name": "weather", "arguments": {"city": "Rome", "days": 3}}]</TOOLCALL>',
+    "jamba": '<tool_calls>[\n    {"name": "weather", "arguments": {"city": "Rome", "days": 3}}\n]</tool_calls>',
     "lfm": "<|tool_call_start|>[weather(city='Rome', days=3)]<|tool_call_end|>",
     "olmo": '<function_calls>weather(city="Rome", days=3)</function_calls>',
     "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>"

@@ -220,6 +220,37 @@ def test_tools_that_a_template_would_drop_are_refused(tmp_path):
         linattn.load(folder).chat(QUESTION, tools=[WEATHER])
 
 
+@pytest.mark.parametrize(
+    ("sign", "written"),
+    [
+        ("List of tools: ", '<|tool_call_start|>[weather(city="Rome", hot=True), weather()]<|tool_call_end|>'),
+        (
+            "",
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome", "hot": true}}\n</tool_call>\n'
+            '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>',
+        ),
+    ],
+)
+def test_a_template_that_shows_only_text_gets_past_calls_in_the_text(tmp_path, sign, written):
+    folder = speaker(tmp_path / "model", CALLS["lfm" if sign else "object"], "lfm")
+    template = sign + "{{ tools }}{% for message in messages %}<|turn|>{{ message.content }}<|end|>{% endfor %}<|turn|>"
+    (folder / "chat_template.jinja").write_text(template)
+    calls = [
+        {"id": "a", "type": "function", "function": {"name": "weather", "arguments": json.dumps(arguments)}}
+        for arguments in ({"city": "Rome", "hot": True}, {})
+    ]
+    messages = [
+        says("user", "Hot?"),
+        says("assistant", "Hm.", tool_calls=calls),
+        says("tool", "Yes.", tool_call_id="a"),
+    ]
+    prompt = f"{sign}{[WEATHER]}<|turn|>Hot?<|end|><|turn|>Hm.{written}<|end|><|turn|>Yes.<|end|><|turn|>"
+    with serving(folder) as client:
+        response = ask(client, messages, tools=[WEATHER])
+    assert response.usage.prompt_tokens == len(linattn.load(folder).encode(prompt, special=True))
+    assert [json.loads(call.function.arguments) for call in response.choices[0].message.tool_calls] == [ROME]
+
+
 @pytest.mark.parametrize("sends_thinking", [True, False])
 def test_an_agent_s_own_turns_are_not_read_again(tmp_path, sends_thinking):
     with serving(speaker(tmp_path / "model", THOUGHT + CALLS["tags"])) as client:

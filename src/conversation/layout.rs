@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{chat::Refusal, tool::list};
-use crate::text::{Conversation, REASONING_FIELDS, TextModel};
+use super::{chat::Refusal, past_calls, tool::list};
+use crate::text::{CallFormat, Conversation, REASONING_FIELDS, TextModel};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
@@ -42,6 +42,12 @@ impl Abilities<'_> {
 
     fn shows_role(self, role: &'static str) -> bool {
         self.0.derived.fact(role, || self.shows(&Self::around(role, PROBE.into()), Value::Null).is_some())
+    }
+
+    fn shows_calls(self) -> bool {
+        let mut messages = Self::around("tool", "a".into());
+        messages[1]["tool_calls"][0]["function"]["name"] = PROBE.into();
+        self.0.derived.fact("calls", || self.shows(&messages, Value::Null).is_some())
     }
 
     /// In its place, and without losing the first.
@@ -125,7 +131,20 @@ impl Abilities<'_> {
                 call["function"]["arguments"] = as_object(call["function"]["arguments"].take());
             }
         }
+        if role == "assistant" && message.get("tool_calls").is_some() && !self.shows_calls() {
+            self.move_calls_into_text(&mut message)?;
+        }
         Ok(message)
+    }
+
+    /// The first templates of LFM2 and Falcon-H1's list the tools, and then expect the calls in the text.
+    fn move_calls_into_text(self, message: &mut Value) -> Result<(), &'static str> {
+        let format = CallFormat::of_template(self.0.chat_template().unwrap_or_default());
+        let calls = past_calls::write(format, &message["tool_calls"]);
+        let calls = calls.ok_or("the model's chat template has no place for calls")?;
+        message["content"] = (take_text(message) + &calls).into();
+        message.as_object_mut().and_then(|fields| fields.remove("tool_calls"));
+        Ok(())
     }
 }
 

@@ -19,6 +19,7 @@ mod chat;
 mod grammar;
 mod layout;
 mod parser;
+mod past_calls;
 mod reply;
 mod tool;
 mod turn;

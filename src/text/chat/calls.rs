@@ -7,8 +7,8 @@ pub(crate) const THINKING: [&str; 2] = ["<think>", "</think>"];
 /// Texts are as the template writes them. The parser does not insist on their white space.
 #[derive(Debug)]
 pub(crate) struct CallFormat {
-    /// What only a template of this format has in it.
-    sign: &'static str,
+    /// What only a template of this format has in it: any of these.
+    signs: &'static [&'static str],
     /// The markers around a group of calls.
     pub group: [&'static str; 2],
     /// What stands just inside those.
@@ -67,7 +67,7 @@ const AS_IN_PYTHON: CallSyntax = CallSyntax::Named(NamedCall {
 pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     // Qwen3.5 and later, Qwen3-Coder, Nemotron 3, LFM3
     CallFormat {
-        sign: "<parameter=",
+        signs: &["<parameter="],
         group: ["<tool_call>", "</tool_call>"],
         padding: ["\n", "\n"],
         separator: None,
@@ -86,7 +86,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // GLM, Ling 3
     CallFormat {
-        sign: "<arg_key>",
+        signs: &["<arg_key>"],
         group: ["<tool_call>", "</tool_call>"],
         padding: ["", ""],
         separator: None,
@@ -105,7 +105,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // Nemotron Nano 2
     CallFormat {
-        sign: "<TOOLCALL>",
+        signs: &["<TOOLCALL>"],
         group: ["<TOOLCALL>", "</TOOLCALL>"],
         padding: ["[", "]"],
         separator: Some(", "),
@@ -113,15 +113,15 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // Jamba 1.5 to 1.7
     CallFormat {
-        sign: "<tool_calls>",
+        signs: &["<tool_calls>"],
         group: ["<tool_calls>", "</tool_calls>"],
         padding: ["[\n    ", "\n]"],
         separator: Some(",\n    "),
         call: CallSyntax::Object,
     },
-    // LFM2
+    // LFM2, some of whose templates never write a call
     CallFormat {
-        sign: "<|tool_call_start|>",
+        signs: &["<|tool_call_start|>", "List of tools: "],
         group: ["<|tool_call_start|>", "<|tool_call_end|>"],
         padding: ["[", "]"],
         separator: Some(", "),
@@ -129,7 +129,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // Olmo
     CallFormat {
-        sign: "<function_calls>",
+        signs: &["<function_calls>"],
         group: ["<function_calls>", "</function_calls>"],
         padding: ["", ""],
         separator: Some("\n"),
@@ -137,7 +137,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // Kimi
     CallFormat {
-        sign: "<|tool_calls_section_begin|>",
+        signs: &["<|tool_calls_section_begin|>"],
         group: ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
         padding: ["", ""],
         separator: Some(""),
@@ -151,7 +151,7 @@ pub(crate) static CALL_FORMATS: [CallFormat; 8] = [
     },
     // Qwen3, Granite 4, Falcon-H1
     CallFormat {
-        sign: "",
+        signs: &[""],
         group: ["<tool_call>", "</tool_call>"],
         padding: ["\n", "\n"],
         separator: None,
@@ -173,7 +173,10 @@ impl Tags {
 
 impl CallFormat {
     pub fn of_template(template: &str) -> &'static Self {
-        CALL_FORMATS.iter().find(|format| template.contains(format.sign)).expect("the last has no sign")
+        CALL_FORMATS
+            .iter()
+            .find(|format| format.signs.iter().any(|sign| template.contains(sign)))
+            .expect("the last has no sign")
     }
 
     pub fn named(&self) -> Option<&NamedCall> {

@@ -204,9 +204,12 @@ impl TextModel {
         let &guard =
             unused.first().ok_or_else(|| Error::invalid("the conversation has all of Unicode's noncharacters"))?;
         let markers = self.tokenizer.markers();
-        // A template looks for the assistant's own thinking, in order to drop it.
-        let in_replies: Vec<_> =
-            markers.iter().filter(|marker| !THINKING.contains(&marker.as_str())).cloned().collect();
+        // A template looks for the assistant's own thinking, in order to drop it. One that never reads `tool_calls`
+        // gets the calls in the assistant's text.
+        let template = self.chat_template().unwrap_or_default();
+        let in_text = (!template.contains("tool_calls")).then(|| CallFormat::of_template(template).group);
+        let is_kept = |marker: &str| THINKING.iter().chain(in_text.iter().flatten()).any(|&kept| kept == marker);
+        let in_replies: Vec<_> = markers.iter().filter(|marker| !is_kept(marker)).cloned().collect();
         let protect = |text: &str, is_own| guarded(text, if is_own { &in_replies } else { &markers }, guard);
         let prompt = self.apply_chat_template(&conversation.map_strings(protect))?;
         check_text(&prompt)?;
