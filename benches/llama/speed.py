@@ -28,6 +28,7 @@ import linattn
 TASKS = ["prefill", "score", "decode", "decode-16", "deep-prefill", "deep-decode"]
 FILES = ["qwen-0.8b:q4_k_m", "qwen-0.8b:q4_0", "qwen-0.8b:q8_0", "qwen-0.8b:bf16", "qwen-a3b-tenth:q4_k_m"]
 FILES += ["granite-350m:q8_0", "lfm2-1.2b:q4_k_m", "falcon-h1-1.5b:q4_k_m", "mamba-790m:q8_0", "rwkv7-1.5b:q8_0"]
+FILES += ["kimi-linear-slice:q4_k_m"]
 DEPTH = 8192
 # Random weights magnify rounding to about 0.2. Unrelated logits differ by 1.4.
 LOGIT_TOLERANCE = 0.4
