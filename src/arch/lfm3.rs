@@ -17,6 +17,8 @@ pub(super) fn read(fields: &mut Fields) -> Result<Decoder> {
         0 if layer > 0 => LfmLayer::SlidingAttention,
         _ => LfmLayer::Conv,
     })?;
+    // The tensors do not show which layers have a window.
+    fields.remember("layer_types", layers.iter().map(|&layer| layer as u8));
     let heads = fields.size("num_attention_heads", 16)?;
     let softmax = attention::read_operator(fields, heads, 4, 128)?;
     let window = fields.optional_size("sliding_window", Some(256))?;

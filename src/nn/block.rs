@@ -182,7 +182,7 @@ impl Branch {
         let has_output = sequences.role != Role::Keys;
         match norm_on {
             _ if !has_output && self.mixer().is_none() => {}
-            NormOn::Input => match &self.output_norm {
+            NormOn::Input => match self.output_norm.as_ref().filter(|_| has_output) {
                 None => self.layer.forward(exec, Residual::InPlace { x: y, norm: Some(norm) }, sequences),
                 Some(after) => self.add_normed(exec, Some(norm), after, y, sequences),
             },

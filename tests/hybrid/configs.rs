@@ -47,7 +47,7 @@ fn fingerprints_never_change() {
     let starts = crate::checkpoint::all_models().map(|model| format!("{:04x}", model.fingerprint() >> 112));
     assert_eq!(
         starts.collect::<Vec<_>>().join(" "),
-        "0412 67e4 6392 be04 2ab3 9a74 0cd5 bcaa 3588 1efa b0dc 473e 8c9c 86ac 14cb 1699 e8eb 56f3 567d 6f9b 2d76 e0fd \
+        "0412 67e4 6392 be04 2ab3 9a74 0cd5 bcaa 3588 1efa b0dc 473e 8c9c 86ac 14cb 1699 fa90 56f3 567d 6f9b 2d76 e0fd \
          8edc b3d4 8dd6 9dfe"
     );
 }

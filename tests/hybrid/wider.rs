@@ -125,6 +125,21 @@ impl Checkpoint {
 const PREFIXED: [&str; 4] = ["mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state"];
 
 #[test]
+fn a_state_of_lfm3_does_not_fit_a_model_with_its_window_elsewhere() {
+    let usual = Checkpoint::empty("lfm3").wider("lfm3");
+    let swapped = usual.clone().with(json!({"layer_types": ["conv", "sliding_attention", "full_attention"]}));
+    assert_ne!(usual.load().unwrap().fingerprint(), swapped.load().unwrap().fingerprint());
+}
+
+#[test]
+fn lfm2_opens_as_mlx_saves_it() {
+    let usual = Checkpoint::empty("lfm2").wider("lfm2");
+    let mut mlx = usual.clone();
+    mlx.tensors.iter_mut().find(|tensor| tensor.name.ends_with("conv.conv.weight")).unwrap().shape.swap(1, 2);
+    assert_eq!(mlx.load().unwrap().fingerprint(), usual.load().unwrap().fingerprint());
+}
+
+#[test]
 fn settings_that_cannot_be_applied_are_refused_by_name() {
     let rope = |full| json!({"rope_parameters": {"full_attention": full, "sliding_attention": {}}});
     for (name, fields, words) in [
