@@ -29,7 +29,7 @@ WEATHER = tool("weather", PLACE)
 
 
 def ask(client, messages=QUESTION, **fields):
-    return client.chat.completions.create(model="m", messages=messages, extra_body={"max_tokens": 300} | fields)
+    return client.chat.completions.create(model="m", messages=messages, extra_body={"max_tokens": 400} | fields)
 
 
 def hear(client, **fields):
@@ -43,7 +43,7 @@ def hear(client, **fields):
         choice.finish_reason,
     )
     chunks = client.chat.completions.create(
-        model="m", messages=QUESTION, stream=True, extra_body={"max_tokens": 300} | fields
+        model="m", messages=QUESTION, stream=True, extra_body={"max_tokens": 400} | fields
     )
     pieces = [checked(ChatCompletionChunk, chunk).choices[0] for chunk in chunks]
     texts = [
