@@ -180,7 +180,10 @@ impl Kernels {
     ///
     /// Quantised weights give the same bits with it as without.
     pub fn with_matrix_unit(self, unit: MatrixUnit) -> Option<Self> {
-        let unit = Unit::try_new(unit).filter(|_| self.rounded_strip().is_multiple_of(crate::PANEL))?;
+        fn suits<D: simd::Dot>(_: D) -> bool {
+            D::SUITS_A_UNIT
+        }
+        let unit = Unit::try_new(unit).filter(|_| self::dispatch_dot!(self, |d| suits(d)))?;
         Some(Self(self.0, self.1, Some(unit)))
     }
 

@@ -47,7 +47,7 @@ impl Pass<'_> {
         let (width, count) = (hidden.len() / sequences.rows(), sequences.count);
         // The last rows move to a block of their own, and the others close up.
         let mut last_rows = Scratch::new(count * width);
-        let [mut earlier, mut last] = [(); 2].map(|()| SmallVec::<[usize; 65]>::from_elem(0, 1));
+        let [mut earlier, mut last] = [(); 2].map(|()| SmallVec::<[usize; 64]>::from_elem(0, 1));
         for (sequence, rows) in (0..count).map(|sequence| sequences.rows_of(sequence)).enumerate() {
             let cut = rows.end - rows.len().min(1);
             let own = &hidden[cut * width..rows.end * width];

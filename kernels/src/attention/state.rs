@@ -140,12 +140,17 @@ impl StateMut<'_> {
     #[inline(always)]
     pub(super) fn add_keys<S: Simd>(&mut self, s: S, keys: &[f32]) {
         let key_dim = self.shape.key_dim;
-        for vector in 0..key_dim.div_ceil(S::LANES) {
-            let (col, mut total) = (vector * S::LANES, s.zero());
+        // A line at a time, whose vectors do not wait for each other.
+        for col in (0..key_dim).step_by(PANEL) {
+            let mut totals = [s.zero(); PANEL];
             for key in keys.chunks_exact(padded(key_dim)) {
-                total = s.add(total, s.load(&key[col..]));
+                for (total, vector) in totals.iter_mut().zip(key[col..col + PANEL].chunks_exact(S::LANES)) {
+                    *total = s.add(*total, s.load(vector));
+                }
             }
-            self.add(s, key_dim * PANEL + col, [total]);
+            for (vector, &total) in totals[..PANEL / S::LANES].iter().enumerate() {
+                self.add(s, key_dim * PANEL + col + vector * S::LANES, [total]);
+            }
         }
     }
 

@@ -12,7 +12,7 @@ pub(super) const STEPS: usize = GROUP / 4;
 
 /// Groups in a [`LongRun`]. llama.cpp has twice as many, which saves little more time, and lets an outlier coarsen
 /// twice as many inputs. This many are also as wide as the usual head, which can then be rounded alone.
-const LONG: usize = 4;
+pub(super) const LONG: usize = 4;
 
 /// A run whose largest value is below this rounds to zeros, which keeps its products normal.
 const SMALLEST: f32 = 1e-30;
@@ -34,7 +34,7 @@ pub(super) trait Run: Pod {
 
     fn scale(&self) -> f32;
 
-    /// The sum of the rounded values, which is what a minimum in the weights multiplies.
+    /// The sum of the quants, which is what a minimum in the weights multiplies.
     fn sum(&self, span: Span) -> f32;
 
     /// What [`Dot::dot`] gives for weights of `-center`. Sums that start there end as those of centred weights.
@@ -86,7 +86,7 @@ impl Run for ShortRun {
     fn round<D: Dot>(&mut self, values: &[f32]) {
         self.scale = to_bytes(&values[..GROUP], bytemuck::cast_slice_mut(&mut self.quants));
         let [first, second] = quarter_sums(self.quants[0]).map(|[low, high]| low + high);
-        self.sum = self.scale * (first + second) as f32;
+        self.sum = (first + second) as f32;
         [self.start, self.first_half_start] = [first + second, first].map(|sum| (-128 * sum).cast_unsigned());
     }
 }
@@ -146,10 +146,10 @@ impl Run for LongRun {
             for (half, [low, high]) in quarter_sums(self.quants[group]).into_iter().enumerate() {
                 let start = if D::NARROW { (-32 * low) & 0xffff | (-32 * high) << 16 } else { -32 * (low + high) };
                 self.half_starts[group][half] = start.cast_unsigned();
-                self.half_sums[group][half] = self.scale * (low + high) as f32;
+                self.half_sums[group][half] = (low + high) as f32;
                 sum += low + high;
             }
-            (self.group_starts[group], self.group_sums[group]) = ((-8 * sum).cast_unsigned(), self.scale * sum as f32);
+            (self.group_starts[group], self.group_sums[group]) = ((-8 * sum).cast_unsigned(), sum as f32);
             run_sum += sum;
         }
         self.run_start = (-128 * run_sum).cast_unsigned();

@@ -1,8 +1,7 @@
 //! What the tiles of a decoded piece work on: its rows, their sums, and the weights to fetch meanwhile.
 
-use std::{array, ops::Range};
+use std::ops::Range;
 
-use super::layout::{Layout, group_len};
 use crate::{
     MatMut, MatRef, PANEL, Packed,
     gemm::{add_row, input_runs::GROUP},
@@ -19,13 +18,6 @@ pub(super) struct Product<'a, D: Dot> {
     pub fits_bytes: bool,
     pub totals: Totals<'a>,
     pub ahead: Ahead,
-}
-
-/// The `N` groups that lie side by side, so many down from the top of `piece`.
-#[inline(always)]
-pub(super) fn groups_across<D: Dot, L: Layout, const N: usize>(piece: &[Vector<D>], down: usize) -> [&[Vector<D>]; N] {
-    let len = const { group_len::<D, L>() };
-    array::from_fn(|n| &piece[(down * N + n) * len..][..len])
 }
 
 /// Bytes in a cache line.
@@ -106,8 +98,8 @@ impl Ahead {
     }
 
     #[inline(always)]
-    pub fn fetch<D: Dot>(&mut self, d: D) {
-        let (mut line, end) = (self.next, self.next.wrapping_add(self.pace));
+    pub fn fetch<D: Dot>(&mut self, d: D, groups: usize) {
+        let (mut line, end) = (self.next, self.next.wrapping_add(groups * self.pace));
         loop {
             for panel in 0..(D::TILE_VECTORS * D::S::LANES).div_ceil(PANEL) {
                 d.simd().prefetch(line.wrapping_add(panel * self.panel_stride).cast());

@@ -7,7 +7,7 @@
 //! Weights with multipliers have the same scale all along a [`LongRun`] of inputs, so their sums stay integers until
 //! its end.
 
-use std::marker::PhantomData;
+use std::{array, marker::PhantomData};
 
 use super::recode::BYTES;
 use crate::{
@@ -100,6 +100,13 @@ pub(super) const fn has_magnitudes<D: Dot, L: Layout>() -> bool {
 /// Vectors in a group.
 pub(super) const fn group_len<D: Dot, L: Layout>() -> usize {
     L::LEN + if has_magnitudes::<D, L>() { STEPS } else { 0 }
+}
+
+/// The `N` groups that lie side by side, so many down from the top of `piece`.
+#[inline(always)]
+pub(super) fn groups_across<D: Dot, L: Layout, const N: usize>(piece: &[Vector<D>], down: usize) -> [&[Vector<D>]; N] {
+    let len = const { group_len::<D, L>() };
+    array::from_fn(|n| &piece[(down * N + n) * len..][..len])
 }
 
 /// What products take off each stored quant. Without 8, those of 4 bits would have sums too large for the quick

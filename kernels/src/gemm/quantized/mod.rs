@@ -1,17 +1,17 @@
 //! Products with quantised weights.
 //!
 //! A *piece* of the weights, as wide as a tile, is decoded onto the stack, where the tiles of many rows
-//! use it. So decoders are compiled for each type, and tiles only for each layout. A lone row would
-//! use a piece only once, and multiplies each group as it is decoded instead.
+//! use it. So decoders are compiled for each type, and tiles only for each layout. A few rows would
+//! not repay that, and multiply each group as it is decoded instead.
 
 mod block;
+mod few_rows;
 mod fold;
 mod format;
 mod job;
 mod layout;
 mod low_bit;
 mod recode;
-mod row;
 mod sums;
 mod tiles;
 mod unit;
@@ -28,7 +28,7 @@ use super::{
     input_runs::{GROUP, STEPS},
 };
 use crate::{
-    MatMut, PANEL,
+    MatMut, MatRef, PANEL,
     matrix_unit::{self, Unit},
     simd::{Dot, Scalar, Simd, Vector, with_dot},
     tile::Panels,
@@ -53,7 +53,7 @@ type Source<'a> = [(&'a [u8], usize); MAX_WIDTH];
 
 type Decode<D> = for<'a> fn(D, Source<'_>, f32, &mut Ahead, &'a mut Piece<D>) -> &'a mut [Vector<D>];
 type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
-type LoneRow<D> = fn(D, &[u32], Panels<'_, u32>, f32, Totals<'_>);
+type FewRows<D> = fn(D, MatRef<'_, u32>, Panels<'_, u32>, f32, Totals<'_>);
 
 /// The code for one type of weights. The loops around it are the same for all.
 struct Routines<D: Dot> {
@@ -63,7 +63,8 @@ struct Routines<D: Dot> {
     decode: Decode<D>,
     tiles: fn(D, &mut Product<'_, D>, Option<&mut matrix_unit::Tiles>),
     widen: Widen<D>,
-    lone_row: Option<LoneRow<D>>,
+    /// For one row, and for up to [`few_rows::MAX_ROWS`].
+    few_rows: Option<[FewRows<D>; 2]>,
     unpack_row: fn(&[u8], usize, f32, &mut [f32]),
 }
 
@@ -79,7 +80,11 @@ impl<D: Dot> Routines<D> {
             decode: decode::<D, F>,
             tiles: tiles::run::<D, F::Layout>,
             widen: widen::<D, F::Layout>,
-            lone_row: if const { D::TUNED } { Some(row::lone_row::<D, F>) } else { None },
+            few_rows: if const { D::TUNED } {
+                Some([few_rows::project::<D, F, 1>, few_rows::project::<D, F, { few_rows::MAX_ROWS }>])
+            } else {
+                None
+            },
             unpack_row: unpack_lane::<F>,
         }
     }
@@ -99,8 +104,9 @@ pub(super) fn project<D: Dot>(
     let bias = epilogue.bias.map(|bias| &bias[first_output..][..cols]);
     let mut totals = Totals { bias, accumulate: epilogue.accumulate, out };
     let Rounded { rounding, words: x, .. } = x;
-    if let (1, Some(lone_row)) = (x.rows(), routines.lone_row) {
-        return lone_row(d, x.row(0), weights.panels(first_output, &(0..inputs)), weights.factor, totals);
+    if let (1..=few_rows::MAX_ROWS, Some([one, several])) = (x.rows(), routines.few_rows) {
+        let project = if x.rows() == 1 { one } else { several };
+        return project(d, x, weights.panels(first_output, &(0..inputs)), weights.factor, totals);
     }
 
     let unit = unit.filter(|_| x.rows() >= matrix_unit::ROWS);
@@ -218,7 +224,7 @@ fn decode<'a, D: Dot, F: Format>(
                 for_each_group!(group => {
                     // Once for each group down the piece.
                     if (if F::GROUPS >= width { group } else { n }) % width == 0 {
-                        next.fetch(d);
+                        next.fetch(d, 1);
                     }
                     F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * width * len + at].write(vector));
                 });

@@ -1,11 +1,11 @@
 //! The product of `R` rounded rows and `N` vectors of decoded weights, over one run.
 //!
-//! Each sum gains the minimums of the run's groups in turn, and then its scaled integer. The integer is exact, however
+//! A run's term is the sum of its minimums' products, in order, and of its scaled integer. The integer is exact, however
 //! it is found, and every product adds floats only here. That is why the number of rows changes no bit.
 
-use super::layout::{Layout, SCALE, center, has_magnitudes};
+use super::layout::{Layout, SCALE, center, groups_across, has_magnitudes};
 use crate::{
-    gemm::input_runs::{Run, STEPS, Span},
+    gemm::input_runs::{LONG, Run, STEPS, Span},
     simd::{Dot, Simd, Vector, blocks},
     tile::{Tile, unrolled},
 };
@@ -104,6 +104,17 @@ fn add_steps<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usi
                 let inputs = d.splat(x[r].quants()[group][step]);
                 d.dot_magnitudes(dots[r][n], weights[n][step], weights[n][L::LEN + step], inputs, multiplier!(n))
             });
+        } else if const { D::NARROW && R > 1 } {
+            // A row's products, and then their sums: taken in turns, the sums would more often occupy a multiplier.
+            for r in 0..R {
+                let mut products = [d.splat(0); N];
+                for n in 0..N {
+                    products[n] = d.in_order(d.dot_word(products[n], weights[n][step], &x[r].quants()[group], step));
+                }
+                for n in 0..N {
+                    dots[r][n] = d.in_order(d.add_dots(dots[r][n], d.in_order(products[n])));
+                }
+            }
         } else if const { !is_in_blocks::<D, R>() } {
             set_each!(d, dots[r][n] = d.dot_word(dots[r][n], weights[n][step], &x[r].quants()[group], step));
         } else if step.is_multiple_of(2) {
@@ -128,11 +139,11 @@ fn add_steps<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usi
     set_each!(d, integers[r][n] = d.add(integers[r][n], dots[r][n]));
 }
 
-/// Adds what the minimums of a group of the run contribute.
+/// Adds what the minimums of a group contribute to the `terms` of its run, which the first group starts.
 #[inline(always)]
 pub(super) fn add_minimums<D: Dot, L: Layout, const R: usize, const N: usize>(
     d: D,
-    sums: &mut Tile<D::S, R, N>,
+    terms: &mut Tile<D::S, R, N>,
     x: [&L::Run; R],
     weights: [&[Vector<D>]; N],
     group: usize,
@@ -140,17 +151,41 @@ pub(super) fn add_minimums<D: Dot, L: Layout, const R: usize, const N: usize>(
     let s = d.simd();
     for half in 0..L::MINIMUMS {
         let span = if L::MINIMUMS == 1 { Span::Group(group) } else { Span::Half { group, half } };
-        set_each!(d, sums[r][n] = s.mul_add(weights[n][L::MINIMUM + half], s.splat(x[r].sum(span)), sums[r][n]));
+        set_each!(
+            d,
+            terms[r][n] = {
+                let (minimum, sum) = (weights[n][L::MINIMUM + half], s.splat(x[r].sum(span)));
+                if group + half == 0 { s.mul(minimum, sum) } else { s.mul_add(minimum, sum, terms[r][n]) }
+            }
+        );
     }
 }
 
-/// Adds the finished `integers` of a run, times its scale and the `scale`th of any of its groups of `weights`.
+/// The `terms` of all the minimums of `run`, which is a part of a piece.
 #[inline(always)]
-pub(super) fn add_integers<D: Dot, const R: usize, const N: usize>(
+pub(super) fn minimums<D: Dot, L: Layout, const R: usize, const N: usize>(
+    d: D,
+    x: [&L::Run; R],
+    run: &[Vector<D>],
+) -> Tile<D::S, R, N> {
+    let mut terms = [[d.splat(0); N]; R];
+    unrolled!(group < LONG => {
+        if group < L::GROUPS {
+            add_minimums::<D, L, R, N>(d, &mut terms, x, groups_across::<D, L, N>(run, group), group);
+        }
+    });
+    terms
+}
+
+/// Adds a run to `sums`: its `integers` times the `scale`th scale of any of its groups of `weights`, and the `terms` of
+/// its minimums.
+#[inline(always)]
+pub(super) fn add_run<D: Dot, L: Layout, const R: usize, const N: usize>(
     d: D,
     sums: &mut Tile<D::S, R, N>,
     mut integers: Tile<D::S, R, N>,
-    x: [&impl Run; R],
+    mut terms: Tile<D::S, R, N>,
+    x: [&L::Run; R],
     weights: [&[Vector<D>]; N],
     scale: usize,
 ) {
@@ -158,10 +193,13 @@ pub(super) fn add_integers<D: Dot, const R: usize, const N: usize>(
     if const { is_in_blocks::<D, R>() } {
         blocks::transpose_tile(s, &mut integers);
     }
+    set_each!(d, integers[r][n] = d.to_float(integers[r][n]));
     set_each!(
         d,
-        sums[r][n] = {
-            s.mul_add(s.mul(d.to_float(integers[r][n]), weights[n][SCALE + scale]), s.splat(x[r].scale()), sums[r][n])
+        terms[r][n] = {
+            let (integer, scale) = (integers[r][n], weights[n][SCALE + scale]);
+            if L::MINIMUMS > 0 { s.mul_add(integer, scale, terms[r][n]) } else { s.mul(integer, scale) }
         }
     );
+    set_each!(d, sums[r][n] = s.mul_add(terms[r][n], s.splat(x[r].scale()), sums[r][n]));
 }

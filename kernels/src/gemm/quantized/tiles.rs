@@ -9,16 +9,16 @@ use std::{
 
 use super::{
     fold,
-    job::{Product, Totals, groups_across},
-    layout::{Folded, Layout, group_len, raise_minimum},
-    sums::{add_group, add_integers, add_minimums, first_integers, is_seamless},
+    job::{Product, Totals},
+    layout::{Folded, Layout, group_len, groups_across, has_magnitudes, raise_minimum},
+    sums::{add_group, add_run, first_integers, is_seamless, minimums},
     unit,
 };
 use crate::{
-    PANEL,
-    gemm::input_runs::{Run, STEPS},
+    gemm::input_runs::{LONG, Run, STEPS},
     matrix_unit,
     simd::{Dot, Simd, with_dot},
+    tile::unrolled,
 };
 
 /// With fewer rows, folding a piece would take longer than it saves.
@@ -42,7 +42,7 @@ fn run_across<D: Dot, L: Layout, const N: usize>(
             raise_minimum::<D, L>(d, group);
         }
     });
-    if const { L::SCALES == 1 && (N * D::S::LANES).is_multiple_of(PANEL) }
+    if const { L::SCALES == 1 && D::SUITS_A_UNIT }
         && let Some(unit) = unit.filter(|_| job.x.rows() >= matrix_unit::ROWS)
     {
         return unit::tiles::<D, L, N>(d, job, unit);
@@ -87,11 +87,9 @@ fn tiles<D: Dot, L: Layout, const R: usize, const N: usize>(
         let runs = job.piece.chunks_exact(L::GROUPS * N * const { group_len::<D, L>() });
         assert!(job.x.cols() == runs.len() * L::Run::WORDS && rows.end <= job.x.rows());
         let mut totals = Totals { out: job.totals.out.reborrow(), ..job.totals };
-        // What is touched least often leaves the registers to the dot products: the floats, and then a run's integers.
-        let has_integers_apart = const { L::IS_LONG && !is_seamless::<D, L>() };
-        let spills_floats =
-            (2 + usize::from(has_integers_apart)) * R * N > D::REGISTERS * 3 / 4 - usize::from(L::IS_LONG);
-        let spills_integers = has_integers_apart && 2 * R * N >= D::REGISTERS;
+        // The floats, which a run touches once, leave the registers to the dot products and the run's integers.
+        let tiles_in_use = if const { L::IS_LONG && !is_seamless::<D, L>() } { 3 } else { 2 };
+        let spills_floats = tiles_in_use * R * N >= D::REGISTERS * 3 / 4 + usize::from(!L::IS_LONG);
 
         while rows.len() >= R {
             let (row, mut sums) = (rows.start, [[s.zero(); N]; R]);
@@ -101,38 +99,37 @@ fn tiles<D: Dot, L: Layout, const R: usize, const N: usize>(
                 s.prefetch(totals.out.address(row + R + r, 0));
                 s.prefetch(totals.out.address(row + R + r, N * D::S::LANES - 1));
             }
-            let (mut integers, mut top) = ([[s.zero(); N]; R], first.wrapping_add(row * stride).cast::<L::Run>());
+            let mut top = first.wrapping_add(row * stride).cast::<L::Run>();
             if spills_floats {
                 black_box(&mut sums);
-            }
-            if spills_integers {
-                black_box(&mut integers);
             }
             for run in runs.clone() {
                 // SAFETY: the tile's rows are in `job.x`, and each has as many runs as the piece.
                 let x = array::from_fn(|r| unsafe { &*top.byte_add(r * stride * size_of::<u32>()) });
                 for scale in 0..L::SCALES {
-                    integers = first_integers::<D, L, R, N>(d, x);
-                    for group in 0..L::GROUPS {
-                        if scale == 0 {
-                            ahead.fetch(d);
-                        }
-                        if spills_floats {
-                            compiler_fence(SeqCst);
-                        }
-                        add_group::<D, L, R, N>(
-                            d,
-                            &mut integers,
-                            x,
-                            groups_across::<D, L, N>(run, group),
-                            group,
-                            scale,
-                        );
+                    // Once for each group, but in one place, where a branch does not hold up the products.
+                    if scale == 0 {
+                        ahead.fetch(d, L::GROUPS);
                     }
-                    for group in 0..L::GROUPS {
-                        add_minimums::<D, L, R, N>(d, &mut sums, x, groups_across::<D, L, N>(run, group), group);
+                    let mut integers = first_integers::<D, L, R, N>(d, x);
+                    macro_rules! add_group {
+                        ($group:expr) => {
+                            let weights = groups_across::<D, L, N>(run, $group);
+                            add_group::<D, L, R, N>(d, &mut integers, x, weights, $group, scale);
+                        };
                     }
-                    add_integers::<D, R, N>(d, &mut sums, integers, x, groups_across::<D, L, N>(run, 0), scale);
+                    if const { R >= 4 && L::IS_LONG && !has_magnitudes::<D, L>() } {
+                        unrolled!(group < LONG => { add_group!(group); });
+                    } else {
+                        for group in 0..L::GROUPS {
+                            add_group!(group);
+                        }
+                    }
+                    let terms = minimums::<D, L, R, N>(d, x, run);
+                    add_run::<D, L, R, N>(d, &mut sums, integers, terms, x, groups_across::<D, L, N>(run, 0), scale);
+                    if spills_floats {
+                        compiler_fence(SeqCst);
+                    }
                 }
                 top = top.wrapping_add(1);
             }

@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use super::{
     PIECE_GROUPS, fold,
-    job::{Product, groups_across},
-    layout::{Layout, group_len},
-    sums::{add_integers, add_minimums},
+    job::Product,
+    layout::{Layout, group_len, groups_across},
+    sums::{add_run, minimums},
 };
 use crate::{
     PANEL,
@@ -50,10 +50,7 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
                 if run + 1 < runs.len() {
                     multiply(run + 1, &mut products[(run + 1) % 2]);
                 }
-                (0..L::GROUPS).for_each(
-                    #[inline(always)]
-                    |_| job.ahead.fetch(d),
-                );
+                job.ahead.fetch(d, L::GROUPS);
                 for r in own.clone() {
                     let (x, mut integers) = ([&bytemuck::cast_slice::<_, L::Run>(x.row(r))[run]], [[s.zero(); N]]);
                     for (n, integer) in integers[0].iter_mut().enumerate() {
@@ -64,10 +61,8 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
                             *integer = d.add(*integer, d.shift_left(high, 8));
                         }
                     }
-                    for group in 0..L::GROUPS {
-                        add_minimums::<D, L, 1, N>(d, &mut sums[r], x, groups_across::<D, L, N>(groups, group), group);
-                    }
-                    add_integers::<D, 1, N>(d, &mut sums[r], integers, x, groups_across::<D, L, N>(groups, 0), 0);
+                    let terms = minimums::<D, L, 1, N>(d, x, groups);
+                    add_run::<D, L, 1, N>(d, &mut sums[r], integers, terms, x, groups_across::<D, L, N>(groups, 0), 0);
                 }
             }
             for r in own {

@@ -31,6 +31,8 @@ pub(crate) trait Dot: Copy {
     const TILE_ROWS: usize = if Self::TUNED { 4 } else { 2 };
     /// The width of every tile: 2 or 4.
     const TILE_VECTORS: usize = 2;
+    /// Whether a matrix unit can go with it, which takes whole panels.
+    const SUITS_A_UNIT: bool = !Self::HAS_BLOCKS && (Self::TILE_VECTORS * Self::S::LANES).is_multiple_of(crate::PANEL);
     /// How many vector registers there are.
     const REGISTERS: usize = 32;
     /// Whether speed matters enough to spend build time on unrolled loops.
@@ -53,6 +55,12 @@ pub(crate) trait Dot: Copy {
                 as u32
         });
         self.add(sums, products)
+    }
+
+    /// Adds two sums of [`dot`](Self::dot).
+    #[inline(always)]
+    fn add_dots(self, a: Vector<Self>, b: Vector<Self>) -> Vector<Self> {
+        self.add(a, b)
     }
 
     /// The sums of [`dot`](Self::dot) as one `i32` in each lane, times a [`multiplier`](Self::multiplier).

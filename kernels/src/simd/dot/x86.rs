@@ -55,6 +55,7 @@ impl<const VNNI: bool> Dot for Avx2<VNNI> {
         } else {
             _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs))
         };
+        add_dots(a, b) => if VNNI { _mm256_add_epi32(a, b) } else { _mm256_add_epi16(a, b) };
         widen_times(sums, by) => if VNNI { _mm256_mullo_epi32(sums, by) } else { _mm256_madd_epi16(sums, by) };
         times_short(sums, by) => _mm256_madd_epi16(sums, by);
         small_multiplier(a) => if VNNI {
