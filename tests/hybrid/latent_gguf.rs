@@ -139,3 +139,10 @@ fn another_router_and_the_positions_of_images_are_refused() {
     assert_fails(load(file.set("bailingmoe3.rope.dimension_sections", vec![1u32, 1, 0, 0])), &["dimension_sections"]);
     assert_fails(load(file.set("bailingmoe3.expert_gating_func", 1u32)), &["expert_gating_func is 1"]);
 }
+
+#[test]
+fn an_attention_layer_without_its_indexer_s_ratio_is_refused() {
+    let mut file = convert("qwen4_exp", &member("qwen4_exp"));
+    file.set("qwen4exp.attention.compress_ratios", vec![INDEX[3] as u32, 0]);
+    assert_fails(load(&file), &["compress_ratios", "block 1"]);
+}

@@ -6,7 +6,7 @@ use super::{
     keys::Keys,
     shared::{attention, eps, recurrent_layer, rope},
 };
-use crate::Result;
+use crate::{Error, Result};
 
 pub(super) fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     eps(keys, "rms_norm_eps")?;
@@ -22,11 +22,7 @@ pub(super) fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
 
     let interval = keys.size("full_attention_interval")?;
     keys.set("full_attention_interval", interval);
-    let recurrent = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))?;
-    // Ollama marks a recurrent layer by giving it no key heads.
-    let by_heads = Some(keys.applies("attention.head_count_kv", blocks)?).filter(|full| full.contains(&false));
-    let by_heads = by_heads.filter(|full| full.contains(&true));
-    if let Some(is_full) = recurrent.map(|flags| flags.iter().map(|&flag| flag == 0).collect()).or(by_heads) {
+    if let Some(is_full) = listed_full_layers(keys, blocks)? {
         let name = |&is_full: &bool| if is_full { "full_attention" } else { "linear_attention" };
         keys.set("layer_types", is_full.iter().take(blocks).map(name).collect::<Vec<_>>());
     }
@@ -42,6 +38,15 @@ pub(super) fn qwen(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     Ok(())
 }
 
+/// Whether each block has softmax attention, if the file says that block by block.
+fn listed_full_layers(keys: &mut Keys<'_>, blocks: usize) -> Result<Option<Vec<bool>>> {
+    let recurrent = keys.metadata.get::<Vec<usize>>(&keys.key("attention.recurrent_layers"))?;
+    // Ollama marks a recurrent layer by giving it no key heads.
+    let by_heads = Some(keys.applies("attention.head_count_kv", blocks)?).filter(|full| full.contains(&false));
+    let by_heads = by_heads.filter(|full| full.contains(&true));
+    Ok(recurrent.map(|flags| flags.iter().map(|&flag| flag == 0).collect()).or(by_heads))
+}
+
 pub(super) fn qwen4(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     qwen(keys, blocks)?;
     keys.set("output_gate_type", "sigmoid");
@@ -52,6 +57,14 @@ pub(super) fn qwen4(keys: &mut Keys<'_>, blocks: usize) -> Result<()> {
     keys.copy("attention.indexer.top_k", "indexer_budget")?;
     let group = keys.size("attention.compress_ratios")?;
     keys.set("indexer_compress_ratio", group);
+    let interval = keys.size("full_attention_interval")?.unwrap_or(4);
+    let by_interval = || (1..=blocks).map(|count| count.is_multiple_of(interval)).collect();
+    let is_full = listed_full_layers(keys, blocks)?.unwrap_or_else(by_interval);
+    let is_sparse = keys.applies("attention.compress_ratios", blocks)?;
+    if let Some(block) = is_full.iter().zip(is_sparse).position(|(&is_full, is_sparse)| is_full && !is_sparse) {
+        let key = keys.key("attention.compress_ratios");
+        return Err(Error::format(format!("{key} makes block {block}'s attention dense, which is not supported")));
+    }
 
     let layers = keys.metadata.get::<Vec<usize>>(&keys.key("ple.layers"))?.unwrap_or_default();
     if layers.is_empty() {
