@@ -41,7 +41,7 @@ macro_rules! counted {
 }
 
 counted! {
-    gemm gemv bf16_gemm bf16_gemv f16_gemm f16_gemv round_int8
+    gemm gemv bf16_gemm bf16_gemv f16_gemm f16_gemv round_int8 round_long_int8 q2_k_gemm iq4_xs_gemm iq2_xs_gemm
     q8_0_gemm q8_0_few q8_0_gemv q4_0_gemm q4_0_few q4_0_gemv
     q4_k_gemm q4_k_few q4_k_gemv q4_k_exact q5_k_gemm q5_k_few q5_k_gemv q6_k_gemm q6_k_few q6_k_gemv
     q4_1_few q5_0_few q5_1_few q2_k_few q3_k_few iq4_nl_few iq4_xs_few bf16_pack q4_k_pack q6_k_pack

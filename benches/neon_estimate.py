@@ -1,10 +1,10 @@
-"""Estimates with llvm-mca how near NEON's inner loops come to the FMA peak of some Arm cores.
+"""Estimates with llvm-mca how near NEON's inner loops come to the peak of some Arm cores.
 
     cargo rustc --release -p linattn-kernels --target aarch64-unknown-linux-gnu -- \\
         --emit asm=neon.s -C codegen-units=1 -C symbol-mangling-version=v0
     python3 benches/neon_estimate.py neon.s [--llvm-suffix=-19]
 
-It assumes that every load hits the nearest cache. The peak is the same model's rate for independent multiply-adds.
+It assumes that every load hits the nearest cache. The peak is the same model's rate for the loop's own kind of product.
 """
 
 import argparse
@@ -12,23 +12,43 @@ import re
 import subprocess
 from pathlib import Path
 
-CPUS = ["neoverse-v2", "apple-m1"]
+CPUS = ["neoverse-v2", "apple-m2"]
+# The operands of each instruction that multiplies. A loop is judged by the first of them that it has.
+PRODUCTS = {
+    "smmla": "v30.16b, v31.16b",
+    "sdot": "v30.16b, v31.4b[0]",
+    "bfmmla": "v30.8h, v31.8h",
+    "fmla": "v30.4s, v31.s[0]",
+}
 # A name for each loop, and what the name of its function matches.
 LOOPS = {
-    "projection": r"<[\w:]*Neon, 5, 4, [\w:]*Projection<false>",
-    "projection, bf16 weights": r"<[\w:]*Neon, 5, 4, [\w:]*Projection<true>",
+    "projection": r"<[\w:]*Neon, 5, 4, [\w:]*Projection<f32, f32>",
+    "projection, bf16 weights": r"<[\w:]*Neon, 5, 4, [\w:]*Projection<f32, u32>",
     "attention's output": r"Neon, 4, 4, [\w:]*chunked::Output",
     "attention's scores": r"Neon, 4, 4, [\w:]*chunked::Scores",
     "attention's update": r"Neon, 4, 4, [\w:]*attention::chunked::Carry",
     "gated attention's update": r"Neon, 4, 4, [\w:]*gated::chunked::Carry",
     "the delta rule's solve": r"Neon, 4, 4, [\w:]*Solve",
-    "8-bit weights": r"Arm<true>, [\w:]*Quants<8, false>, 4>",
-    "4-bit weights": r"Arm<true>, [\w:]*Quants<4, true>, 4>",
+    "projection, bfmmla": r"<[\w:]*Pairs<[\w:]*Neon>, 6, 4, [\w:]*Projection<u32, u32>",
+    **{
+        f"{name}, {instruction}": rf"Arm<true, {has_blocks}>, [\w:]*{layout}, 4, \d>"
+        for name, layout in {
+            "Q8_0": "Quants<8, 0>",
+            "Q4_K": "Multiplied<4, 1, 1>",
+            "Q3_K": "Folded<.*6, 2, 0>>",
+        }.items()
+        for instruction, has_blocks in {"sdot": "false", "smmla": "true"}.items()
+    },
 }
 
 
+def kind_of(loop: list[str]) -> str | None:
+    return next((kind for kind in PRODUCTS if any(line.split()[0] == kind for line in loop)), None)
+
+
 def products(loop: list[str]) -> int:
-    return sum(line.split()[0] in ("fmla", "sdot") for line in loop)
+    kind = kind_of(loop)
+    return sum(line.split()[0] == kind for line in loop)
 
 
 def inner_loops(function: str) -> list[list[str]]:
@@ -56,13 +76,13 @@ def main() -> None:
     found = re.findall(r"^(_R\w+):\n(.*?)^\.Lfunc_end", args.assembly.read_text(), re.MULTILINE | re.DOTALL)
     symbols = "\n".join(symbol for symbol, _ in found)
     names = subprocess.check_output([f"llvm-cxxfilt{args.llvm_suffix}"], input=symbols, text=True).splitlines()
-    ideal = [f"fmla v{sum}.4s, v30.4s, v31.s[0]" for sum in range(30)]
-    peaks = [products_per_cycle(ideal, cpu, args.llvm_suffix) for cpu in CPUS]
     print("| loop | instructions | products |", " | ".join(CPUS), "|\n|---|" + "--:|" * (2 + len(CPUS)))
     for label, pattern in LOOPS.items():
         bodies = (body for name, (_, body) in zip(names, found, strict=True) if re.search(pattern, name))
         loop = max((loop for body in bodies for loop in inner_loops(body)), key=products)
-        shares = (products_per_cycle(loop, cpu, args.llvm_suffix) / peak for cpu, peak in zip(CPUS, peaks, strict=True))
+        kind, suffix = kind_of(loop) or "", args.llvm_suffix
+        ideal = [f"{kind} v{sum}.4s, {PRODUCTS[kind]}" for sum in range(30)]
+        shares = (products_per_cycle(loop, cpu, suffix) / products_per_cycle(ideal, cpu, suffix) for cpu in CPUS)
         print(f"| {label} | {len(loop)} | {products(loop)} |", " | ".join(f"{share:.0%}" for share in shares), "|")
 
 

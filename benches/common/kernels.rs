@@ -10,7 +10,7 @@ use linattn_kernels::{
 
 use super::{Workload, values};
 
-pub const NAMES: [&str; 83] = [
+pub const NAMES: [&str; 87] = [
     "gemm",
     "gemv",
     "bf16_gemm",
@@ -18,6 +18,7 @@ pub const NAMES: [&str; 83] = [
     "f16_gemm",
     "f16_gemv",
     "round_int8",
+    "round_long_int8",
     "q8_0_gemm",
     "q8_0_few",
     "q8_0_gemv",
@@ -34,6 +35,9 @@ pub const NAMES: [&str; 83] = [
     "q6_k_gemm",
     "q6_k_few",
     "q6_k_gemv",
+    "q2_k_gemm",
+    "iq4_xs_gemm",
+    "iq2_xs_gemm",
     "q4_1_few",
     "q5_0_few",
     "q5_1_few",
@@ -103,12 +107,8 @@ pub fn named(kernels: Kernels, name: &str) -> Workload {
         "gemv" => gemm(kernels, [1, 256, 256], 512),
         "bf16_gemm" => bf16_gemm(kernels, [96, 256, 256]),
         "bf16_gemv" => bf16_gemm(kernels, [1, 256, 256]),
-        "round_int8" => {
-            let (x, mut words) = (aligned(8 * 512), Buffer::zeros(8 * Rounding::Int8.row_len(512)));
-            Workload::new(x.len(), move || {
-                kernels.round(MatRef::new(&x, 512), RoundedMut::new(Rounding::Int8, &mut words, 512));
-            })
-        }
+        "round_int8" => round(kernels, Rounding::Int8),
+        "round_long_int8" => round(kernels, Rounding::LongInt8),
         "rank1_update" => attention(kernels, Part::Update, 1, 0),
         "single_query" => attention(kernels, Part::Query, 1, 0),
         "fused_step" => attention(kernels, Part::Both, 1, 0),
@@ -148,6 +148,11 @@ pub fn aligned(len: usize) -> Buffer {
     let mut buffer = Buffer::zeros(len);
     buffer.copy_from_slice(&values(len));
     buffer
+}
+
+fn round(kernels: Kernels, rounding: Rounding) -> Workload {
+    let (x, mut words) = (aligned(8 * 512), Buffer::zeros(8 * rounding.row_len(512)));
+    Workload::new(x.len(), move || kernels.round(MatRef::new(&x, 512), RoundedMut::new(rounding, &mut words, 512)))
 }
 
 pub fn gemm(kernels: Kernels, [rows, inputs, outputs]: [usize; 3], depth_block: usize) -> Workload {

@@ -80,7 +80,7 @@ fn on_every_path(cases: u64, check: impl Fn(Path, Storage, &mut Random)) {
 #[test]
 fn matches_the_reference() {
     on_every_path(6, |path, storage, random| {
-        let (rows, inputs, outputs) = (size(random, 11), size(random, 1400), size(random, 70));
+        let (rows, inputs, outputs) = (size(random, 13), size(random, 1400), size(random, 70));
         let (weights, bias) = (Weights::random(random, storage, outputs, inputs), random.uniform(outputs, 1.0));
         let epilogue = Epilogue {
             bias: random.pick(&[None, Some(&bias[..])]),
@@ -99,7 +99,7 @@ fn the_largest_quants_do_not_overflow() {
     on_every_path(1, |path, storage, random| {
         let fills = [0x00, 0xff, 0x7f, 0x80];
         let weights = Weights::from_bytes(random, storage, fills.len(), 256, |_, output| fills[output]);
-        // Enough rows for a matrix unit and for folded weights, and few enough for neither.
+        // Enough rows for a matrix unit and for folded weights; for tiles alone; and too few for those.
         let mut x = Matrix::random(random, 25, weights.inputs, 1.0);
         for row in 0..x.rows {
             // Every input is the largest of its group, and signs change in runs of this length.
@@ -108,7 +108,7 @@ fn the_largest_quants_do_not_overflow() {
                 *value = if (i / run + row) % 2 == 0 { 1.0 } else { -1.0 };
             }
         }
-        for rows in [25, 5] {
+        for rows in [25, 11, 5] {
             let mut top = Matrix::random(random, rows, x.cols, 1.0);
             top.view_mut().copy_from(x.view().slice_rows(0..rows));
             path.check(&top, &weights, Epilogue::default(), &Matrix::random(random, rows, fills.len(), 1.0));
@@ -119,7 +119,7 @@ fn the_largest_quants_do_not_overflow() {
 #[test]
 fn bits_do_not_depend_on_the_split() {
     for (cases, [max_rows, inputs, outputs]) in
-        [(2, [9, 1300, 90]), (1, [170, 32, 20]), (2, [9, 70, 210]), (1, [34, 600, 40])]
+        [(2, [9, 1300, 90]), (1, [170, 32, 20]), (2, [9, 70, 210]), (1, [32, 300, 20])]
     {
         on_every_path(cases, |path, storage, random| {
             let [rows, inputs, outputs] = [max_rows, inputs, outputs].map(|max| max - random.between(0, 7));
@@ -138,7 +138,7 @@ fn bits_do_not_depend_on_the_split() {
                 let (left, right) = pieces.view_mut().split_rows(end).0.split_rows(row).1.split_cols(col);
                 path.project(x.view().slice_rows(row..end), &packed, 0, epilogue, left);
                 path.project(x.view().slice_rows(row..end), &packed, col, epilogue, right);
-                (row, height) = (end, random.pick(&[1, 2, 3, 5, 16]));
+                (row, height) = (end, random.pick(&[1, 2, 3, 5, 9, 16]));
             }
             assert_eq!(whole.bits(), pieces.bits());
         });
