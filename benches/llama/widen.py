@@ -2,8 +2,8 @@
 
 python3 benches/llama/widen.py MODEL FOLDER
 
-Of SmolLM2's own matrices, only the down projections fill blocks of 256. With the copy, divergence.py tries the K-quants'
-products on the inputs of every layer, whose outliers differ.
+Of SmolLM2's own matrices, only the down projections fill blocks of 256. With the copy, divergence.py tries the
+K-quants' products on the inputs of every layer, whose outliers differ.
 """
 
 import argparse
