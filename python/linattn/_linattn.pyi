@@ -26,6 +26,7 @@ __all__ = [
     "locate",
     "norm",
     "pin",
+    "run_program",
     "set_backend",
     "set_num_threads",
     "set_tuning",

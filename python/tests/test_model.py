@@ -95,8 +95,8 @@ def test_states_belong_to_their_model(model, tmp_path):
 def test_bad_folders(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         linattn.load(tmp_path / "absent")
-    (write_layer(tmp_path) / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    with pytest.raises(ValueError, match="config.json.*mamba"):
+    (write_layer(tmp_path) / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    with pytest.raises(ValueError, match="config.json.*bert"):
         linattn.load(tmp_path)
 
 
