@@ -29,15 +29,15 @@ LOOPS = {
     "attention's update": r"Neon, 4, 4, [\w:]*attention::chunked::Carry",
     "gated attention's update": r"Neon, 4, 4, [\w:]*gated::chunked::Carry",
     "the delta rule's solve": r"Neon, 4, 4, [\w:]*Solve",
-    "projection, bfmmla": r"<[\w:]*Pairs<[\w:]*Neon>, 6, 4, [\w:]*Projection<u32, u32>",
+    "projection, bfmmla": r"<[\w:]*Pairs<[\w:]*Neon>, 4, 4, [\w:]*Projection<u32, u32>",
     **{
-        f"{name}, {instruction}": rf"Arm<true, {has_blocks}>, [\w:]*{layout}, 4, \d>"
+        f"{name}, {instruction}": rf"Arm<{features}>, [\w:]*{layout}, 4>"
         for name, layout in {
             "Q8_0": "Quants<8, 0>",
             "Q4_K": "Multiplied<4, 1, 1>",
             "Q3_K": "Folded<.*6, 2, 0>>",
         }.items()
-        for instruction, has_blocks in {"sdot": "false", "smmla": "true"}.items()
+        for instruction, features in {"sdot": "true", "smmla": "true, true"}.items()
     },
 }
 

@@ -2,11 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{
-    Backend, DEPTH_BLOCK, Kernels, PANEL,
-    backend::dispatch_dot,
-    simd::{Dot, Simd},
-};
+use crate::{Backend, DEPTH_BLOCK, Kernels, PANEL};
 
 /// A whole number of register tiles on every back end.
 const TILE_ROWS: usize = 12;
@@ -17,15 +13,7 @@ pub const STRIP: usize = 4 * PANEL;
 impl Kernels {
     /// The fewest columns that a share of a product with these rows can have, and still be quick.
     pub fn narrowest_strip(self, rows: usize) -> usize {
-        if rows == 1 || self.backend() == Backend::Avx512 { 2 * PANEL } else { self.rounded_strip().max(PANEL) }
-    }
-
-    /// The width of the tiles for quantised weights.
-    pub(crate) fn rounded_strip(self) -> usize {
-        fn width<D: Dot>(_: D) -> usize {
-            D::TILE_VECTORS * D::S::LANES
-        }
-        dispatch_dot!(self, |d| width(d))
+        if rows == 1 || self.backend() == Backend::Avx512 { 2 * PANEL } else { PANEL }
     }
 }
 

@@ -250,7 +250,7 @@ fn runs<S: Simd, J: TileJob>(rows: usize) -> [(usize, usize); 3] {
         let tall = rows / 2 - 2 * count;
         [(6, tall), (4, count - tall), (1, rows % 2)]
     } else if const { has_height::<S, J>(2) } {
-        [(2, rows / 2), (1, rows % 2), (1, 0)]
+        [(4, rows / 4), (2, rows % 4 / 2), (1, rows % 2)]
     } else if const { has_height::<S, J>(4) } {
         [(4, rows / 4), (1, rows % 4), (1, 0)]
     } else {

@@ -34,6 +34,15 @@ fn the_flag_overrides_the_environment() {
 }
 
 #[test]
+fn amx_that_cannot_be_had_is_refused_by_name() {
+    for (value, cause) in [("yes", "must be 0 or 1"), ("1", "needs a CPU with AMX")] {
+        let output = Folder::new().command(&[], "info --backend scalar").env("LINATTN_AMX", value).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains("LINATTN_AMX") && message.contains(cause), "{message}");
+    }
+}
+
+#[test]
 fn without_input_it_verifies_a_sample_of_a_generated_batch() {
     let report = Folder::new().succeeds("run . --threads 2");
     for words in ["8192 tokens", "tokens/s", "GFLOP/s", "threads    2", "verified   1024 tokens"] {

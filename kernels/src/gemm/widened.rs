@@ -31,11 +31,7 @@ pub(super) fn project<D: Dot>(
     let mut strip = Strip([MaybeUninit::uninit(); _]);
     let (inputs, cols) = (weights.inputs(), out.cols());
     // The narrowest strip that fills the tiles, so that it stays in the nearest cache if it can.
-    let width = if x.rows() == 1 || kernels.backend() == Backend::Avx512 {
-        MAX_WIDTH
-    } else {
-        kernels.narrowest_strip(x.rows())
-    };
+    let width = if x.rows() == 1 || kernels.backend() == Backend::Avx512 { MAX_WIDTH } else { PANEL };
     for start in (0..inputs).step_by(WIDENED_DEPTH) {
         let depth = start..inputs.min(start + WIDENED_DEPTH);
         let (left, accumulate) = (x.slice_cols(depth.clone()), epilogue.accumulate || start > 0);

@@ -36,7 +36,7 @@ pub(crate) enum Unit {
 }
 
 /// A unit that is set up for one shape of product, until this is dropped. A thread has one at a time.
-pub(crate) struct Tiles {
+pub(crate) struct Configured {
     registers: AnyRegisters,
     /// The words of a row that one instruction takes.
     step: usize,
@@ -77,7 +77,7 @@ impl Unit {
     }
 
     /// For left operands of 1 to [`ROWS`] rows, each of `words` words or a multiple of that.
-    pub fn configure(self, rows: usize, words: usize) -> Tiles {
+    pub fn configure(self, rows: usize, words: usize) -> Configured {
         assert!((1..=ROWS).contains(&rows) && words > 0);
         let step = PANEL.min(1 << words.trailing_zeros());
         let config = Config::new(|register| match register {
@@ -90,11 +90,11 @@ impl Unit {
             Self::Amx(permission) => AnyRegisters::Amx(amx::Amx::new(permission, config)),
             Self::StandIn => AnyRegisters::StandIn(StandIn::new(config)),
         };
-        Tiles { registers, step }
+        Configured { registers, step }
     }
 }
 
-impl Tiles {
+impl Configured {
     /// Fills the first rows of each of `sums` with the product of `left` and one of the first panels of `right`.
     pub fn multiply(&mut self, operands: Operands, left: MatRef<'_, u32>, right: Panels<'_, u32>, sums: &mut [Sums]) {
         with_registers!(&mut self.registers, |registers| multiply(registers, self.step, operands, left, right, sums));

@@ -36,7 +36,8 @@ impl<S: PairDot> Pairs<S> {
 impl<S: PairDot> Simd for Pairs<S> {
     type V = S::V;
     const HAS_BLOCKS: bool = S::HAS_PAIR_BLOCKS;
-    const TILE_ROWS: usize = S::TILE_ROWS.next_multiple_of(1 + Self::HAS_BLOCKS as usize);
+    // Blocks need an even height, and six rows would spill their sums.
+    const TILE_ROWS: usize = if Self::HAS_BLOCKS { 4 } else { S::TILE_ROWS };
     const TILE_VECTORS: usize = S::TILE_VECTORS;
 
     #[inline(always)]

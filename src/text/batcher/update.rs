@@ -31,7 +31,7 @@ pub struct Completion {
     pub text: String,
     /// The tokens that were drawn, without an end token.
     pub ids: Vec<u32>,
-    /// One for each of `ids`, if [they were asked for](Sampling::with_logprobs).
+    /// One for each of `ids`, if [they were asked for](crate::text::Sampling::with_logprobs).
     pub logprobs: Vec<Logprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,

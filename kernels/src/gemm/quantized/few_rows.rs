@@ -24,14 +24,14 @@ const fn distance<F: Format>() -> usize {
 
 /// Those of one row and one vector of outputs.
 #[derive(Clone, Copy)]
-struct Sums<D: Dot> {
+struct RowSums<D: Dot> {
     floats: Tile<D::S, 1, 1>,
     /// These two are of the run so far.
     integers: Tile<D::S, 1, 1>,
     terms: Tile<D::S, 1, 1>,
 }
 
-impl<D: Dot> Sums<D> {
+impl<D: Dot> RowSums<D> {
     /// Adds the products of a `group` of the run `x`.
     #[inline(always)]
     fn add<L: Layout>(&mut self, d: D, x: &L::Run, weights: &[Vector<D>], group: usize) {
@@ -70,7 +70,7 @@ pub(super) fn project<D: Dot, F: Format, const ROWS: usize>(
         let (count, panel_bytes) = (cols.div_ceil(PANEL), blocks * F::BYTES);
         let (share, weights): (_, &[u8]) =
             (count.div_ceil(Streams::<D::S>::COUNT), &bytemuck::cast_slice(panels.data)[..count * panel_bytes]);
-        let zeros = Sums::<D> { floats: [[s.zero()]], integers: [[s.zero()]], terms: [[s.zero()]] };
+        let zeros = RowSums::<D> { floats: [[s.zero()]], integers: [[s.zero()]], terms: [[s.zero()]] };
         let mut sums = [[[zeros; ROWS]; MAX_VECTORS]; MAX_STREAMS];
         for first in 0..share {
             let sums = &mut sums[..(count - first).div_ceil(share)];

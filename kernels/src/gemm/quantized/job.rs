@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::layout::WIDTH;
 use crate::{
     MatMut, MatRef, PANEL, Packed,
     gemm::{add_row, input_runs::GROUP},
@@ -10,9 +11,9 @@ use crate::{
 };
 
 /// A piece, and the part of the product that it is for.
-pub(super) struct Product<'a, D: Dot> {
+pub(super) struct PieceJob<'a, D: Dot> {
     pub x: MatRef<'a, u32>,
-    /// `[group][D::TILE_VECTORS][group_len]`.
+    /// `[group][WIDTH][group_len]`.
     pub piece: &'a mut [Vector<D>],
     /// See [`Format::FITS_BYTES`](super::block::Format::FITS_BYTES).
     pub fits_bytes: bool,
@@ -101,7 +102,7 @@ impl Ahead {
     pub fn fetch<D: Dot>(&mut self, d: D, groups: usize) {
         let (mut line, end) = (self.next, self.next.wrapping_add(groups * self.pace));
         loop {
-            for panel in 0..(D::TILE_VECTORS * D::S::LANES).div_ceil(PANEL) {
+            for panel in 0..(WIDTH * D::S::LANES).div_ceil(PANEL) {
                 d.simd().prefetch(line.wrapping_add(panel * self.panel_stride).cast());
             }
             line = line.wrapping_add(LINE);

@@ -7,13 +7,16 @@
 //! Weights with multipliers have the same scale all along a [`LongRun`] of inputs, so their sums stay integers until
 //! its end.
 
-use std::{array, marker::PhantomData};
+use std::marker::PhantomData;
 
 use super::recode::BYTES;
 use crate::{
     gemm::input_runs::{LongRun, Run, STEPS, ShortRun},
     simd::{Dot, Simd, Vector},
 };
+
+/// Vectors across a piece, and across its tiles.
+pub(super) const WIDTH: usize = 2;
 
 /// What quants of 6 bits are stored above.
 pub(super) const CENTER: u32 = 32;
@@ -102,11 +105,12 @@ pub(super) const fn group_len<D: Dot, L: Layout>() -> usize {
     L::LEN + if has_magnitudes::<D, L>() { STEPS } else { 0 }
 }
 
-/// The `N` groups that lie side by side, so many down from the top of `piece`.
+/// The groups that lie side by side, so many down from the top of `piece`.
 #[inline(always)]
-pub(super) fn groups_across<D: Dot, L: Layout, const N: usize>(piece: &[Vector<D>], down: usize) -> [&[Vector<D>]; N] {
+pub(super) fn groups_across<D: Dot, L: Layout>(piece: &[Vector<D>], down: usize) -> [&[Vector<D>]; WIDTH] {
     let len = const { group_len::<D, L>() };
-    array::from_fn(|n| &piece[(down * N + n) * len..][..len])
+    let (left, right) = piece[down * WIDTH * len..][..WIDTH * len].split_at(len);
+    [left, right]
 }
 
 /// What products take off each stored quant. Without 8, those of 4 bits would have sums too large for the quick

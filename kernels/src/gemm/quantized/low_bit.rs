@@ -38,7 +38,11 @@ pub(super) fn levels<D: Dot>(b: Block<'_, D>, entries: Entries<D>, step: usize) 
 /// A table for [`with_signs`]: `center` plus each of `magnitudes`, and then minus each.
 #[inline(always)]
 pub(super) fn signed(magnitudes: [i8; 8], center: i8) -> [i8; 16] {
-    std::array::from_fn(|i| if i < 8 { center + magnitudes[i] } else { center - magnitudes[i - 8] })
+    let mut table = [0; 16];
+    for (i, magnitude) in magnitudes.into_iter().enumerate() {
+        (table[i], table[8 + i]) = (center + magnitude, center - magnitude);
+    }
+    table
 }
 
 /// The entries of `table` for `levels`, from its second half where a byte of `signs` has bit `step`.

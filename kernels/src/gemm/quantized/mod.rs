@@ -1,6 +1,6 @@
 //! Products with quantised weights.
 //!
-//! A *piece* of the weights, as wide as a tile, is decoded onto the stack, where the tiles of many rows
+//! A *piece* of the weights, two vectors wide, is decoded onto the stack, where the tiles of many rows
 //! use it. So decoders are compiled for each type, and tiles only for each layout. A few rows would
 //! not repay that, and multiply each group as it is decoded instead.
 
@@ -19,8 +19,8 @@ mod unit;
 use std::{mem::MaybeUninit, ops::Range};
 
 use block::{Block, Format, for_each_group};
-use job::{Ahead, Product, Totals};
-use layout::{Layout, MAX_LEN, group_len, has_magnitudes};
+use job::{Ahead, PieceJob, Totals};
+use layout::{Layout, MAX_LEN, WIDTH, group_len, has_magnitudes};
 pub(super) use recode::{MAX_BLOCK_BYTES, recode};
 
 use super::{
@@ -34,9 +34,6 @@ use crate::{
     tile::Panels,
 };
 
-/// The most vectors across a piece.
-const MAX_WIDTH: usize = 4;
-
 /// The most groups in a piece, which should take up about two thirds of the nearest cache.
 const PIECE_GROUPS: usize = 64;
 
@@ -45,11 +42,11 @@ const fn max_rows<D: Dot>() -> usize {
     if D::S::LANES == PANEL { 258 } else { 172 }
 }
 
-/// `[group][D::TILE_VECTORS][group_len]`, with room for the longest layout.
+/// `[group][WIDTH][group_len]`, with room for the longest layout.
 type Piece<D> = [MaybeUninit<Vector<D>>; PIECE_GROUPS * MAX_LEN];
 
 /// The stored blocks of a piece, for each vector across it, and that vector's number.
-type Source<'a> = [(&'a [u8], usize); MAX_WIDTH];
+type Source<'a> = [(&'a [u8], usize); WIDTH];
 
 type Decode<D> = for<'a> fn(D, Source<'_>, f32, &mut Ahead, &'a mut Piece<D>) -> &'a mut [Vector<D>];
 type Widen<D> = fn(D, &[Vector<D>], usize, &mut [MaybeUninit<Vector<D>>]);
@@ -61,7 +58,7 @@ struct Routines<D: Dot> {
     max_depth: usize,
     fits_bytes: bool,
     decode: Decode<D>,
-    tiles: fn(D, &mut Product<'_, D>, Option<&mut matrix_unit::Tiles>),
+    tiles: fn(D, &mut PieceJob<'_, D>, Option<&mut matrix_unit::Configured>),
     widen: Widen<D>,
     /// For one row, and for up to [`few_rows::MAX_ROWS`].
     few_rows: Option<[FewRows<D>; 2]>,
@@ -74,7 +71,7 @@ impl<D: Dot> Routines<D> {
         Self {
             fits_bytes: F::FITS_BYTES,
             max_depth: GROUP * PIECE_GROUPS
-                / D::TILE_VECTORS
+                / WIDTH
                 / D::S::LANES.div_ceil(8)
                 / (1 + usize::from(has_magnitudes::<D, F::Layout>())),
             decode: decode::<D, F>,
@@ -112,8 +109,7 @@ pub(super) fn project<D: Dot>(
     let unit = unit.filter(|_| x.rows() >= matrix_unit::ROWS);
     let mut unit = unit.map(|unit| unit.configure(matrix_unit::ROWS, rounding.granule() / size_of::<u32>()));
     let mut piece: Piece<D> = [MaybeUninit::uninit(); _];
-    let (width, height) =
-        (D::TILE_VECTORS * D::S::LANES, if unit.is_some() { matrix_unit::ROWS } else { D::TILE_ROWS });
+    let (width, height) = (WIDTH * D::S::LANES, if unit.is_some() { matrix_unit::ROWS } else { D::TILE_ROWS });
     let depth_step = even_step(inputs, routines.max_depth, weights.storage().block_len());
     for rows in steps(x.rows(), even_step(x.rows(), max_rows::<D>(), height)) {
         for depth in steps(inputs, depth_step) {
@@ -132,7 +128,7 @@ pub(super) fn project<D: Dot>(
                 let totals = totals.part(rows.clone(), columns, depth.start == 0);
                 (routines.tiles)(
                     d,
-                    &mut Product { x, piece, fits_bytes: routines.fits_bytes, totals, ahead },
+                    &mut PieceJob { x, piece, fits_bytes: routines.fits_bytes, totals, ahead },
                     unit.as_mut(),
                 );
             }
@@ -149,7 +145,7 @@ pub(super) fn widen_panels<D: Dot>(
     out: &mut [MaybeUninit<Vector<D>>],
 ) {
     let (routines, mut piece) = (Routines::<D>::for_storage(weights.storage()), [MaybeUninit::uninit(); _]);
-    let (width, panel_len) = (D::TILE_VECTORS * D::S::LANES, depth.len() * PANEL / D::S::LANES);
+    let (width, panel_len) = (WIDTH * D::S::LANES, depth.len() * PANEL / D::S::LANES);
     for col in (0..out.len() / panel_len * PANEL).step_by(width) {
         let mut ahead = Ahead::new(weights, first_output + col, depth.end, 0);
         let piece = (routines.decode)(
@@ -159,7 +155,7 @@ pub(super) fn widen_panels<D: Dot>(
             &mut ahead,
             &mut piece,
         );
-        for n in 0..D::TILE_VECTORS {
+        for n in 0..WIDTH {
             let col = col + n * D::S::LANES;
             if let Some(panel) = out.chunks_exact_mut(panel_len).nth(col / PANEL) {
                 (routines.widen)(d, piece, n, &mut panel[col % PANEL / D::S::LANES..]);
@@ -196,9 +192,6 @@ fn even_step(len: usize, max: usize, unit: usize) -> usize {
 fn source<'a, D: Dot>(weights: &'a Packed, output: usize, depth: &Range<usize>) -> Source<'a> {
     let [start, end] = [depth.start, depth.end].map(|input| weights.shape.panel_len(input));
     std::array::from_fn(|n| {
-        if n >= D::TILE_VECTORS {
-            return Default::default();
-        }
         let output = output + n * D::S::LANES;
         let panel = weights.panels::<u32>(output.min(weights.outputs() - 1), &(0..weights.inputs()));
         (bytemuck::cast_slice(&panel.data[start..end]), output / D::S::LANES)
@@ -213,20 +206,20 @@ fn decode<'a, D: Dot, F: Format>(
     ahead: &mut Ahead,
     piece: &'a mut Piece<D>,
 ) -> &'a mut [Vector<D>] {
-    let block_len = const { F::GROUPS * D::TILE_VECTORS * group_len::<D, F::Layout>() };
+    let block_len = const { F::GROUPS * WIDTH * group_len::<D, F::Layout>() };
     let piece = &mut piece[..source[0].0.len() / F::BYTES * block_len];
     with_dot!(d, {
-        let (width, len, mut next, source) = (D::TILE_VECTORS, const { group_len::<D, F::Layout>() }, *ahead, source);
-        for (i, out) in piece.chunks_exact_mut(F::GROUPS * width * len).enumerate() {
-            for (n, (bytes, vector)) in source[..width].iter().enumerate() {
+        let (len, mut next, source) = (const { group_len::<D, F::Layout>() }, *ahead, source);
+        for (i, out) in piece.chunks_exact_mut(F::GROUPS * WIDTH * len).enumerate() {
+            for (n, (bytes, vector)) in source.iter().enumerate() {
                 let block = Block::new::<F>(d, &bytes[i * F::BYTES..], *vector, factor);
-                let out = &mut out[n * len..][..((F::GROUPS - 1) * width + 1) * len];
+                let out = &mut out[n * len..][..((F::GROUPS - 1) * WIDTH + 1) * len];
                 for_each_group!(group => {
                     // Once for each group down the piece.
-                    if (if F::GROUPS >= width { group } else { n }) % width == 0 {
+                    if (if F::GROUPS >= WIDTH { group } else { n }) % WIDTH == 0 {
                         next.fetch(d, 1);
                     }
-                    F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * width * len + at].write(vector));
+                    F::decode(block, group, #[inline(always)] |at, vector| _ = out[group * WIDTH * len + at].write(vector));
                 });
             }
         }
@@ -241,7 +234,7 @@ fn decode<'a, D: Dot, F: Format>(
 fn widen<D: Dot, L: Layout>(d: D, piece: &[Vector<D>], n: usize, panel: &mut [MaybeUninit<Vector<D>>]) {
     with_dot!(d, {
         let (line, len) = (PANEL / D::S::LANES, const { group_len::<D, L>() });
-        for (i, groups) in piece.chunks_exact(D::TILE_VECTORS * len).enumerate() {
+        for (i, groups) in piece.chunks_exact(WIDTH * len).enumerate() {
             let (group, lines) = (&groups[n * len..][..len], &mut panel[i * GROUP * line..][..=(GROUP - 1) * line]);
             for step in 0..STEPS {
                 for (input, value) in layout::values::<D, L>(d, group, step).into_iter().enumerate() {

@@ -3,7 +3,7 @@
 //! A run's term is the sum of its minimums' products, in order, and of its scaled integer. The integer is exact, however
 //! it is found, and every product adds floats only here. That is why the number of rows changes no bit.
 
-use super::layout::{Layout, SCALE, center, groups_across, has_magnitudes};
+use super::layout::{Layout, SCALE, WIDTH, center, groups_across, has_magnitudes};
 use crate::{
     gemm::input_runs::{LONG, Run, STEPS, Span},
     simd::{Dot, Simd, Vector, blocks},
@@ -120,8 +120,8 @@ fn add_steps<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usi
         } else if step.is_multiple_of(2) {
             set_each!(d, dots[r][n] = {
                 let (top, bottom) = (&x[r & !1].quants()[group], &x[r | 1].quants()[group]);
-                let inputs = blocks::from_halves(s, [top[step], top[step + 1]], [bottom[step], bottom[step + 1]]);
-                d.dot_blocks(dots[r][n], inputs, weights[n][step + r % 2])
+                let inputs = blocks::transpose(s, [d.load_words(&top[step & !3..]), d.load_words(&bottom[step & !3..])]);
+                d.dot_blocks(dots[r][n], inputs[step / 2 % 2], weights[n][step + r % 2])
             });
         }
     });
@@ -129,14 +129,25 @@ fn add_steps<D: Dot, L: Layout, const R: usize, const N: usize, const COUNT: usi
         *integers = dots;
         return;
     }
-    if const { L::BITS == 4 && center::<D, L>() > 0 } {
-        set_each!(d, dots[r][n] = d.times_short(dots[r][n], multiplier!(n)));
-    } else if const { L::IS_LONG && is_in_blocks::<D, R>() } {
-        set_each!(d, dots[r][n] = d.widen_times(dots[r][n], blocks::transpose(s, [multiplier!(n); 2])[r % 2]));
-    } else if const { L::IS_LONG || D::NARROW } {
+    if const { D::NARROW } {
         set_each!(d, dots[r][n] = d.widen_times(dots[r][n], multiplier!(n)));
     }
-    set_each!(d, integers[r][n] = d.add(integers[r][n], dots[r][n]));
+    // Other forms multiply here, where NEON takes both steps as one instruction.
+    set_each!(
+        d,
+        integers[r][n] = d.add(
+            integers[r][n],
+            if const { D::NARROW || !L::IS_LONG } {
+                dots[r][n]
+            } else if const { L::BITS == 4 && center::<D, L>() > 0 } {
+                d.times_short(dots[r][n], multiplier!(n))
+            } else if const { is_in_blocks::<D, R>() } {
+                d.widen_times(dots[r][n], blocks::transpose(s, [multiplier!(n); 2])[r % 2])
+            } else {
+                d.widen_times(dots[r][n], multiplier!(n))
+            }
+        )
+    );
 }
 
 /// Adds what the minimums of a group contribute to the `terms` of its run, which the first group starts.
@@ -163,15 +174,15 @@ pub(super) fn add_minimums<D: Dot, L: Layout, const R: usize, const N: usize>(
 
 /// The `terms` of all the minimums of `run`, which is a part of a piece.
 #[inline(always)]
-pub(super) fn minimums<D: Dot, L: Layout, const R: usize, const N: usize>(
+pub(super) fn minimums<D: Dot, L: Layout, const R: usize>(
     d: D,
     x: [&L::Run; R],
     run: &[Vector<D>],
-) -> Tile<D::S, R, N> {
-    let mut terms = [[d.splat(0); N]; R];
+) -> Tile<D::S, R, WIDTH> {
+    let mut terms = [[d.splat(0); WIDTH]; R];
     unrolled!(group < LONG => {
         if group < L::GROUPS {
-            add_minimums::<D, L, R, N>(d, &mut terms, x, groups_across::<D, L, N>(run, group), group);
+            add_minimums::<D, L, R, WIDTH>(d, &mut terms, x, groups_across::<D, L>(run, group), group);
         }
     });
     terms

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use super::{
     PIECE_GROUPS, fold,
-    job::Product,
-    layout::{Layout, group_len, groups_across},
+    job::PieceJob,
+    layout::{Layout, WIDTH, group_len, groups_across},
     sums::{add_run, minimums},
 };
 use crate::{
@@ -20,15 +20,15 @@ use crate::{
 /// `[low or high bytes][panel][step][PANEL]`.
 type Planes<D> = [MaybeUninit<Vector<D>>; 2 * PIECE_GROUPS * STEPS];
 
-/// Covers the rows of `job`, which are at least [`ROWS`]. The piece is `N` vectors wide, which make whole panels.
+/// Covers the rows of `job`, which are at least [`ROWS`]. The piece is whole panels wide.
 #[inline(never)]
-pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'_, D>, unit: &mut matrix_unit::Tiles) {
+pub(super) fn tiles<D: Dot, L: Layout>(d: D, job: &mut PieceJob<'_, D>, unit: &mut matrix_unit::Configured) {
     let mut room: Planes<D> = [MaybeUninit::uninit(); _];
     with_dot!(d, {
         let (s, rows, run_steps) = (d.simd(), job.x.rows(), L::GROUPS * STEPS);
-        let (panels, has_high_bytes) = (N * D::S::LANES / PANEL, L::IS_LONG && !job.fits_bytes);
-        let planes = to_planes::<D, L, N>(d, job.piece, has_high_bytes, &mut room);
-        let runs = job.piece.chunks_exact(L::GROUPS * N * const { group_len::<D, L>() });
+        let (panels, has_high_bytes) = (WIDTH * D::S::LANES / PANEL, L::IS_LONG && !job.fits_bytes);
+        let planes = to_planes::<D, L>(d, job.piece, has_high_bytes, &mut room);
+        let runs = job.piece.chunks_exact(L::GROUPS * WIDTH * const { group_len::<D, L>() });
         let mut products = [[Sums::ZERO; matrix_unit::MAX_PANELS]; 2];
 
         for first in (0..rows).step_by(ROWS) {
@@ -40,7 +40,7 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
                 let right = Panels { data: &planes.data[run * run_steps * PANEL..], ..planes };
                 unit.multiply(Operands::Bytes, left, right, &mut products[..panels << usize::from(has_high_bytes)]);
             };
-            let mut sums = [[[s.zero(); N]]; ROWS];
+            let mut sums = [[[s.zero(); WIDTH]]; ROWS];
             for r in own.clone() {
                 sums[r][0] = job.totals.load(s, top + r, 0);
             }
@@ -52,7 +52,7 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
                 }
                 job.ahead.fetch(d, L::GROUPS);
                 for r in own.clone() {
-                    let (x, mut integers) = ([&bytemuck::cast_slice::<_, L::Run>(x.row(r))[run]], [[s.zero(); N]]);
+                    let (x, mut integers) = ([&bytemuck::cast_slice::<_, L::Run>(x.row(r))[run]], [[s.zero(); WIDTH]]);
                     for (n, integer) in integers[0].iter_mut().enumerate() {
                         let (panel, lane) = (n * D::S::LANES / PANEL, n * D::S::LANES % PANEL);
                         *integer = d.load_words(&products[run % 2][panel].0[r][lane..]);
@@ -61,8 +61,8 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
                             *integer = d.add(*integer, d.shift_left(high, 8));
                         }
                     }
-                    let terms = minimums::<D, L, 1, N>(d, x, groups);
-                    add_run::<D, L, 1, N>(d, &mut sums[r], integers, terms, x, groups_across::<D, L, N>(groups, 0), 0);
+                    let terms = minimums::<D, L, 1>(d, x, groups);
+                    add_run::<D, L, 1, WIDTH>(d, &mut sums[r], integers, terms, x, groups_across::<D, L>(groups, 0), 0);
                 }
             }
             for r in own {
@@ -74,17 +74,17 @@ pub(super) fn tiles<D: Dot, L: Layout, const N: usize>(d: D, job: &mut Product<'
 
 /// The weights of a piece as panels of signed bytes. Those with any high bytes follow those with the low ones.
 #[inline(always)]
-fn to_planes<'a, D: Dot, L: Layout, const N: usize>(
+fn to_planes<'a, D: Dot, L: Layout>(
     d: D,
     piece: &[Vector<D>],
     has_high_bytes: bool,
     room: &'a mut Planes<D>,
 ) -> Panels<'a, u32> {
     let (groups, line) = (piece.chunks_exact(const { group_len::<D, L>() }), PANEL / D::S::LANES);
-    let (plane_len, steps) = (groups.len() * STEPS, groups.len() / N * STEPS);
+    let (plane_len, steps) = (groups.len() * STEPS, groups.len() / WIDTH * STEPS);
     let planes = &mut room[..plane_len << usize::from(has_high_bytes)];
     for (i, group) in groups.enumerate() {
-        let (first_step, n) = (i / N * STEPS, i % N);
+        let (first_step, n) = (i / WIDTH * STEPS, i % WIDTH);
         for step in 0..STEPS {
             let at = (n / line * steps + first_step + step) * line + n % line;
             let [low, high] = fold::signed_bytes::<D, L>(d, group, step);
@@ -94,6 +94,6 @@ fn to_planes<'a, D: Dot, L: Layout, const N: usize>(
             }
         }
     }
-    // SAFETY: `N` is a multiple of `line`, so the loops have written each place in each plane.
+    // SAFETY: `WIDTH` is a multiple of `line`, so the loops have written each place in each plane.
     Panels { data: bytemuck::cast_slice(unsafe { planes.assume_init_ref() }), stride: steps * PANEL }
 }

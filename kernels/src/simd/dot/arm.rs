@@ -21,8 +21,6 @@ impl<const SDOT: bool, const SMMLA: bool> Arm<SDOT, SMMLA> {
 impl<const SDOT: bool, const SMMLA: bool> Dot for Arm<SDOT, SMMLA> {
     type S = Neon;
     const HAS_BLOCKS: bool = SMMLA;
-    // Joining two rows of inputs takes an instruction, which more outputs then share.
-    const TILE_VECTORS: usize = if SMMLA { 4 } else { 2 };
 
     #[inline(always)]
     fn simd(self) -> Neon {
@@ -81,6 +79,7 @@ impl<const SDOT: bool, const SMMLA: bool> Dot for Arm<SDOT, SMMLA> {
             assert!(SMMLA);
             smmla(sums, inputs, weights)
         };
+        in_order(a) => in_order(a);
         add(a, b) => vaddq_u32(a, b);
         multiply(a, b) => vmulq_u32(a, b);
         and(a, b) => vandq_u32(a, b);
@@ -93,6 +92,13 @@ impl<const SDOT: bool, const SMMLA: bool> Dot for Arm<SDOT, SMMLA> {
         look_up(a; table: [i8; 16]) => vqtbl1q_s8(cast(table), a);
         load_f16(; bytes: &[u8]) => widen_f16(pod_read_unaligned(&bytes[..8]));
     }
+}
+
+#[inline(always)]
+fn in_order(mut sums: int32x4_t) -> int32x4_t {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {:v} */", inout(vreg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
 }
 
 // Stable Rust has no intrinsic for any of these.

@@ -29,10 +29,8 @@ pub(crate) trait Dot: Copy {
     const HAS_BLOCKS: bool = false;
     /// The height of the tallest tile, which is even.
     const TILE_ROWS: usize = if Self::TUNED { 4 } else { 2 };
-    /// The width of every tile: 2 or 4.
-    const TILE_VECTORS: usize = 2;
-    /// Whether a matrix unit can go with it, which takes whole panels.
-    const SUITS_A_UNIT: bool = !Self::HAS_BLOCKS && (Self::TILE_VECTORS * Self::S::LANES).is_multiple_of(crate::PANEL);
+    /// Whether a matrix unit can go with it, for which its tiles must span whole panels.
+    const SUITS_A_UNIT: bool = 2 * Self::S::LANES >= crate::PANEL;
     /// How many vector registers there are.
     const REGISTERS: usize = 32;
     /// Whether speed matters enough to spend build time on unrolled loops.

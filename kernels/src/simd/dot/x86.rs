@@ -140,6 +140,7 @@ impl Dot for Avx512Vnni {
     intrinsic_ops! {
         dot(sums, weights, inputs) => _mm512_dpbusd_epi32(sums, weights, inputs);
         times_short(sums, by) => _mm512_madd_epi16(sums, by);
+        in_order(a) => in_order_512(a);
         add(a, b) => _mm512_add_epi32(a, b);
         multiply(a, b) => _mm512_mullo_epi32(a, b);
         and(a, b) => _mm512_and_si512(a, b);
@@ -152,4 +153,12 @@ impl Dot for Avx512Vnni {
         look_up(a; table: [i8; 16]) => _mm512_shuffle_epi8(cast([table; 4]), a);
         load_f16(; bytes: &[u8]) => _mm512_cvtph_ps(pod_read_unaligned(&bytes[..32]));
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order_512(mut sums: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
 }
