@@ -1,13 +1,11 @@
 """Draws the plots of PERF.md into docs/plots. Linux only.
 
-python3 benches/peers --json peers.json
-cargo build --release && python3 benches/plots.py peers.json
+cargo build --release && python3 benches/plots.py
 """
 
 import json
 import multiprocessing
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,27 +14,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
-COLOURS = {"linattn": "#c2410c", "ONNX Runtime": "#1d4ed8", "PyTorch": "#047857", "ggml": "#6b7280"}
+COLOURS = {"linattn": "#c2410c", "PyTorch": "#047857"}
 HEADS, HEAD_SIZE = 8, 64
 
 
 def save(figure: Any, name: str) -> None:
     (ROOT / "docs/plots").mkdir(exist_ok=True)
     figure.savefig(ROOT / "docs/plots" / name, dpi=90, metadata={"Software": None})
-
-
-def peers(seconds: dict[str, dict[str, float]]) -> None:
-    figure, axes = plt.subplots(figsize=(9, 4), layout="constrained")
-    for place, (who, colour) in enumerate(COLOURS.items()):
-        fastest = [min(taken for name, taken in times.items() if name != "linattn") for times in seconds.values()]
-        speeds = [peer / times.get(who, np.nan) for peer, times in zip(fastest, seconds.values(), strict=True)]
-        bars = axes.bar(np.arange(len(seconds)) + (place - 1.5) / 5, speeds, 0.2, color=colour, label=who)
-        if who == "linattn":
-            axes.bar_label(bars, fmt="%.1f×")
-    axes.set_xticks(range(len(seconds)), list(seconds), fontsize=9)
-    axes.set_ylabel("speed over the fastest peer's")
-    axes.legend()
-    save(figure, "peers.png")
 
 
 def chunk_sizes() -> None:
@@ -102,6 +86,5 @@ def lengths() -> None:
 
 
 if __name__ == "__main__":
-    peers(json.loads(Path(sys.argv[1]).read_text()))
     chunk_sizes()
     lengths()

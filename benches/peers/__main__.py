@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=linattn.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sweep", action="store_true", help="vary one size of each workload at a time")
-    parser.add_argument("--json", type=Path, help="save the seconds here, for plots.py")
+    parser.add_argument("--json", type=Path, help="save the seconds here")
     args = parser.parse_args()
     chosen = {name: WORKLOADS.get(name) or Workload.parse(name) for name in args.names or WORKLOADS}
     if args.sweep:
