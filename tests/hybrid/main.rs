@@ -21,6 +21,8 @@ mod mamba_gguf;
 mod outputs;
 #[cfg(feature = "cli")]
 mod program;
+#[cfg(feature = "text")]
+mod prompt_cache;
 mod quantize;
 mod streams;
 mod wider;
